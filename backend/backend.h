@@ -1,0 +1,30 @@
+/* From a plan to an object file that defines a TgProgram. */
+#ifndef TG_BACKEND_BACKEND_H
+#define TG_BACKEND_BACKEND_H
+
+#include "ir/plan.h"
+#include "ir/target.h"
+
+typedef struct {
+    Target target;
+    const char *symbol;    /* the name of the TgProgram */
+    const char *libdevice; /* the path of libdevice's bitcode; for cuda only */
+    const char *ptxas;     /* the path of the assembler; for cuda only */
+    const char *scratch;   /* a private folder for files that the caller removes */
+} BackendOptions;
+
+typedef struct {
+    const void *data;
+    size_t size;
+} Bytes;
+
+typedef VEC(Bytes) ObjectList;
+
+/* x86-64 object files, position independent. They need the runtime, libm and, on the CPU, libmvec. */
+ObjectList backend_objects(const Plan *plan, const BackendOptions *options);
+
+/* The optimized LLVM IR, or the PTX, of every distinct kernel. Neither needs `ptxas` or `scratch`. */
+const char *backend_llvm_text(const Plan *plan, const BackendOptions *options);
+const char *backend_ptx_text(const Plan *plan, const BackendOptions *options);
+
+#endif

@@ -1,0 +1,20 @@
+/* From .tg text to a module of ATen operators. */
+#ifndef TG_FRONTEND_FRONTEND_H
+#define TG_FRONTEND_FRONTEND_H
+
+#include "ir/graph.h"
+
+typedef struct {
+    const char *const *defines; /* each "NAME=VALUE", overriding the `const` of that name */
+    int define_count;
+} FrontendOptions;
+
+typedef struct {
+    Module *module;
+    VEC(const Source *) sources; /* the file and all that it imports */
+} Program;
+
+/* Reads the file and evaluates every exported entry. Fails on the first error. */
+Program frontend_load(Context *ctx, const char *path, const FrontendOptions *options);
+
+#endif

@@ -1,0 +1,57 @@
+/* What one compilation owns, and how it reports errors. */
+#ifndef TG_IR_BASE_CONTEXT_H
+#define TG_IR_BASE_CONTEXT_H
+
+#include <setjmp.h>
+#include <stdbool.h>
+#include <stdio.h>
+
+#include "ir/base/arena.h"
+#include "ir/base/map.h"
+
+typedef struct {
+    const char *path;
+    const char *text;
+    size_t size;
+    bool is_prelude;
+} Source;
+
+/* Lines and columns count from 1, columns in bytes. `source` is NULL where there is no place to point at. */
+typedef struct {
+    const Source *source;
+    int line, column;
+} Loc;
+
+/* One level of what is being evaluated. Frames live on the C stack. */
+typedef struct Frame {
+    Loc loc;              /* where this level stands now */
+    const char *function; /* its name, or NULL at the top level */
+    const struct Frame *caller;
+} Frame;
+
+typedef struct {
+    Arena arena;
+    const Frame *frame; /* the innermost */
+    FILE *errors;
+    jmp_buf *on_error;                /* where `fail` lands, after it has printed */
+    Map exprs, types, scalars, calls; /* what is interned or cached, each owned by the file of that name */
+} Context;
+
+/* Reports the user's fault at the innermost frame outside the prelude, with notes for the other frames. */
+_Noreturn void fail(Context *ctx, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* Likewise, with `loc` as one more frame. */
+_Noreturn void fail_at(Context *ctx, Loc loc, const char *format, ...) __attribute__((format(printf, 3, 4)));
+
+/* The innermost place outside the prelude. */
+Loc user_loc(const Context *ctx);
+
+/* The text of the line, without its end. */
+const char *loc_line(Context *ctx, Loc loc);
+
+/* For faults of the compiler itself. */
+_Noreturn void internal_error(const char *file, int line, const char *what);
+#define ASSERT(condition) ((condition) ? (void)0 : internal_error(__FILE__, __LINE__, #condition))
+#define UNREACHABLE() internal_error(__FILE__, __LINE__, "unreachable code")
+
+#endif

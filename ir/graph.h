@@ -1,0 +1,159 @@
+/* The graph: an ordered list of nodes, at the level of ATen, Core ATen or the primitives.
+ *
+ * A node is made only by ir/build.h and never changes. A pass makes a new graph. */
+#ifndef TG_IR_GRAPH_H
+#define TG_IR_GRAPH_H
+
+#include "ir/base/vec.h"
+#include "ir/primitive.h"
+#include "ir/type.h"
+
+typedef struct Node Node;
+typedef struct Graph Graph;
+typedef struct Module Module;
+
+/* One result of a node. */
+typedef struct Tensor {
+    const Type *type;
+    Node *node;
+    int id;            /* dense in its graph */
+    VEC(Node *) users; /* once for each use, in order */
+} Tensor;
+
+typedef enum {
+    ARG_NONE,
+    ARG_BOOL,
+    ARG_INT,
+    ARG_FLOAT,
+    ARG_STRING,
+    ARG_DTYPE,
+    ARG_LIST,
+    ARG_TENSOR,
+    ARG_GRAPH /* a function that uses only its own inputs */
+} ArgKind;
+
+/* An argument of a node, or the structure of its results. */
+typedef struct Arg {
+    ArgKind kind;
+    int count; /* of a list */
+    union {
+        bool boolean;
+        Expr size;
+        double real;
+        const char *string;
+        DType dtype;
+        const struct Arg *items;
+        Tensor *tensor;
+        const Graph *graph;
+    };
+} Arg;
+
+/* Each level's operators are legal at the levels before it, and primitives everywhere. */
+typedef enum { LEVEL_ATEN, LEVEL_CORE, LEVEL_PRIMS } Level;
+
+typedef struct {
+    const char *name;
+    bool has_default;
+    Arg fallback;
+} Parameter;
+
+typedef struct Operator Operator;
+
+/* An ATen or Core ATen operator: a definition in the prelude. */
+struct Operator {
+    const char *name;
+    Level level;
+    const Parameter *parameters;
+    int parameter_count;
+    /* Evaluates the body on one argument for each parameter, adding its nodes to `graph`. Returns a tensor or
+     * a list of tensors. */
+    Arg (*expand)(const Operator *op, Graph *graph, const Arg *args);
+    void *definition;
+};
+
+typedef enum {
+    GLOBAL_WEIGHT,
+    GLOBAL_STATE,
+    GLOBAL_DERIVED /* computed from the weights by Module.load */
+} GlobalKind;
+
+typedef struct {
+    GlobalKind kind;
+    const char *key; /* its name in a checkpoint */
+    const Type *type;
+    Loc loc;
+} Global;
+
+typedef enum {
+    NODE_INPUT,
+    NODE_GLOBAL, /* the value of a weight, or of a state when the call begins */
+    NODE_OPERATOR,
+    NODE_PRIMITIVE,
+    NODE_OUTPUT /* gives its one argument to the caller, or to `global` when the call ends */
+} NodeKind;
+
+struct Node {
+    NodeKind kind;
+    int id; /* its position in the graph */
+    Loc loc;
+    const char *name;     /* of an input, or of an output to the caller */
+    const Global *global; /* of a global, or of an output to one */
+    Prim prim;            /* PRIM_COUNT unless it is a primitive */
+    const Operator *op;
+    const Graph *body; /* of an operator: its inputs are the operands and its outputs the results */
+    const Arg *args;
+    int arg_count;
+    Tensor **operands; /* the tensors in `args`, in order */
+    int operand_count;
+    Tensor **results;
+    int result_count;
+    bool returns_list;
+};
+
+typedef VEC(Node *) NodeList;
+
+struct Graph {
+    Context *ctx;
+    const char *name;
+    Loc loc;
+    NodeList nodes;
+    NodeList inputs, outputs; /* those of `nodes` */
+    int tensor_count;
+    Map globals; /* from a Global to the tensor that reads it */
+};
+
+struct Module {
+    Context *ctx;
+    Level level;
+    VEC(Expr) dims; /* a dim's number is its position here */
+    VEC(Global *) globals;
+    VEC(Graph *) entries;
+    Graph *load; /* NULL until work is hoisted into it */
+};
+
+Arg arg_none(void);
+Arg arg_bool(bool value);
+Arg arg_size(Expr value);
+Arg arg_int(Context *ctx, int64_t value);
+Arg arg_float(double value);
+Arg arg_string(const char *value);
+Arg arg_dtype(DType value);
+Arg arg_tensor(Tensor *value);
+Arg arg_graph(const Graph *value);
+
+/* These copy the items. */
+Arg arg_list(Context *ctx, const Arg *items, int count);
+Arg arg_tensors(Context *ctx, Tensor *const *tensors, int count);
+Arg arg_axes(Context *ctx, const int *axes, int count);
+Arg arg_shape(Context *ctx, const Shape *shape);
+
+/* For arguments that the builder has checked. */
+Shape arg_as_shape(Arg list);
+int arg_as_axis(Arg axis);
+
+static inline bool node_is(const Node *node, Family family)
+{
+    return node->kind == NODE_PRIMITIVE && prim_info(node->prim)->family == family;
+}
+
+#endif

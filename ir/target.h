@@ -1,0 +1,21 @@
+/* What the passes know of the machine that they compile for. */
+#ifndef TG_IR_TARGET_H
+#define TG_IR_TARGET_H
+
+#include <stdbool.h>
+
+typedef enum { TARGET_CPU, TARGET_CUDA, TARGET_CUDA_SIM } TargetKind;
+
+typedef struct {
+    TargetKind kind;
+    const char *arch;
+    bool is_gpu;      /* real or simulated */
+    bool has_wgmma;   /* and TMA, clusters and dependent launch */
+    int vector_bytes; /* the widest access */
+    int processors;   /* of a typical device, for cost models only */
+} Target;
+
+/* `arch` may be NULL for the default. Returns false if it is not an architecture of that kind of target. */
+bool target_init(Target *target, TargetKind kind, const char *arch);
+
+#endif

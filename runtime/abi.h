@@ -1,0 +1,192 @@
+/* The image: what the compiler hands to the runtime that it is linked with.
+ *
+ * An image is one block of bytes without pointers: a TgImage, then the tables that its spans name.
+ * Compiler and runtime always come from the same build, so this is no stored format. */
+#ifndef TG_RUNTIME_ABI_H
+#define TG_RUNTIME_ABI_H
+
+#include <stdint.h>
+
+enum { TG_MAX_RANK = 16, TG_MAX_MAP_RANK = 5, TG_NONE = -1 };
+
+/* Kernels assume that every buffer starts at a multiple of this many bytes. */
+enum { TG_BUFFER_ALIGNMENT = 16 };
+
+/* `count` elements that start `offset` bytes into the image, aligned to 8 bytes or more. */
+typedef struct {
+    uint32_t offset;
+    uint32_t count;
+} TgSpan;
+
+/* The offset of a NUL-terminated string in the image. */
+typedef uint32_t TgString;
+
+/* An index into TgImage.sizes. */
+typedef int32_t TgSizeRef;
+
+typedef enum { TG_TARGET_CPU, TG_TARGET_CUDA, TG_TARGET_CUDA_SIM } TgTarget;
+
+typedef enum {
+    TG_DTYPE_BOOL,
+    TG_DTYPE_U8,
+    TG_DTYPE_I8,
+    TG_DTYPE_I16,
+    TG_DTYPE_I32,
+    TG_DTYPE_I64,
+    TG_DTYPE_F8E4M3,
+    TG_DTYPE_F16,
+    TG_DTYPE_BF16,
+    TG_DTYPE_F32,
+    TG_DTYPE_F64,
+    TG_DTYPE_COUNT
+} TgDType;
+
+typedef enum {
+    TG_SIZE_CONSTANT,   /* `constant` */
+    TG_SIZE_DIM,        /* the value of TgImage.dims[a] */
+    TG_SIZE_PROCESSORS, /* the device's multiprocessors, or its threads on the CPU */
+    TG_SIZE_ADD,
+    TG_SIZE_MUL,
+    TG_SIZE_DIV, /* rounds down; 0 when b is 0 */
+    TG_SIZE_MOD, /* has the sign of b; 0 when b is 0 */
+    TG_SIZE_MIN,
+    TG_SIZE_MAX,
+    TG_SIZE_NONNEGATIVE /* 1 when a >= 0, else 0 */
+} TgSizeOp;
+
+/* One step of the program that computes every size from the dims. Operands precede their users. */
+typedef struct {
+    int32_t op;
+    TgSizeRef a, b;
+    int32_t reserved;
+    int64_t constant;
+} TgSize;
+
+typedef struct {
+    int64_t min, max;
+    TgString name;
+    int32_t reserved;
+} TgDim;
+
+typedef enum {
+    TG_BUFFER_INPUT,
+    TG_BUFFER_OUTPUT,
+    TG_BUFFER_WEIGHT,   /* read from the checkpoint under `name`; shared by all contexts */
+    TG_BUFFER_DERIVED,  /* written once by TgImage.load; shared by all contexts */
+    TG_BUFFER_STATE,    /* one a context; starts from the checkpoint's `name`, else as zeros */
+    TG_BUFFER_TEMPORARY /* lives in the workspace from `first_step` to `last_step`, both included */
+} TgBufferKind;
+
+/* Inputs, outputs, weights and state are contiguous. Weights, derived weights and state have constant sizes.
+ */
+typedef struct {
+    int32_t kind;
+    int32_t dtype;
+    TgString name;
+    TgString type; /* as the user wrote it, such as "f32[B, 768]" */
+    TgSpan shape;  /* of TgSizeRef */
+    TgSizeRef bytes;
+    int32_t first_step, last_step; /* of a temporary, in the entry that owns it */
+    int32_t load_only;             /* a weight that no entry reads, so it can go once `load` has run */
+} TgBuffer;
+
+/* A tiled TMA descriptor. Axis 0 is the contiguous one. What lies outside reads as zero. */
+typedef struct {
+    int32_t buffer;
+    int32_t dtype;
+    int32_t rank;
+    int32_t swizzle_bytes; /* 0, 32, 64 or 128 */
+    TgSizeRef offset_bytes;
+    TgSizeRef sizes[TG_MAX_MAP_RANK];
+    TgSizeRef stride_bytes[TG_MAX_MAP_RANK]; /* entry 0 is unused */
+    int32_t box[TG_MAX_MAP_RANK];
+} TgTensorMap;
+
+typedef enum {
+    TG_ARGUMENT_BUFFER,     /* the address of TgImage.buffers[index] */
+    TG_ARGUMENT_SIZE,       /* TgImage.sizes[index], as an int64_t */
+    TG_ARGUMENT_TENSOR_MAP, /* TgImage.tensor_maps[index]: a CUtensorMap by value; a pointer in the simulation
+                             */
+    TG_ARGUMENT_FAULTS      /* the address of the context's TgFault array */
+} TgArgumentKind;
+
+typedef struct {
+    int32_t kind;
+    int32_t index;
+    int32_t is_written; /* the kernel stores into this buffer */
+} TgArgument;
+
+/* A kernel whose check number n fails stores the value and a nonzero `raised` into element n + 1 of the
+ * TgFault array, and a nonzero `raised` into element 0. It uses plain stores and carries on harmlessly. */
+typedef struct {
+    int64_t raised;
+    int64_t value;
+} TgFault;
+
+typedef enum {
+    TG_CHECK_INDEX,  /* the value is out of range for an axis of `limit` elements */
+    TG_CHECK_DIVISOR /* an integer was divided by zero */
+} TgCheckKind;
+
+typedef struct {
+    int32_t kind;
+    TgSizeRef limit;
+    TgString location; /* "file:line:column" */
+    TgString line;     /* the text of that line */
+} TgCheck;
+
+typedef struct {
+    TgString name; /* also its symbol in `cubin` and `ptx` */
+    int32_t threads;
+    int32_t shared_bytes; /* dynamic shared memory */
+    int32_t cluster;      /* blocks in a cluster, or 1 */
+    /* The kernel waits for its predecessor itself, so it may start early (programmatic dependent launch). */
+    int32_t starts_early;
+    TgSpan cubin; /* of bytes; empty unless the target is cuda */
+    TgSpan ptx;   /* of bytes, the last a NUL; may be empty */
+} TgKernel;
+
+/* One launch on a one-dimensional grid. It is skipped when `blocks` is 0. */
+typedef struct {
+    int32_t kernel;
+    TgSizeRef blocks;
+    TgSpan arguments; /* of TgArgument */
+    TgString sources; /* the source lines fused into it, such as "gpt2.tg:12, gpt2.tg:14" */
+    TgSizeRef bytes;  /* read and written, at least */
+    TgSizeRef flops;
+} TgStep;
+
+/* Each dim of an entry can be solved from the shapes of its inputs, taken in some order: it is the only
+ * unknown in a size that never falls as the dim grows. */
+typedef struct {
+    TgString name;
+    TgSpan dims;        /* of int32_t, indices into TgImage.dims */
+    TgSpan inputs;      /* of int32_t, indices into TgImage.buffers */
+    TgSpan outputs;     /* likewise */
+    TgSpan temporaries; /* likewise, in the order of `first_step` */
+    TgSpan steps;       /* of TgStep */
+} TgEntry;
+
+typedef struct {
+    int32_t target;
+    TgString arch; /* "sm_90a", "sm_80", "x86-64-v3", "x86-64-v4" */
+    TgSpan dims, sizes, buffers, tensor_maps, checks, kernels, entries;
+    TgEntry load; /* computes the derived weights; has no inputs, outputs or dims */
+} TgImage;
+
+/* A kernel in host code. `arguments` holds one word for each TgArgument of the step. On the CPU it is called
+ * once for each block, from any thread. In the simulation it is called once for each thread of each block. */
+typedef void (*TgHostKernel)(const uint64_t *arguments, int64_t block);
+
+/* The operations of one kind of device. A program refers to one, so that only that one is linked. */
+typedef struct TgDeviceOps TgDeviceOps;
+extern const TgDeviceOps tg_cpu_device, tg_cuda_device, tg_sim_device;
+
+/* The one symbol that a compiled object defines. In an executable its name is `tg_program`. */
+typedef struct TgProgram {
+    const TgImage *image;
+    const TgDeviceOps *device;
+    const TgHostKernel *host_kernels; /* parallel to TgImage.kernels; NULL when the target is cuda */
+} TgProgram;
+
+#endif

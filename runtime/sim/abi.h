@@ -1,0 +1,60 @@
+/* The device operations as a kernel built for cuda-sim calls them.
+ *
+ * Each stands for the PTX instruction in its comment and acts for the simulated thread that is running.
+ * Shared memory is addressed by 32-bit offsets, and a block's dynamic shared memory starts at offset 0. */
+#ifndef TG_RUNTIME_SIM_ABI_H
+#define TG_RUNTIME_SIM_ABI_H
+
+#include <stdint.h>
+
+int32_t tg_sim_thread(void);      /* %tid.x */
+int32_t tg_sim_block(void);       /* %ctaid.x; the rank in a cluster is this modulo the cluster's size */
+int32_t tg_sim_block_count(void); /* %nctaid.x */
+
+typedef enum { TG_SIM_READ, TG_SIM_WRITE, TG_SIM_ATOMIC } TgSimAccess;
+
+/* Each is called just before an access of `bytes` bytes that must be aligned to `alignment`, checks it, and
+ * returns the host address to use. A global access must lie inside `buffer`, an argument of the launch. */
+void *tg_sim_global(void *buffer, int64_t offset, int32_t bytes, int32_t alignment, int32_t access);
+void *tg_sim_shared(int32_t offset, int32_t bytes, int32_t alignment, int32_t access);
+
+void tg_sim_barrier(int32_t id, int32_t threads);        /* bar.sync */
+void tg_sim_barrier_arrive(int32_t id, int32_t threads); /* bar.arrive */
+void tg_sim_warp_sync(void);                             /* bar.warp.sync, all lanes */
+void tg_sim_cluster_sync(void);                          /* barrier.cluster.arrive, then .wait; all threads */
+int32_t tg_sim_shuffle(int32_t value, int32_t lane);     /* shfl.sync.idx, all lanes */
+int32_t tg_sim_shuffle_xor(int32_t value, int32_t mask); /* shfl.sync.bfly, all lanes */
+
+/* griddepcontrol.wait. A kernel that starts early may touch only weights and derived weights before it. */
+void tg_sim_grid_wait(void);
+
+void tg_sim_mbarrier_init(int32_t barrier, int32_t count);
+void tg_sim_mbarrier_arrive(int32_t barrier);
+void tg_sim_mbarrier_arrive_remote(int32_t barrier, int32_t rank); /* in that block of the cluster */
+void tg_sim_mbarrier_expect(int32_t barrier, int32_t bytes);       /* mbarrier.arrive.expect_tx */
+void tg_sim_mbarrier_wait(int32_t barrier, int32_t parity);        /* a loop on mbarrier.try_wait.parity */
+
+/* cp.async.bulk.tensor. `coordinates` has one element for each axis of the map. A nonzero `multicast` has a
+ * bit for each block of the cluster that receives the box, and whose barrier is told. */
+void tg_sim_tma_load(int32_t target, const void *map, const int32_t *coordinates, int32_t barrier,
+                     int32_t multicast);
+void tg_sim_tma_store(int32_t source, const void *map, const int32_t *coordinates);
+void tg_sim_tma_store_commit(void);          /* cp.async.bulk.commit_group */
+void tg_sim_tma_store_wait(int32_t pending); /* cp.async.bulk.wait_group.read */
+void tg_sim_async_fence(void);               /* fence.proxy.async */
+
+/* stmatrix.sync.aligned.m8n8.x4.shared.b16 */
+void tg_sim_store_matrices(int32_t row, int32_t r0, int32_t r1, int32_t r2, int32_t r3);
+
+enum { TG_SIM_WGMMA_BF16 = 1, TG_SIM_WGMMA_TRANSPOSE_A = 2, TG_SIM_WGMMA_TRANSPOSE_B = 4 };
+
+/* wgmma.mma_async.sync.aligned.m64nNk16.f32, on f16 unless `flags` says bf16. `accumulator` is the thread's
+ * n / 2 registers, which stay valid until the wait. Operand A is the four `a_registers`, read now, or, when
+ * that is NULL, what `a_descriptor` names. */
+void tg_sim_wgmma(float *accumulator, const int32_t *a_registers, uint64_t a_descriptor,
+                  uint64_t b_descriptor, int32_t n, int32_t accumulate, int32_t flags);
+void tg_sim_wgmma_fence(void);
+void tg_sim_wgmma_commit(void);
+void tg_sim_wgmma_wait(int32_t pending);
+
+#endif

@@ -18,12 +18,19 @@ typedef enum { TG_SIM_READ, TG_SIM_WRITE, TG_SIM_ATOMIC } TgSimAccess;
 void *tg_sim_global(void *buffer, int64_t offset, int32_t bytes, int32_t alignment, int32_t access);
 void *tg_sim_shared(int32_t offset, int32_t bytes, int32_t alignment, int32_t access);
 
+/* Likewise for the shared memory of the block that has `rank` in the cluster (mapa, then shared::cluster). */
+void *tg_sim_shared_remote(int32_t offset, int32_t rank, int32_t bytes, int32_t alignment, int32_t access);
+
+/* Each round of a loop that waits for another thread to write memory calls this. */
+void tg_sim_yield(void);
+
 void tg_sim_barrier(int32_t id, int32_t threads);        /* bar.sync */
 void tg_sim_barrier_arrive(int32_t id, int32_t threads); /* bar.arrive */
 void tg_sim_warp_sync(void);                             /* bar.warp.sync, all lanes */
 void tg_sim_cluster_sync(void);                          /* barrier.cluster.arrive, then .wait; all threads */
 int32_t tg_sim_shuffle(int32_t value, int32_t lane);     /* shfl.sync.idx, all lanes */
 int32_t tg_sim_shuffle_xor(int32_t value, int32_t mask); /* shfl.sync.bfly, all lanes */
+int32_t tg_sim_ballot(int32_t predicate);                /* vote.sync.ballot, all lanes */
 
 /* griddepcontrol.wait. A kernel that starts early may touch only weights and derived weights before it. */
 void tg_sim_grid_wait(void);
@@ -33,6 +40,12 @@ void tg_sim_mbarrier_arrive(int32_t barrier);
 void tg_sim_mbarrier_arrive_remote(int32_t barrier, int32_t rank); /* in that block of the cluster */
 void tg_sim_mbarrier_expect(int32_t barrier, int32_t bytes);       /* mbarrier.arrive.expect_tx */
 void tg_sim_mbarrier_wait(int32_t barrier, int32_t parity);        /* a loop on mbarrier.try_wait.parity */
+
+/* cp.async.shared.global of 4, 8 or 16 `bytes`. It reads `source_bytes`, and the rest become zeros. */
+void tg_sim_copy_async(int32_t target, void *buffer, int64_t offset, int32_t bytes, int32_t source_bytes);
+void tg_sim_copy_async_commit(void);            /* cp.async.commit_group */
+void tg_sim_copy_async_wait(int32_t pending);   /* cp.async.wait_group */
+void tg_sim_copy_async_arrive(int32_t barrier); /* cp.async.mbarrier.arrive.noinc */
 
 /* cp.async.bulk.tensor. `coordinates` has one element for each axis of the map. A nonzero `multicast` has a
  * bit for each block of the cluster that receives the box, and whose barrier is told. */
@@ -45,6 +58,13 @@ void tg_sim_async_fence(void);               /* fence.proxy.async */
 
 /* stmatrix.sync.aligned.m8n8.x4.shared.b16 */
 void tg_sim_store_matrices(int32_t row, int32_t r0, int32_t r1, int32_t r2, int32_t r3);
+
+/* ldmatrix.sync.aligned.m8n8.x4.shared.b16, with .trans if `transpose` is not 0, into four `registers`. */
+void tg_sim_load_matrices(int32_t *registers, int32_t row, int32_t transpose);
+
+/* mma.sync.aligned.m16n8k16.row.col.f32, on f16 unless `is_bf16`. It adds to the four registers of
+ * `accumulator` the product of the four of `a` and the two of `b`. */
+void tg_sim_mma(float *accumulator, const int32_t *a, const int32_t *b, int32_t is_bf16);
 
 enum { TG_SIM_WGMMA_BF16 = 1, TG_SIM_WGMMA_TRANSPOSE_A = 2, TG_SIM_WGMMA_TRANSPOSE_B = 4 };
 

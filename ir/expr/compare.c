@@ -1,0 +1,238 @@
+/* Order between expressions: proofs, and the minima and conditions that they can decide.
+ *
+ * A proof that e >= 0 replaces one atom after another, outermost first, by the bound that makes e smallest.
+ */
+#include "ir/expr/internal.h"
+
+enum { PROOF_STEPS = 48 };
+
+/* Coefficients below this can be multiplied and summed without overflow. */
+static const double SAFE_MAGNITUDE = 1e17;
+
+typedef struct {
+    Context *ctx;
+    int steps_left;
+} Proof;
+
+static double magnitude(Expr e)
+{
+    Terms terms = expr_terms(e);
+    double total = __builtin_fabs((double)terms.constant) + 1;
+    for (int i = 0; i < terms.count; i++)
+        total += __builtin_fabs((double)term_at(&terms, i).coefficient);
+    return total;
+}
+
+static int depth(Expr e)
+{
+    int deepest = e->a ? depth(e->a) : 0;
+    for (int i = -1; i < e->term_count; i++) {
+        Expr part = i < 0 ? e->b : e->terms[i].factor;
+        int below = part ? depth(part) : 0;
+        deepest = below > deepest ? below : deepest;
+    }
+    return deepest + (e->kind != EXPR_SUM && e->kind != EXPR_PRODUCT && e->kind != EXPR_CONSTANT);
+}
+
+static Expr outermost_atom(Expr e)
+{
+    Expr best = NULL;
+    int best_rank = -1;
+    Terms terms = expr_terms(e);
+    for (int i = 0; i < terms.count; i++) {
+        for (Expr atoms = term_at(&terms, i).factor; atoms; atoms = other_atoms(atoms)) {
+            Expr atom = first_atom(atoms);
+            int rank = 2 * depth(atom) + (atom->kind != EXPR_DIM);
+            if (rank > best_rank) {
+                best = atom;
+                best_rank = rank;
+            }
+        }
+    }
+    return best;
+}
+
+static bool prove(Proof *proof, Expr e);
+
+/* Proves slope * bound + rest >= 0. */
+static bool prove_at(Proof *proof, Expr slope, Expr bound, Expr rest)
+{
+    if (magnitude(slope) * magnitude(bound) + magnitude(rest) > SAFE_MAGNITUDE)
+        return false;
+    Context *ctx = proof->ctx;
+    return prove(proof, expr_sub(ctx, rest, expr_mul(ctx, slope, expr_scale(ctx, bound, -1))));
+}
+
+/* Proves slope * (a // b) + rest >= 0, from a - b < b * (a // b) <= a. */
+static bool prove_quotient(Proof *proof, Expr slope, Expr quotient, Expr rest, bool at_top)
+{
+    Context *ctx = proof->ctx;
+    Expr b = quotient->b;
+    if ((magnitude(rest) + 1) * magnitude(b) + magnitude(quotient->a) > SAFE_MAGNITUDE)
+        return false;
+    Expr bound = at_top ? quotient->a : expr_offset(ctx, expr_sub(ctx, quotient->a, b), 1);
+    return prove_at(proof, slope, bound, expr_offset(ctx, expr_mul(ctx, expr_offset(ctx, rest, 1), b), -1));
+}
+
+static bool prove_end(Proof *proof, Expr slope, Expr atom, Expr rest, bool at_top)
+{
+    Context *ctx = proof->ctx;
+    if (atom->kind == EXPR_DIV && prove_quotient(proof, slope, atom, rest, at_top))
+        return true;
+    if (atom->kind == EXPR_MIN) {
+        bool first = prove_at(proof, slope, atom->a, rest);
+        return first == at_top ? first : prove_at(proof, slope, atom->b, rest);
+    }
+    if (at_top && (atom->kind == EXPR_VAR || atom->kind == EXPR_VALUE))
+        return prove_at(proof, slope, expr_offset(ctx, atom->a, -1), rest);
+    if (at_top && atom->kind == EXPR_MOD) {
+        if (prove_at(proof, slope, expr_offset(ctx, atom->b, -1), rest))
+            return true;
+        if (atom->a->min >= 0 && prove_at(proof, slope, atom->a, rest))
+            return true;
+    }
+    return prove_at(proof, slope, expr_int(ctx, at_top ? atom->max : atom->min), rest);
+}
+
+static bool prove(Proof *proof, Expr e)
+{
+    if (e->min >= 0 || e->max < 0 || proof->steps_left-- <= 0)
+        return e->min >= 0;
+    Expr atom = outermost_atom(e), rest;
+    Expr slope = expr_take_multiples(proof->ctx, e, (Term){1, atom}, &rest);
+    /* The slope may hold the atom again. Each replacement is still a lower bound while its sign is known. */
+    if (prove(proof, slope))
+        return prove_end(proof, slope, atom, rest, false);
+    if (magnitude(slope) < SAFE_MAGNITUDE && prove(proof, expr_scale(proof->ctx, slope, -1)))
+        return prove_end(proof, slope, atom, rest, true);
+    return prove_end(proof, slope, atom, rest, false) && prove_end(proof, slope, atom, rest, true);
+}
+
+static Expr make_proof(Context *ctx, Expr e, Expr unused)
+{
+    (void)unused;
+    return expr_int(ctx, prove(&(Proof){ctx, PROOF_STEPS}, e));
+}
+
+bool expr_proves_nonnegative(Context *ctx, Expr e)
+{
+    if (e->min >= 0 || e->max < 0)
+        return e->min >= 0;
+    return expr_is(expr_cached(ctx, EXPR_CONSTANT, e, NULL, make_proof), 1);
+}
+
+bool expr_proves_less_equal(Context *ctx, Expr a, Expr b)
+{
+    if (a == b || (a->max <= b->min && (a->max != INT64_MAX || expr_is_constant(b))))
+        return true;
+    if (a->min > b->max || magnitude(a) + magnitude(b) > SAFE_MAGNITUDE)
+        return false;
+    return expr_proves_nonnegative(ctx, expr_sub(ctx, b, a));
+}
+
+Expr expr_min(Context *ctx, Expr a, Expr b)
+{
+    if (expr_proves_less_equal(ctx, a, b))
+        return a;
+    if (expr_proves_less_equal(ctx, b, a))
+        return b;
+    bool is_ordered = expr_order(a, b) > 0;
+    return expr_intern(ctx,
+                       (struct ExprNode){.kind = EXPR_MIN, .a = is_ordered ? a : b, .b = is_ordered ? b : a});
+}
+
+Expr expr_max(Context *ctx, Expr a, Expr b)
+{
+    if (expr_proves_less_equal(ctx, a, b))
+        return b;
+    if (expr_proves_less_equal(ctx, b, a))
+        return a;
+    Expr negated = expr_scale(ctx, a, -1);
+    return expr_scale(ctx, expr_min(ctx, negated, expr_scale(ctx, b, -1)), -1);
+}
+
+static Expr make_condition(Context *ctx, Expr a, Expr unused)
+{
+    (void)unused;
+    if (expr_proves_nonnegative(ctx, a))
+        return expr_int(ctx, 1);
+    if (expr_proves_less_equal(ctx, a, expr_int(ctx, -1)))
+        return expr_int(ctx, 0);
+    Terms terms = expr_terms(a);
+    int64_t common = 0;
+    for (int i = 0; i < terms.count; i++)
+        common = integer_gcd(common, term_at(&terms, i).coefficient);
+    for (int i = -1; i < terms.count; i++) {
+        int64_t unit = i < 0 ? common : integer_gcd(term_at(&terms, i).coefficient, 0);
+        Expr low, high = unit > 1 ? expr_high_digit(ctx, a, (Term){unit, NULL}, &low) : NULL;
+        if (high)
+            return expr_nonnegative(ctx, high);
+    }
+    return expr_intern(ctx, (struct ExprNode){.kind = EXPR_NONNEGATIVE, .a = a});
+}
+
+Expr expr_nonnegative(Context *ctx, Expr a)
+{
+    return expr_cached(ctx, EXPR_NONNEGATIVE, a, NULL, make_condition);
+}
+
+Expr expr_less_equal(Context *ctx, Expr a, Expr b)
+{
+    if (expr_proves_less_equal(ctx, a, b) || a->min > b->max)
+        return expr_int(ctx, a->min <= b->max);
+    return expr_nonnegative(ctx, expr_sub(ctx, b, a));
+}
+
+Expr expr_less(Context *ctx, Expr a, Expr b)
+{
+    return expr_not(ctx, expr_less_equal(ctx, b, a));
+}
+
+Expr expr_equal(Context *ctx, Expr a, Expr b)
+{
+    Expr at_most = expr_less_equal(ctx, a, b);
+    return expr_mul(ctx, at_most, expr_less_equal(ctx, b, a));
+}
+
+Expr expr_not(Context *ctx, Expr condition)
+{
+    if (condition->kind == EXPR_NONNEGATIVE)
+        return expr_nonnegative(ctx, expr_sub(ctx, expr_int(ctx, -1), condition->a));
+    return expr_sub(ctx, expr_int(ctx, 1), condition);
+}
+
+static bool is_size(Expr e)
+{
+    return !e->vars && !e->has_value;
+}
+
+static Expr factor_upper_bound(Context *ctx, Expr e)
+{
+    if (e->kind == EXPR_VAR || e->kind == EXPR_VALUE)
+        return expr_offset(ctx, e->a, -1);
+    if (e->kind == EXPR_MOD)
+        return expr_offset(ctx, expr_upper_bound(ctx, e->b), -1);
+    if (e->kind == EXPR_DIV && is_size(e->b))
+        return expr_div(ctx, expr_upper_bound(ctx, e->a), e->b);
+    if (e->kind == EXPR_MIN || (e->kind == EXPR_PRODUCT && e->a->min >= 0 && e->b->min >= 0)) {
+        Expr first = expr_upper_bound(ctx, e->a);
+        return (e->kind == EXPR_MIN ? expr_min : expr_mul)(ctx, first, expr_upper_bound(ctx, e->b));
+    }
+    return expr_int(ctx, e->max);
+}
+
+Expr expr_upper_bound(Context *ctx, Expr e)
+{
+    if (is_size(e))
+        return e;
+    Terms terms = expr_terms(e);
+    Expr bound = expr_int(ctx, terms.constant);
+    for (int i = 0; i < terms.count; i++) {
+        Term term = term_at(&terms, i);
+        Expr part = term.factor;
+        if (!is_size(part))
+            part = term.coefficient > 0 ? factor_upper_bound(ctx, part) : expr_int(ctx, part->min);
+        bound = expr_add(ctx, bound, expr_scale(ctx, part, term.coefficient));
+    }
+    return bound;
+}

@@ -4,9 +4,13 @@
 #ifndef TG_IR_GRAPH_H
 #define TG_IR_GRAPH_H
 
+#include "ir/base/text.h"
 #include "ir/base/vec.h"
+#include "ir/number.h"
 #include "ir/primitive.h"
 #include "ir/type.h"
+
+enum { MAX_POINTWISE_OPERANDS = 3 };
 
 typedef struct Node Node;
 typedef struct Graph Graph;
@@ -127,6 +131,7 @@ struct Module {
     Level level;
     VEC(Expr) dims; /* a dim's number is its position here */
     VEC(Global *) globals;
+    Map keys; /* from a key to its Global */
     VEC(Graph *) entries;
     Graph *load; /* NULL until work is hoisted into it */
 };
@@ -140,6 +145,7 @@ Arg arg_string(const char *value);
 Arg arg_dtype(DType value);
 Arg arg_tensor(Tensor *value);
 Arg arg_graph(const Graph *value);
+Arg arg_number(Context *ctx, Number value, DType dtype);
 
 /* These copy the items. */
 Arg arg_list(Context *ctx, const Arg *items, int count);
@@ -150,6 +156,23 @@ Arg arg_shape(Context *ctx, const Shape *shape);
 /* For arguments that the builder has checked. */
 Shape arg_as_shape(Arg list);
 int arg_as_axis(Arg axis);
+
+/* A bool, a float or a constant size, converted to `dtype`. */
+Number arg_as_number(Arg value, DType dtype);
+
+/* A copy of `arg` with each tensor and each function in it replaced, in order, by what `leaf` gives. */
+typedef Arg (*ArgLeafFn)(void *data, Arg leaf);
+Arg arg_map(Context *ctx, Arg arg, ArgLeafFn leaf, void *data);
+
+/* Appends bytes that are the same just when the arguments are, taking tensors of one type as the same.
+ * Functions are compared by their structure, and floats by their bits. */
+void arg_key(Text *key, Arg arg);
+
+/* Likewise for a node: its operator, its arguments and the ids of its operands. */
+void node_key(Text *key, const Node *node);
+
+/* Of the operator or the primitive. */
+const char *node_name(const Node *node);
 
 static inline bool node_is(const Node *node, Family family)
 {

@@ -16,7 +16,7 @@ typedef union {
 Number number_apply(Prim prim, DType from, DType to, const Number *operands);
 Number number_convert(Number value, DType from, DType to);
 
-/* The x for which combiner(x, y) is y. */
+/* The x for which combiner(x, y) is y. A sum starts from +0, as PyTorch's does. */
 Number number_identity(Prim combiner, DType dtype);
 
 /* Between a number and the bits that memory holds for it. */

@@ -1,0 +1,337 @@
+#include "ir/print.h"
+
+#include <ctype.h>
+#include <float.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ir/base/text.h"
+
+typedef struct {
+    Context *ctx;
+    Map taken;     /* names that hold in the whole file: dims, entries, inputs, outputs, globals, functions */
+    Map globals;   /* from a Global to its name */
+    Map functions; /* from the text of a function to its name */
+    int function_count;
+    Text out;
+} Printer;
+
+/* One definition while it is printed. */
+typedef struct {
+    Printer *printer;
+    const char **names; /* by tensor id */
+    Map counters;       /* from the stem of a name to the last number given to it */
+    Loc shown;          /* the last source line named in a comment */
+    Text out;
+} Scope;
+
+/* The shortest literal that reads back as `value` once it is rounded to `dtype`. */
+static const char *rounded_float_text(Context *ctx, double value, DType dtype)
+{
+    enum { LONGEST = 32 };
+    static const double LEAST_WITH_EXPONENT = 1e16;
+    if (!isfinite(value))
+        return arena_printf(&ctx->arena, "%s%s", signbit(value) ? "-" : "", isnan(value) ? "nan" : "inf");
+    char digits[LONGEST];
+    for (int precision = 1; precision <= DBL_DECIMAL_DIG; precision++) {
+        snprintf(digits, sizeof digits, "%.*g", precision, value);
+        if (dtype_round(dtype, strtod(digits, NULL)) == value)
+            break;
+    }
+    if (value == trunc(value) && fabs(value) < LEAST_WITH_EXPONENT)
+        return arena_printf(&ctx->arena, "%.1f", value);
+    return arena_printf(&ctx->arena, "%s%s", digits, strpbrk(digits, ".e") ? "" : ".0");
+}
+
+const char *float_text(Context *ctx, double value)
+{
+    return rounded_float_text(ctx, value, DTYPE_F64);
+}
+
+static void print_string(Text *out, const char *string)
+{
+    text_puts(out, "\"");
+    for (const char *c = string; *c; c++) {
+        if (*c == '"' || *c == '\\' || *c == '\n')
+            text_puts(out, "\\");
+        text_append(out, *c == '\n' ? "n" : c, 1);
+    }
+    text_puts(out, "\"");
+}
+
+static void take_name(Printer *p, const char *name)
+{
+    if (name)
+        map_put_string(&p->ctx->arena, &p->taken, name, name);
+}
+
+/* Every generated name ends in a number, which no keyword or built-in function does. */
+static const char *numbered_name(Printer *p, const char *stem, int *counter)
+{
+    for (;;) {
+        const char *name = arena_printf(&p->ctx->arena, "%s%d", stem, (*counter)++);
+        if (!map_get_string(&p->taken, name))
+            return name;
+    }
+}
+
+static const char *local_name(Scope *s, const char *base)
+{
+    Arena *arena = &s->printer->ctx->arena;
+    char *stem = arena_printf(arena, "%s_", base);
+    for (char *c = stem; *c; c++)
+        if (!isalnum((unsigned char)*c))
+            *c = '_';
+    int *counter = map_get_string(&s->counters, stem);
+    if (!counter) {
+        counter = NEW(arena, int);
+        *counter = 1;
+        map_put_string(arena, &s->counters, stem, counter);
+    }
+    return numbered_name(s->printer, stem, counter);
+}
+
+static const char *function_name(Printer *p, const Graph *graph);
+
+static void print_arg(Scope *s, Arg arg, DType precision)
+{
+    Context *ctx = s->printer->ctx;
+    switch (arg.kind) {
+    case ARG_NONE:
+        text_puts(&s->out, "None");
+        break;
+    case ARG_BOOL:
+        text_puts(&s->out, arg.boolean ? "True" : "False");
+        break;
+    case ARG_INT:
+        text_puts(&s->out,
+                  expr_is(arg.size, INT64_MIN) ? "-9223372036854775807 - 1" : expr_text(ctx, arg.size));
+        break;
+    case ARG_FLOAT:
+        text_puts(&s->out, rounded_float_text(ctx, arg.real, precision));
+        break;
+    case ARG_STRING:
+        print_string(&s->out, arg.string);
+        break;
+    case ARG_DTYPE:
+        text_puts(&s->out, dtype_name(arg.dtype));
+        break;
+    case ARG_LIST:
+        text_puts(&s->out, "[");
+        for (int i = 0; i < arg.count; i++) {
+            text_puts(&s->out, i ? ", " : "");
+            print_arg(s, arg.items[i], precision);
+        }
+        text_puts(&s->out, "]");
+        break;
+    case ARG_TENSOR:
+        text_puts(&s->out, s->names[arg.tensor->id]);
+        break;
+    case ARG_GRAPH:
+        text_puts(&s->out, function_name(s->printer, arg.graph));
+        break;
+    }
+}
+
+static bool is_default(Context *ctx, const Parameter *parameter, Arg arg)
+{
+    if (!parameter->has_default || parameter->fallback.kind != arg.kind)
+        return false;
+    Text given = {.arena = &ctx->arena};
+    Text fallback = {.arena = &ctx->arena};
+    arg_key(&given, arg);
+    arg_key(&fallback, parameter->fallback);
+    return given.length == fallback.length && memcmp(given.data, fallback.data, given.length) == 0;
+}
+
+/* Optional arguments go by keyword, except for tensors that directly follow the required ones. */
+static void print_call(Scope *s, const Node *node)
+{
+    text_printf(&s->out, "%s.%s(", node->op ? "aten" : "prim", node_name(node));
+    const char *separator = "";
+    bool by_keyword = false;
+    for (int i = 0; i < node->arg_count; i++) {
+        const Parameter *parameter = node->op ? &node->op->parameters[i] : NULL;
+        by_keyword = by_keyword || (parameter && parameter->has_default && node->args[i].kind != ARG_TENSOR);
+        if (parameter && is_default(s->printer->ctx, parameter, node->args[i]))
+            continue;
+        text_puts(&s->out, separator);
+        if (parameter && by_keyword)
+            text_printf(&s->out, "%s=", parameter->name);
+        print_arg(s, node->args[i], node->op ? DTYPE_F64 : node->results[0]->type->dtype);
+        separator = ", ";
+    }
+    text_puts(&s->out, node->returns_list && node->result_count == 1 ? ")[0]" : ")");
+}
+
+static void print_comment(Scope *s, const Node *node)
+{
+    Context *ctx = s->printer->ctx;
+    const char *separator = "  # ";
+    if (node->loc.source && (node->loc.source != s->shown.source || node->loc.line != s->shown.line)) {
+        const char *slash = strrchr(node->loc.source->path, '/');
+        const char *file = slash ? slash + 1 : node->loc.source->path;
+        text_printf(&s->out, "%s%.*s:%d", separator, (int)strcspn(file, "\r\n"), file, node->loc.line);
+        s->shown = node->loc;
+        separator = ", ";
+    }
+    const Type *type = node->results[0]->type;
+    if (!type_is_contiguous(ctx, type))
+        text_printf(&s->out, "%sstrides %s", separator, shape_text(ctx, &type->strides));
+}
+
+static void print_node(Scope *s, const Node *node, bool with_comment)
+{
+    for (int i = 0; i < node->result_count; i++) {
+        const Tensor *result = node->results[i];
+        s->names[result->id] = local_name(s, node_name(node));
+        text_printf(&s->out, "%s%s: %s", i ? ", " : "    ", s->names[result->id],
+                    type_text(s->printer->ctx, result->type));
+    }
+    text_puts(&s->out, " = ");
+    print_call(s, node);
+    if (with_comment)
+        print_comment(s, node);
+    text_puts(&s->out, "\n");
+}
+
+/* An update rebinds the state's name, so an output that is a state's old value first gets a name of its own.
+ */
+static void print_old_values(Scope *s, const Graph *graph)
+{
+    Context *ctx = s->printer->ctx;
+    Map updated = {0};
+    VEC_EACH (output, graph->outputs)
+        if ((*output)->global)
+            map_put(&ctx->arena, &updated, (*output)->global, *output);
+    VEC_EACH (output, graph->outputs) {
+        const Tensor *value = (*output)->operands[0];
+        if (value->node->kind != NODE_GLOBAL || !map_get(&updated, value->node->global))
+            continue;
+        const char *name = local_name(s, "old");
+        text_printf(&s->out, "    %s: %s = %s\n", name, type_text(ctx, value->type), s->names[value->id]);
+        s->names[value->id] = name;
+        map_put(&ctx->arena, &updated, value->node->global, NULL);
+    }
+}
+
+static void print_outputs(Scope *s, const Graph *graph)
+{
+    print_old_values(s, graph);
+    VEC_EACH (output, graph->outputs)
+        if ((*output)->global)
+            text_printf(&s->out, "    %s = %s\n",
+                        (const char *)map_get(&s->printer->globals, (*output)->global),
+                        s->names[(*output)->operands[0]->id]);
+    int count = 0;
+    VEC_EACH (output, graph->outputs)
+        if (!(*output)->global)
+            text_printf(&s->out, "%s%s", count++ ? ", " : "    return ",
+                        s->names[(*output)->operands[0]->id]);
+    text_puts(&s->out, count ? "\n" : "");
+}
+
+static void print_signature(Scope *s, const Graph *graph, bool is_entry)
+{
+    Context *ctx = s->printer->ctx;
+    text_puts(&s->out, "(");
+    for (int i = 0; i < graph->inputs.count; i++) {
+        const Tensor *input = graph->inputs.items[i]->results[0];
+        s->names[input->id] = is_entry ? input->node->name : local_name(s, "arg");
+        text_printf(&s->out, "%s%s: %s", i ? ", " : "", s->names[input->id], type_text(ctx, input->type));
+    }
+    int count = 0;
+    VEC_EACH (output, graph->outputs)
+        if (is_entry && !(*output)->global)
+            text_printf(&s->out, "%s%s: %s", count++ ? ", " : ") -> (", (*output)->name,
+                        type_text(ctx, (*output)->operands[0]->type));
+    text_puts(&s->out, ") {\n");
+}
+
+/* All of a definition after its name. The functions that it uses go straight to the printer's output. */
+static const char *definition_text(Printer *p, const Graph *graph, bool is_entry)
+{
+    Scope s = {.printer = p, .out = {.arena = &p->ctx->arena}};
+    s.names = NEW_ARRAY(&p->ctx->arena, const char *, graph->tensor_count);
+    print_signature(&s, graph, is_entry);
+    VEC_EACH (each, graph->nodes) {
+        const Node *node = *each;
+        if (node->kind == NODE_GLOBAL)
+            s.names[node->results[0]->id] = map_get(&p->globals, node->global);
+        else if (node->kind != NODE_INPUT && node->result_count)
+            print_node(&s, node, is_entry);
+    }
+    print_outputs(&s, graph);
+    text_puts(&s.out, "}\n");
+    return text_string(&s.out);
+}
+
+static void print_definition(Printer *p, const char *keywords, const char *name, const char *text)
+{
+    text_printf(&p->out, "%s%s %s%s", p->out.length ? "\n" : "", keywords, name, text);
+}
+
+/* Functions of the same text are printed once. */
+static const char *function_name(Printer *p, const Graph *graph)
+{
+    const char *text = definition_text(p, graph, false);
+    const char *name = map_get_string(&p->functions, text);
+    if (!name) {
+        name = numbered_name(p, "function", &p->function_count);
+        map_put_string(&p->ctx->arena, &p->functions, text, name);
+        print_definition(p, "def", name, text);
+    }
+    return name;
+}
+
+static void take_users_names(Printer *p, const Module *module)
+{
+    VEC_EACH (dim, module->dims)
+        take_name(p, (*dim)->name);
+    VEC_EACH (entry, module->entries) {
+        take_name(p, (*entry)->name);
+        VEC_EACH (input, (*entry)->inputs)
+            take_name(p, (*input)->name);
+        VEC_EACH (output, (*entry)->outputs)
+            take_name(p, (*output)->name);
+    }
+}
+
+static void print_globals(Printer *p, const Module *module)
+{
+    static const struct {
+        const char *keyword, *stem;
+    } KINDS[] = {[GLOBAL_WEIGHT] = {"weight", "w"},
+                 [GLOBAL_STATE] = {"state", "s"},
+                 [GLOBAL_DERIVED] = {"derived", "d"}};
+    int counters[COUNT_OF(KINDS)] = {0};
+    VEC_EACH (each, module->globals) {
+        const Global *global = *each;
+        const char *name = numbered_name(p, KINDS[global->kind].stem, &counters[global->kind]);
+        map_put(&p->ctx->arena, &p->globals, global, name);
+        text_printf(&p->out, "%s %s: %s", KINDS[global->kind].keyword, name, type_text(p->ctx, global->type));
+        if (global->kind != GLOBAL_DERIVED) {
+            text_puts(&p->out, " from ");
+            print_string(&p->out, global->key);
+        }
+        if (!type_is_contiguous(p->ctx, global->type))
+            text_printf(&p->out, "  # strides %s", shape_text(p->ctx, &global->type->strides));
+        text_puts(&p->out, "\n");
+    }
+}
+
+const char *module_text(const Module *module)
+{
+    Printer p = {.ctx = module->ctx, .out = {.arena = &module->ctx->arena}};
+    take_users_names(&p, module);
+    VEC_EACH (dim, module->dims)
+        text_printf(&p.out, "dim %s in %" PRId64 "..%" PRId64 "\n", (*dim)->name, (*dim)->min, (*dim)->max);
+    print_globals(&p, module);
+    if (module->load)
+        print_definition(&p, "def", module->load->name, definition_text(&p, module->load, true));
+    VEC_EACH (entry, module->entries)
+        print_definition(&p, "export def", (*entry)->name, definition_text(&p, *entry, true));
+    return text_string(&p.out);
+}

@@ -25,6 +25,6 @@ void *vec_reserve(Arena *arena, void *items, int count, int *capacity, size_t it
 
 /* Declares `item`, a pointer to each element in turn. The vector must not grow meanwhile. */
 #define VEC_EACH(item, vec) \
-    for (__typeof__((vec).items) item = (vec).items; item && item < (vec).items + (vec).count; item++)
+    for (__typeof__((vec).items + 0) item = (vec).items; item && item < (vec).items + (vec).count; item++)
 
 #endif

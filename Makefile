@@ -1,0 +1,57 @@
+# A front to CMake. docs/testing.md describes the targets.
+BUILD ?= build
+JOBS ?= $(shell nproc)
+CMAKE_FLAGS ?=
+LLVM_BIN ?= /usr/lib/llvm-22/bin
+
+export TGC_BUILD_DIR := $(abspath $(BUILD))
+export TGC_PYTHON ?= $(TGC_BUILD_DIR)/python/bin/python
+export PATH := $(PATH):$(LLVM_BIN)
+export JOBS
+
+# $(call configure,FOLDER,FLAGS) leaves a folder's generator as it is, and prefers Ninja for a new one.
+generator = $(if $(wildcard $(1)/CMakeCache.txt),,$(if $(shell command -v ninja),-G Ninja))
+configure = cmake -B $(1) $(call generator,$(1)) --log-level=WARNING $(CMAKE_FLAGS) $(2)
+
+.PHONY: all demo test test-builds lint format goldens gpu-kit clean
+.NOTPARALLEL:
+
+all:
+	$(call configure,$(BUILD))
+	cmake --build $(BUILD) -j $(JOBS) --target tgc
+
+demo:
+	@scripts/install-packages build
+	@$(MAKE) --no-print-directory all
+	$(BUILD)/bin/tgc build examples/mlp/mlp.tg -o $(BUILD)/mlp
+	$(BUILD)/mlp --describe
+	$(BUILD)/mlp --random --dim B=4
+
+test:
+	@scripts/install-packages build test
+	@scripts/install-python
+	@$(MAKE) --no-print-directory test-builds
+	@scripts/run-tests
+
+test-builds:
+	$(call configure,$(BUILD))
+	cmake --build $(BUILD) -j $(JOBS)
+	$(call configure,$(BUILD)/sanitize,-DTGC_SANITIZE=ON)
+	cmake --build $(BUILD)/sanitize -j $(JOBS)
+
+lint format:
+	@scripts/install-packages build lint
+	@scripts/install-python
+	$(call configure,$(BUILD))
+	@scripts/lint $(if $(filter format,$@),--fix)
+
+goldens: all
+	lit -Dupdate=1 -sv tests
+
+gpu-kit: all
+	strip -o $(BUILD)/tgc-stripped $(BUILD)/bin/tgc
+	xz --x86 --lzma2=preset=6 --threads=0 --stdout $(BUILD)/tgc-stripped > $(BUILD)/tgc.xz
+	rm $(BUILD)/tgc-stripped
+
+clean:
+	rm -rf $(BUILD)

@@ -178,7 +178,7 @@ Expr expr_dim(Context *ctx, const char *name, int number, int64_t min, int64_t m
 Expr expr_var(Context *ctx, int slot, Expr extent)
 {
     ASSERT(slot >= 0 && slot < EXPR_SLOT_COUNT);
-    if (extent->max <= 1)
+    if (expr_is_constant(extent) && extent->constant <= 1)
         return expr_int(ctx, 0);
     return expr_intern(
         ctx, (struct ExprNode){.kind = EXPR_VAR, .constant = slot, .a = extent, .vars = (uint64_t)1 << slot});

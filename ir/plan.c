@@ -1,0 +1,76 @@
+#include "ir/plan.h"
+
+#include <string.h>
+
+#include "ir/base/text.h"
+
+Expr kernel_var(Context *ctx, const Kernel *kernel, Role role)
+{
+    return expr_var(ctx, (int)role, kernel->extents[role]);
+}
+
+ScalarList kernel_find(Context *ctx, const Kernel *kernel, ScalarKind kind)
+{
+    ScalarList found = {0};
+    VEC_EACH (s, kernel->scalars)
+        if ((*s)->kind == kind)
+            VEC_PUSH(&ctx->arena, found, *s);
+    return found;
+}
+
+static Expr points(Context *ctx, const Kernel *kernel, uint64_t roles)
+{
+    Expr count = expr_int(ctx, 1);
+    for (int role = 0; role < ROLE_COUNT; role++)
+        if (roles & ROLE_BIT(role))
+            count = expr_mul(ctx, count, kernel->extents[role]);
+    return count;
+}
+
+Expr kernel_bytes(Context *ctx, const Kernel *kernel)
+{
+    Expr *touched = NEW_ARRAY(&ctx->arena, Expr, kernel->arguments.count);
+    for (int i = 0; i < kernel->arguments.count; i++)
+        touched[i] = expr_int(ctx, 0);
+    VEC_EACH (s, kernel->scalars)
+        if ((*s)->kind == SCALAR_LOAD)
+            touched[(*s)->number] = expr_add(ctx, touched[(*s)->number], points(ctx, kernel, (*s)->roles));
+    VEC_EACH (store, kernel->stores)
+        touched[store->argument] = points(ctx, kernel, store->index->vars);
+    Expr bytes = expr_int(ctx, 0);
+    for (int i = 0; i < kernel->arguments.count; i++) {
+        Argument argument = kernel->arguments.items[i];
+        Expr elements = expr_min(ctx, touched[i], argument.elements);
+        bytes = expr_add(ctx, bytes, expr_scale(ctx, elements, dtype_bytes(argument.dtype)));
+    }
+    return bytes;
+}
+
+Expr kernel_flops(Context *ctx, const Kernel *kernel)
+{
+    Expr flops = expr_int(ctx, 0);
+    VEC_EACH (item, kernel->scalars) {
+        Scalar s = *item;
+        bool contracts = s->kind == SCALAR_PRODUCT || s->kind == SCALAR_ATTENTION;
+        bool computes = s->kind == SCALAR_REDUCE || s->kind == SCALAR_SCAN ||
+                        (s->kind == SCALAR_APPLY && s->prim != PRIM_CONVERT);
+        if (!dtype_is_float(s->dtype) || !(contracts || computes))
+            continue;
+        uint64_t roles = s->roles;
+        for (int i = 0; i < s->count; i++)
+            roles |= s->operands[i]->roles;
+        flops = expr_add(ctx, flops, expr_scale(ctx, points(ctx, kernel, roles), contracts ? 2 : 1));
+    }
+    return flops;
+}
+
+const char *step_sources_text(Context *ctx, const Step *step)
+{
+    Text text = {.arena = &ctx->arena};
+    VEC_EACH (loc, step->sources) {
+        const char *slash = strrchr(loc->source->path, '/');
+        text_printf(&text, "%s%s:%d", text.length ? ", " : "", slash ? slash + 1 : loc->source->path,
+                    loc->line);
+    }
+    return text_string(&text);
+}

@@ -1,0 +1,112 @@
+/* The plan: for each entry, the kernels that it launches and the buffers that they work on. */
+#ifndef TG_IR_PLAN_H
+#define TG_IR_PLAN_H
+
+#include "ir/scalar.h"
+
+typedef enum {
+    BUFFER_INPUT,
+    BUFFER_OUTPUT,
+    BUFFER_WEIGHT,
+    BUFFER_DERIVED,
+    BUFFER_STATE,
+    BUFFER_TEMPORARY
+} BufferKind;
+
+/* Memory. Where work is done in place, one buffer holds several tensors in turn. */
+typedef struct {
+    BufferKind kind;
+    const char *name;
+    const Type *type;          /* with the strides of the first tensor that it holds */
+    int number;                /* its position in Plan.buffers, and among the image's buffers */
+    int first_step, last_step; /* of a temporary */
+} Buffer;
+
+typedef enum {
+    KERNEL_POINTWISE, /* over row */
+    KERNEL_REDUCE,    /* over row and column, like the next two */
+    KERNEL_SCAN,
+    KERNEL_SORT,
+    KERNEL_MATMUL,   /* over batch, row and column */
+    KERNEL_ATTENTION /* likewise */
+} KernelKind;
+
+/* Element `index` of the argument becomes `value`, at each point where `mask` is 1. */
+typedef struct {
+    int argument;
+    Expr index, mask;
+    Scalar value;
+    Prim combiner;  /* PRIM_COPY, or how the value joins what is there, atomically */
+    bool is_by_row; /* a reduction's store that happens once for each row */
+} Store;
+
+typedef struct {
+    DType dtype;
+    bool is_written;
+    bool is_constant; /* no kernel of the same call writes it, nor does the caller: a weight */
+    Expr elements;
+} Argument;
+
+/* Any number of steps may share a kernel. */
+typedef struct {
+    KernelKind kind;
+    const char *name;
+    int number;               /* its position in Plan.kernels */
+    Expr extents[ROLE_COUNT]; /* 1 for a role that it lacks */
+    VEC(Argument) arguments;
+    VEC(Store) stores;
+    ScalarList scalars; /* all that the stores use, each after its parts */
+    ScalarList checks;  /* by their number */
+} Kernel;
+
+/* What a step passes for an argument. */
+typedef struct {
+    Buffer *buffer;
+    /* The tensor that the buffer holds when the step reads it or, if it is written, when the step ends; and
+     * its strides there. A scatter starts from a copy of its first operand, and names its own result. */
+    const Tensor *tensor;
+    const Type *layout;
+} Binding;
+
+typedef VEC(Loc) LocList;
+
+typedef struct {
+    const Kernel *kernel;
+    Binding *bindings; /* parallel to Kernel.arguments */
+    Loc *checks;       /* parallel to Kernel.checks */
+    LocList sources;   /* a place on each line that is fused into it, in order */
+} Step;
+
+typedef VEC(Buffer *) BufferList;
+
+typedef struct {
+    const Graph *graph;
+    BufferList inputs, outputs, temporaries;
+    VEC(Step) steps;
+} Schedule;
+
+typedef struct Plan {
+    const Module *module;
+    BufferList buffers;
+    VEC(Kernel *) kernels;
+    VEC(Schedule) entries;
+    Schedule load;      /* its graph is NULL when there is nothing to do */
+    bool has_lifetimes; /* buffers are numbered, and temporaries have their steps */
+} Plan;
+
+/* The variable of a role, or 0 where its extent is 1. */
+Expr kernel_var(Context *ctx, const Kernel *kernel, Role role);
+
+/* The kernel's scalars of one kind, each after those that it depends on. */
+ScalarList kernel_find(Context *ctx, const Kernel *kernel, ScalarKind kind);
+
+/* Each argument counted once, and no larger than the kernel's domain. */
+Expr kernel_bytes(Context *ctx, const Kernel *kernel);
+Expr kernel_flops(Context *ctx, const Kernel *kernel);
+
+const char *step_sources_text(Context *ctx, const Step *step); /* gpt2.tg:12, gpt2.tg:14 */
+
+/* The kernels with their scalars, then the steps of each entry. */
+const char *plan_text(const Plan *plan);
+
+#endif

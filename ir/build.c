@@ -174,7 +174,7 @@ Node *build_primitive(Graph *graph, Prim prim, const Arg *args, int count)
 
 /* An operator's body for one set of argument types. */
 typedef struct {
-    Graph *body;
+    const Graph *body;
     bool returns_list;
 } Expansion;
 
@@ -212,18 +212,29 @@ static const Expansion *cached_expansion(Context *ctx, const Operator *op, Arg a
     return expansion;
 }
 
-Node *build_operator(Graph *graph, const Operator *op, const Arg *args)
+static Node *add_call(Graph *graph, const Operator *op, const Arg *args, Expansion expansion)
 {
-    Arg list = {.kind = ARG_LIST, .count = op->parameter_count, .items = args};
-    const Expansion *expansion = cached_expansion(graph->ctx, op, list);
     Node *node = add_node(graph, NODE_OPERATOR, args, op->parameter_count);
     node->op = op;
-    node->body = expansion->body;
-    node->returns_list = expansion->returns_list;
+    node->body = expansion.body;
+    node->returns_list = expansion.returns_list;
     add_results(graph, node, node->body->outputs.count);
     for (int i = 0; i < node->result_count; i++)
         node->results[i]->type = node->body->outputs.items[i]->operands[0]->type;
     return node;
+}
+
+Node *build_operator(Graph *graph, const Operator *op, const Arg *args)
+{
+    Arg list = {.kind = ARG_LIST, .count = op->parameter_count, .items = args};
+    return add_call(graph, op, args, *cached_expansion(graph->ctx, op, list));
+}
+
+Node *build_like(Graph *graph, const Node *node, const Arg *args)
+{
+    if (node->kind == NODE_PRIMITIVE)
+        return build_primitive(graph, node->prim, args, node->arg_count);
+    return add_call(graph, node->op, args, (Expansion){node->body, node->returns_list});
 }
 
 Arg node_result(Context *ctx, const Node *node)

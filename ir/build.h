@@ -25,6 +25,10 @@ Node *build_primitive(Graph *graph, Prim prim, const Arg *args, int count);
 /* Takes an argument for each parameter. The body is evaluated once for each set of argument types. */
 Node *build_operator(Graph *graph, const Operator *op, const Arg *args);
 
+/* The operator or primitive of `node` on other operands, which may differ from its own only in strides. An
+ * operator keeps its body and its types, so a `view` that was once accepted stays accepted. */
+Node *build_like(Graph *graph, const Node *node, const Arg *args);
+
 /* A tensor, or a list of tensors. */
 Arg node_result(Context *ctx, const Node *node);
 

@@ -217,7 +217,7 @@ static void print_old_values(Scope *s, const Graph *graph)
     }
 }
 
-static void print_outputs(Scope *s, const Graph *graph)
+static void print_updates(Scope *s, const Graph *graph)
 {
     print_old_values(s, graph);
     VEC_EACH (output, graph->outputs)
@@ -225,46 +225,79 @@ static void print_outputs(Scope *s, const Graph *graph)
             text_printf(&s->out, "    %s = %s\n",
                         (const char *)map_get(&s->printer->globals, (*output)->global),
                         s->names[(*output)->operands[0]->id]);
+}
+
+static void print_return(Scope *s, const Graph *graph, const char *open, const char *close)
+{
     int count = 0;
     VEC_EACH (output, graph->outputs)
         if (!(*output)->global)
-            text_printf(&s->out, "%s%s", count++ ? ", " : "    return ",
-                        s->names[(*output)->operands[0]->id]);
-    text_puts(&s->out, count ? "\n" : "");
+            text_printf(&s->out, "%s%s", count++ ? ", " : open, s->names[(*output)->operands[0]->id]);
+    text_printf(&s->out, "%s}\n", count ? close : "");
 }
 
-static void print_signature(Scope *s, const Graph *graph, bool is_entry)
+static void print_signature(Scope *s, const Graph *graph)
 {
     Context *ctx = s->printer->ctx;
     text_puts(&s->out, "(");
     for (int i = 0; i < graph->inputs.count; i++) {
         const Tensor *input = graph->inputs.items[i]->results[0];
-        s->names[input->id] = is_entry ? input->node->name : local_name(s, "arg");
-        text_printf(&s->out, "%s%s: %s", i ? ", " : "", s->names[input->id], type_text(ctx, input->type));
+        s->names[input->id] = input->node->name;
+        text_printf(&s->out, "%s%s: %s", i ? ", " : "", input->node->name, type_text(ctx, input->type));
     }
     int count = 0;
     VEC_EACH (output, graph->outputs)
-        if (is_entry && !(*output)->global)
+        if (!(*output)->global)
             text_printf(&s->out, "%s%s: %s", count++ ? ", " : ") -> (", (*output)->name,
                         type_text(ctx, (*output)->operands[0]->type));
     text_puts(&s->out, ") {\n");
 }
 
-/* All of a definition after its name. The functions that it uses go straight to the printer's output. */
-static const char *definition_text(Printer *p, const Graph *graph, bool is_entry)
+static void print_nodes(Scope *s, const Graph *graph, bool with_comments)
 {
-    Scope s = {.printer = p, .out = {.arena = &p->ctx->arena}};
-    s.names = NEW_ARRAY(&p->ctx->arena, const char *, graph->tensor_count);
-    print_signature(&s, graph, is_entry);
     VEC_EACH (each, graph->nodes) {
         const Node *node = *each;
         if (node->kind == NODE_GLOBAL)
-            s.names[node->results[0]->id] = map_get(&p->globals, node->global);
+            s->names[node->results[0]->id] = map_get(&s->printer->globals, node->global);
         else if (node->kind != NODE_INPUT && node->result_count)
-            print_node(&s, node, is_entry);
+            print_node(s, node, with_comments);
     }
-    print_outputs(&s, graph);
-    text_puts(&s.out, "}\n");
+}
+
+static Scope new_scope(Printer *p, const Graph *graph)
+{
+    Arena *arena = &p->ctx->arena;
+    return (Scope){
+        .printer = p, .names = NEW_ARRAY(arena, const char *, graph->tensor_count), .out = {.arena = arena}};
+}
+
+/* All of the definition after its name. The functions that it uses go straight to the printer's output. */
+static const char *entry_text(Printer *p, const Graph *graph)
+{
+    Scope s = new_scope(p, graph);
+    print_signature(&s, graph);
+    print_nodes(&s, graph, true);
+    print_updates(&s, graph);
+    print_return(&s, graph, "    return ", "\n");
+    return text_string(&s.out);
+}
+
+/* Likewise for a scan's function, which takes two lists and gives one. */
+static const char *function_text(Printer *p, const Graph *graph)
+{
+    Scope s = new_scope(p, graph);
+    const char *lists[] = {local_name(&s, "xs"), local_name(&s, "ys")};
+    text_printf(&s.out, "(%s, %s) {\n", lists[0], lists[1]);
+    int length = graph->outputs.count;
+    for (int i = 0; i < graph->inputs.count; i++) {
+        const Tensor *input = graph->inputs.items[i]->results[0];
+        bool is_later = i >= length;
+        s.names[input->id] = local_name(&s, is_later ? "y" : "x");
+        text_printf(&s.out, "    %s: %s = %s[%d]\n", s.names[input->id], type_text(p->ctx, input->type),
+                    lists[is_later], is_later ? i - length : i);
+    }
+    print_nodes(&s, graph, false);
+    print_return(&s, graph, "    return [", "]\n");
     return text_string(&s.out);
 }
 
@@ -276,7 +309,7 @@ static void print_definition(Printer *p, const char *keywords, const char *name,
 /* Functions of the same text are printed once. */
 static const char *function_name(Printer *p, const Graph *graph)
 {
-    const char *text = definition_text(p, graph, false);
+    const char *text = function_text(p, graph);
     const char *name = map_get_string(&p->functions, text);
     if (!name) {
         name = numbered_name(p, "function", &p->function_count);
@@ -330,8 +363,8 @@ const char *module_text(const Module *module)
         text_printf(&p.out, "dim %s in %" PRId64 "..%" PRId64 "\n", (*dim)->name, (*dim)->min, (*dim)->max);
     print_globals(&p, module);
     if (module->load)
-        print_definition(&p, "def", module->load->name, definition_text(&p, module->load, true));
+        print_definition(&p, "def", module->load->name, entry_text(&p, module->load));
     VEC_EACH (entry, module->entries)
-        print_definition(&p, "export def", (*entry)->name, definition_text(&p, *entry, true));
+        print_definition(&p, "export def", (*entry)->name, entry_text(&p, *entry));
     return text_string(&p.out);
 }

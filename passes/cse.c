@@ -1,0 +1,45 @@
+/* Computes each value once. Nodes have no effects, so two with equal arguments are equal. */
+#include "passes/cse.h"
+
+#include "passes/passes.h"
+
+/* Leaves in `set->key` the key that the node's copy would have. */
+static void make_key(Rewriter *r, NodeSet *set, const Node *node)
+{
+    Node copy = *node;
+    copy.args = rewrite_args(r, node);
+    copy.operands = NEW_ARRAY(&r->ctx->arena, Tensor *, node->operand_count);
+    for (int i = 0; i < node->operand_count; i++)
+        copy.operands[i] = rewrite_get(r, node->operands[i]);
+    set->key.arena = &r->ctx->arena;
+    set->key.length = 0;
+    node_key(&set->key, &copy);
+}
+
+void cse_copy(Rewriter *r, NodeSet *set, const Node *node)
+{
+    if (node->kind != NODE_OPERATOR && node->kind != NODE_PRIMITIVE) {
+        rewrite_copy(r, node);
+        return;
+    }
+    make_key(r, set, node);
+    const Node *equal = map_get_bytes(&set->nodes, set->key.data, set->key.length);
+    if (!equal) {
+        map_put_bytes(&r->ctx->arena, &set->nodes, set->key.data, set->key.length, rewrite_copy(r, node));
+        return;
+    }
+    for (int i = 0; i < node->result_count; i++)
+        rewrite_set(r, node->results[i], equal->results[i]);
+}
+
+static void copy_if_new(Rewriter *r, const Node *node)
+{
+    if (!r->state)
+        r->state = NEW(&r->ctx->arena, NodeSet);
+    cse_copy(r, r->state, node);
+}
+
+void pass_cse(Unit *unit)
+{
+    rewrite_module_and_functions(unit->module, copy_if_new, NULL);
+}

@@ -1,0 +1,31 @@
+/* Lowers a module by replacing operators with their bodies, so that later passes need to know only the few
+ * operators of the level below. */
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+
+static void decompose_node(Rewriter *r, const Node *node)
+{
+    const Module *module = r->data;
+    if (node->kind == NODE_OPERATOR && node->op->level < module->level)
+        rewrite_inline(r, node);
+    else
+        rewrite_copy(r, node);
+}
+
+static void lower_to(Module *module, Level level)
+{
+    if (module->level >= level)
+        return;
+    module->level = level;
+    rewrite_module_and_functions(module, decompose_node, module);
+}
+
+void pass_decompose_aten(Unit *unit)
+{
+    lower_to(unit->module, LEVEL_CORE);
+}
+
+void pass_decompose(Unit *unit)
+{
+    lower_to(unit->module, LEVEL_PRIMS);
+}

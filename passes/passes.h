@@ -1,0 +1,15 @@
+/* The passes over graphs. Each file of the same name says why its pass exists. */
+#ifndef TG_PASSES_PASSES_H
+#define TG_PASSES_PASSES_H
+
+#include "passes/pipeline.h"
+
+void pass_decompose_aten(Unit *unit);
+void pass_decompose(Unit *unit);
+void pass_fold(Unit *unit);
+void pass_simplify(Unit *unit);
+void pass_cse(Unit *unit);
+void pass_dce(Unit *unit);
+void pass_hoist(Unit *unit);
+
+#endif

@@ -1,0 +1,50 @@
+#include "passes/pipeline.h"
+
+#include <string.h>
+
+#include "ir/print.h"
+#include "ir/verify.h"
+#include "passes/passes.h"
+
+/* The stage of the frontend's own output. */
+static const char FIRST_STAGE[] = "aten";
+
+const Pass PIPELINE[] = {
+    {"decompose-aten", pass_decompose_aten, "core"},
+    {"decompose", pass_decompose, NULL},
+    {"fold", pass_fold, NULL},
+    {"simplify", pass_simplify, NULL},
+    {"dce", pass_dce, NULL},
+    {"cse", pass_cse, "prims"},
+    {"hoist", pass_hoist, NULL},
+    {NULL, NULL, NULL},
+};
+
+const Pass *pass_find(const char *name)
+{
+    for (const Pass *pass = PIPELINE; pass->name; pass++)
+        if (strcmp(pass->name, name) == 0)
+            return pass;
+    return NULL;
+}
+
+void pass_run(const Pass *pass, Unit *unit)
+{
+    pass->run(unit);
+    module_verify(unit->module, pass->name);
+}
+
+void pipeline_run(Unit *unit, const char *stage)
+{
+    module_verify(unit->module, "the frontend");
+    const char *reached = FIRST_STAGE;
+    for (const Pass *pass = PIPELINE; pass->name && !(reached && strcmp(reached, stage) == 0); pass++) {
+        pass_run(pass, unit);
+        reached = pass->stage;
+    }
+}
+
+const char *unit_text(const Unit *unit)
+{
+    return module_text(unit->module);
+}

@@ -1,0 +1,47 @@
+/* Copies a graph node by node, through a hook that may build something else in a node's place.
+ * Whatever the hook builds gets the source location of the node that it was called for. */
+#ifndef TG_PASSES_REWRITE_H
+#define TG_PASSES_REWRITE_H
+
+#include "ir/build.h"
+
+typedef struct Rewriter Rewriter;
+
+/* Called for every node of the old graph, inputs and outputs too. It calls rewrite_copy, or builds into
+ * `r->to` and calls rewrite_set, or does nothing to drop a node that nothing new will ask for. */
+typedef void (*RewriteHook)(Rewriter *r, const Node *node);
+
+struct Rewriter {
+    Context *ctx;
+    const Graph *from;
+    Graph *to;
+    RewriteHook hook;
+    void *data;            /* the caller's */
+    void *state;           /* the hook's, and NULL when each graph begins */
+    Tensor **map;          /* by the id of an old tensor */
+    bool enters_functions; /* whether the functions among a node's arguments go through the hook too */
+};
+
+Graph *rewrite_graph(const Graph *from, RewriteHook hook, void *data);
+
+/* Adds to a graph that exists. The result still answers rewrite_get. */
+Rewriter rewrite_into(Graph *to, const Graph *from, RewriteHook hook, void *data);
+
+/* Replaces each entry, and then the load step. */
+void rewrite_module(Module *module, RewriteHook hook, void *data);
+void rewrite_module_and_functions(Module *module, RewriteHook hook, void *data);
+
+/* The new tensor for an old one. They may differ in strides only. */
+Tensor *rewrite_get(const Rewriter *r, const Tensor *old);
+void rewrite_set(Rewriter *r, const Tensor *old, Tensor *replacement);
+
+/* The node's arguments, with new tensors. */
+const Arg *rewrite_args(Rewriter *r, const Node *node);
+
+/* Builds the same node on the new operands, and sets its results. */
+Node *rewrite_copy(Rewriter *r, const Node *node);
+
+/* Sends the nodes of an operator's body through the hook, and sets the operator's results. */
+void rewrite_inline(Rewriter *r, const Node *node);
+
+#endif

@@ -1,0 +1,1 @@
+"""One table of numeric cases, checked against PyTorch on every target."""

@@ -13,7 +13,8 @@ enum { CHANNELS = 3, SAMPLES = 2, STEPS = 3 };
 
 static DLTensor host_tensor(float *data, int ndim, int64_t *shape)
 {
-    return (DLTensor){.data = data, .device = {kDLCPU, 0}, .ndim = ndim, .dtype = {kDLFloat, 32, 1}, .shape = shape};
+    return (DLTensor){
+        .data = data, .device = {kDLCPU, 0}, .ndim = ndim, .dtype = {kDLFloat, 32, 1}, .shape = shape};
 }
 
 /* tg_model_load would read the weights from a .safetensors file instead. */

@@ -1,0 +1,140 @@
+/* Looks at this machine for the default target and for the parts of the CUDA Toolkit that a build needs. */
+#include "driver/machine.h"
+
+#include <dlfcn.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "driver/system.h"
+
+/* CUdevice_attribute's values; the compiler builds without CUDA's headers. */
+enum { CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 };
+
+enum { NO_GPU = 0, OLDEST_CAPABILITY = 80 };
+
+/* Of the first GPU: 90 for an H100. */
+static int gpu_capability(void)
+{
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    if (!driver)
+        return NO_GPU;
+    int (*init)(unsigned) = (int (*)(unsigned))dlsym(driver, "cuInit");
+    int (*get_device)(int *, int) = (int (*)(int *, int))dlsym(driver, "cuDeviceGet");
+    int (*get_attribute)(int *, int, int) = (int (*)(int *, int, int))dlsym(driver, "cuDeviceGetAttribute");
+    int device, major, minor;
+    if (!init || !get_device || !get_attribute || init(0) || get_device(&device, 0) ||
+        get_attribute(&major, CAPABILITY_MAJOR, device) || get_attribute(&minor, CAPABILITY_MINOR, device))
+        return NO_GPU;
+    return major * 10 + minor;
+}
+
+/* The newest architecture whose code runs on that GPU. One that ends in `a` runs on no later GPU. */
+static bool fit_gpu(Context *ctx, Target *target, int capability)
+{
+    if (target_init(target, TARGET_CUDA, arena_printf(&ctx->arena, "sm_%da", capability)))
+        return true;
+    for (; capability >= OLDEST_CAPABILITY; capability--)
+        if (target_init(target, TARGET_CUDA, arena_printf(&ctx->arena, "sm_%d", capability)))
+            return true;
+    return false;
+}
+
+static Target host_target(Context *ctx)
+{
+    Target target;
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512cd") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl") && target_init(&target, TARGET_CPU, "x86-64-v4"))
+        return target;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2") &&
+        target_init(&target, TARGET_CPU, "x86-64-v3"))
+        return target;
+    if (!target_init(&target, TARGET_CPU, "x86-64-v2"))
+        fail(ctx, "this processor lacks AVX2 or FMA; to build for another machine, give --arch x86-64-v3");
+    return target;
+}
+
+static Target named_target(Context *ctx, TargetKind kind, const char *arch)
+{
+    Target target;
+    if (!arch && kind == TARGET_CPU)
+        return host_target(ctx);
+    if (!arch && kind == TARGET_CUDA && fit_gpu(ctx, &target, gpu_capability()))
+        return target;
+    if (!target_init(&target, kind, arch))
+        fail(ctx, "'%s' is not an architecture of this target; one that is: %s", arch,
+             kind == TARGET_CPU ? "x86-64-v3" : "sm_90a");
+    return target;
+}
+
+static Target automatic_target(Context *ctx, const char *arch)
+{
+    Target target;
+    const char *reason = "";
+    if (arch) {
+        target = named_target(ctx, strncmp(arch, "sm_", strlen("sm_")) == 0 ? TARGET_CUDA : TARGET_CPU, arch);
+    } else {
+        int capability = gpu_capability();
+        if (!fit_gpu(ctx, &target, capability)) {
+            target = host_target(ctx);
+            reason = capability == NO_GPU ? ", as no GPU was found" : ", as the GPU is older than sm_80";
+        }
+    }
+    fprintf(ctx->errors, "tgc: target is %s (%s)%s\n", target.is_gpu ? "cuda" : "cpu", target.arch, reason);
+    return target;
+}
+
+Target machine_target(Context *ctx, WantedTarget wanted, const char *arch)
+{
+    static const TargetKind KINDS[] = {
+        [WANT_CUDA] = TARGET_CUDA, [WANT_CUDA_SIM] = TARGET_CUDA_SIM, [WANT_CPU] = TARGET_CPU};
+    return wanted == WANT_AUTO ? automatic_target(ctx, arch) : named_target(ctx, KINDS[wanted], arch);
+}
+
+/* The folder above the bin/ that holds the ptxas on PATH, or NULL. */
+static const char *toolkit_on_path(Context *ctx)
+{
+    const char *ptxas = find_program(ctx, "ptxas");
+    char resolved[PATH_MAX];
+    if (!ptxas || !realpath(ptxas, resolved))
+        return NULL;
+    return arena_printf(&ctx->arena, "%.*s..", (int)(path_name(resolved) - resolved), resolved);
+}
+
+/* `file` is relative to a toolkit's root. A variable that names a toolkit rules out the others, so that
+ * a build never silently uses another version than the one asked for. */
+static const char *find_in_toolkit(Context *ctx, const char *file)
+{
+    static const char *const VARIABLES[] = {"CUDA_HOME", "CUDA_PATH"};
+    static const char ADVICE[] =
+        "Install the CUDA Toolkit (its cuda-nvcc package is enough) and set CUDA_HOME to its folder, or use "
+        "--target cpu";
+    for (int i = 0; i < COUNT_OF(VARIABLES); i++) {
+        const char *root = environment(VARIABLES[i]);
+        if (!root)
+            continue;
+        if (access(path_join(ctx, root, file), R_OK) != 0)
+            fail(ctx, "the cuda target needs %s, which is not in %s ('%s'). %s", file, VARIABLES[i], root,
+                 ADVICE);
+        return path_join(ctx, root, file);
+    }
+    /* The last is where Debian's nvidia-cuda-toolkit keeps libdevice. */
+    const char *roots[] = {toolkit_on_path(ctx), "/usr/local/cuda", "/usr/lib/cuda"};
+    for (int i = 0; i < COUNT_OF(roots); i++)
+        if (roots[i] && access(path_join(ctx, roots[i], file), R_OK) == 0)
+            return path_join(ctx, roots[i], file);
+    fail(ctx, "the cuda target needs %s, and no toolkit on PATH or in /usr/local/cuda has it. %s", file,
+         ADVICE);
+}
+
+const char *machine_ptxas(Context *ctx)
+{
+    return find_in_toolkit(ctx, "bin/ptxas");
+}
+
+const char *machine_libdevice(Context *ctx)
+{
+    return find_in_toolkit(ctx, "nvvm/libdevice/libdevice.10.bc");
+}

@@ -1,0 +1,128 @@
+/* The `tgc` command. */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "driver/build.h"
+#include "driver/cache.h"
+#include "driver/interpret.h"
+#include "driver/link.h"
+#include "driver/machine.h"
+#include "driver/system.h"
+#include "driver/verify.h"
+
+static void choose_target(Session *session, WantedTarget instead_of_auto)
+{
+    const Options *options = &session->options;
+    WantedTarget wanted = options->target == WANT_AUTO ? instead_of_auto : options->target;
+    session->unit.target = machine_target(&session->ctx, wanted, options->arch);
+}
+
+/* For text that should be the same on every machine: `auto` looks at no hardware. */
+static void choose_portable_target(Session *session)
+{
+    const Options *options = &session->options;
+    if (options->target == WANT_AUTO && !options->arch)
+        target_init(&session->unit.target, TARGET_CPU, NULL);
+    else
+        choose_target(session, WANT_AUTO);
+}
+
+static void print_result(Session *session, const char *text)
+{
+    const char *path = session->options.output;
+    if (path && strcmp(path, "-") != 0) {
+        session_check_output(session, path);
+        write_file(&session->ctx, path, text, strlen(text), MODE_DATA);
+    } else if (fputs(text, stdout) == EOF || fflush(stdout) == EOF) {
+        fail(&session->ctx, "cannot write to standard output: %s", strerror(errno));
+    }
+}
+
+static const char *code_text(Session *session, Stage stage)
+{
+    BackendOptions options = {.target = session->unit.target, .symbol = EXECUTABLE_SYMBOL};
+    if (options.target.kind == TARGET_CUDA)
+        options.libdevice = machine_libdevice(&session->ctx);
+    const char *text =
+        (stage == STAGE_PTX ? backend_ptx_text : backend_llvm_text)(session->unit.plan, &options);
+    session_lap(session, "backend");
+    return text;
+}
+
+static void dump(Session *session)
+{
+    Stage stage = session->options.stage;
+    if (stage <= STAGE_PRIMS)
+        choose_portable_target(session);
+    else
+        choose_target(session, stage == STAGE_PTX ? WANT_CUDA : WANT_AUTO);
+    session_run_to(session, stage < STAGE_PLAN ? stage : STAGE_PLAN);
+    print_result(session, stage <= STAGE_PLAN ? unit_text(&session->unit) : code_text(session, stage));
+}
+
+static void optimize(Session *session)
+{
+    choose_portable_target(session);
+    VEC_EACH (name, session->options.passes)
+        session_run_pass(session, pass_find(*name));
+    print_result(session, unit_text(&session->unit));
+}
+
+static int run(Session *session)
+{
+    Context *ctx = &session->ctx;
+    const Options *options = &session->options;
+    int argc = 1 + options->forwarded.count;
+    char **argv = NEW_ARRAY(&ctx->arena, char *, argc + 1);
+    argv[0] = (char *)path_name(options->source);
+    for (int i = 1; i < argc; i++)
+        argv[i] = (char *)options->forwarded.items[i - 1];
+    if (options->interpret)
+        return interpret_main(session, argc, argv);
+    choose_target(session, WANT_AUTO);
+    if (options->verify)
+        return verify_main(session, argc, argv);
+    const char *executable = cache_executable(session);
+    session_finish(session);
+    execv(executable, argv);
+    fail(ctx, "cannot run '%s': %s", executable, strerror(errno));
+}
+
+static int execute(Session *session)
+{
+    jmp_buf on_error;
+    session->ctx.on_error = &on_error;
+    if (setjmp(on_error))
+        return EXIT_FAILURE;
+    session_load(session);
+    switch (session->options.command) {
+    case COMMAND_BUILD:
+        choose_target(session, WANT_AUTO);
+        build_outputs(session);
+        break;
+    case COMMAND_RUN:
+        return run(session);
+    case COMMAND_CHECK:
+        break;
+    case COMMAND_DUMP:
+        dump(session);
+        break;
+    case COMMAND_OPT:
+        optimize(session);
+        break;
+    }
+    return EXIT_SUCCESS;
+}
+
+int main(int argc, char **argv)
+{
+    Session session = {.ctx.errors = stderr};
+    int status;
+    if (options_parse(&session.ctx.arena, argc, argv, &session.options, &status))
+        status = execute(&session);
+    session_finish(&session);
+    arena_free(&session.ctx.arena);
+    return status;
+}

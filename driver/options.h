@@ -1,0 +1,37 @@
+/* The command line. */
+#ifndef TG_DRIVER_OPTIONS_H
+#define TG_DRIVER_OPTIONS_H
+
+#include <stdbool.h>
+
+#include "ir/base/vec.h"
+
+enum { EXIT_USAGE = 2 };
+
+/* Each of these enumerations is in the order of its spellings in options.c. */
+typedef enum { COMMAND_BUILD, COMMAND_RUN, COMMAND_CHECK, COMMAND_DUMP, COMMAND_OPT } Command;
+typedef enum { EMIT_EXE, EMIT_SHARED, EMIT_OBJECT } Emit;
+typedef enum { WANT_AUTO, WANT_CUDA, WANT_CUDA_SIM, WANT_CPU } WantedTarget;
+typedef enum { STAGE_ATEN, STAGE_CORE, STAGE_PRIMS, STAGE_FUSED, STAGE_PLAN, STAGE_LLVM, STAGE_PTX } Stage;
+
+typedef VEC(const char *) Strings;
+
+typedef struct {
+    Command command;
+    const char *source;
+    const char *output; /* NULL for the default */
+    const char *arch;   /* likewise */
+    WantedTarget target;
+    Emit emit;
+    Stage stage;
+    Strings defines, passes;
+    Strings forwarded; /* the arguments that `run` gives to the program */
+    bool no_fusion, print_after_all, time_passes, interpret, verify;
+} Options;
+
+/* Returns false, with the exit status in `status`, when it has printed the help, the version or an error. */
+bool options_parse(Arena *arena, int argc, char **argv, Options *options, int *status);
+
+const char *stage_name(Stage stage);
+
+#endif

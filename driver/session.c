@@ -1,0 +1,108 @@
+/* Takes a source through the passes, and keeps what --print-after-all and --time-passes show. */
+#include "driver/session.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "driver/system.h"
+
+static double now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+void session_lap(Session *session, const char *name)
+{
+    double end = now();
+    VEC_PUSH(&session->ctx.arena, session->timings, (Timing){name, end - session->lap_start});
+    session->lap_start = end;
+}
+
+static void finish_step(Session *session, const char *name)
+{
+    session_lap(session, name);
+    if (session->options.print_after_all) {
+        fprintf(stderr, "# After %s\n%s\n", name, unit_text(&session->unit));
+        session->lap_start = now();
+    }
+}
+
+void session_load(Session *session)
+{
+    const Options *options = &session->options;
+    FrontendOptions frontend = {.defines = options->defines.items, .define_count = options->defines.count};
+    session->lap_start = now();
+    session->program = frontend_load(&session->ctx, options->source, &frontend);
+    session->unit.module = session->program.module;
+    session->unit.no_fusion = options->no_fusion;
+    finish_step(session, "frontend");
+}
+
+void session_run_pass(Session *session, const Pass *pass)
+{
+    pass_run(pass, &session->unit);
+    finish_step(session, pass->name);
+}
+
+/* NULL for a stage that comes before every pass. */
+static const Pass *last_pass_of(Stage stage)
+{
+    for (const Pass *pass = PIPELINE; pass->name; pass++)
+        if (pass->stage && strcmp(pass->stage, stage_name(stage)) == 0)
+            return pass;
+    ASSERT(stage == STAGE_ATEN);
+    return NULL;
+}
+
+void session_run_to(Session *session, Stage stage)
+{
+    const Pass *last = last_pass_of(stage);
+    for (const Pass *pass = PIPELINE; last && pass <= last; pass++)
+        session_run_pass(session, pass);
+}
+
+const char *session_scratch(Session *session, const char *name)
+{
+    Context *ctx = &session->ctx;
+    if (!session->scratch) {
+        const char *parent = environment("TMPDIR") ? environment("TMPDIR") : "/tmp";
+        char *folder = path_join(ctx, parent, "tgc-XXXXXX");
+        if (!mkdtemp(folder))
+            fail(ctx, "cannot make a temporary folder in '%s': %s", parent, strerror(errno));
+        session->scratch = folder;
+    }
+    return name ? path_join(ctx, session->scratch, name) : session->scratch;
+}
+
+void session_check_output(Session *session, const char *path)
+{
+    VEC_EACH (source, session->program.sources)
+        if (is_same_file((*source)->path, path))
+            fail(&session->ctx, "the output '%s' would overwrite a source file; choose another with -o",
+                 path);
+}
+
+static void print_timings(const Session *session)
+{
+    double total = 0;
+    VEC_EACH (timing, session->timings)
+        total += timing->seconds;
+    VEC_EACH (timing, session->timings)
+        fprintf(stderr, "%10.1f ms %5.1f%%  %s\n", timing->seconds * 1e3, 100 * timing->seconds / total,
+                timing->name);
+    fprintf(stderr, "%10.1f ms 100.0%%  total\n", total * 1e3);
+}
+
+void session_finish(Session *session)
+{
+    if (session->scratch)
+        remove_tree(session->scratch);
+    session->scratch = NULL;
+    if (session->options.time_passes && session->timings.count)
+        print_timings(session);
+    session->timings.count = 0;
+}

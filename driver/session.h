@@ -1,0 +1,44 @@
+/* One run of the command. */
+#ifndef TG_DRIVER_SESSION_H
+#define TG_DRIVER_SESSION_H
+
+#include "driver/options.h"
+#include "frontend/frontend.h"
+#include "passes/pipeline.h"
+
+typedef struct {
+    const char *name;
+    double seconds;
+} Timing;
+
+typedef struct {
+    Context ctx;
+    Options options;
+    Program program;
+    Unit unit;
+    const char *scratch; /* NULL until it is needed */
+    VEC(Timing) timings;
+    double lap_start;
+} Session;
+
+/* Evaluates the source into `program` and `unit`. */
+void session_load(Session *session);
+
+void session_run_pass(Session *session, const Pass *pass);
+
+/* Runs the pipeline from its start up to a stage no later than STAGE_PLAN. */
+void session_run_to(Session *session, Stage stage);
+
+/* Books the time since the last lap to the step of that name. */
+void session_lap(Session *session, const char *name);
+
+/* The path of a file in a private folder, or of the folder itself when `name` is NULL. */
+const char *session_scratch(Session *session, const char *name);
+
+/* Fails if writing `path` would destroy one of the sources. */
+void session_check_output(Session *session, const char *path);
+
+/* Removes the private folder, and prints the times if they were asked for. It may be called again. */
+void session_finish(Session *session);
+
+#endif

@@ -1,0 +1,152 @@
+/* The driver's use of the operating system, with every failure turned into a message that names its cause. */
+#include "driver/system.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <ftw.h>
+#include <spawn.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { READ_CHUNK = 1 << 16, OPEN_FOLDERS = 8 };
+
+const char *environment(const char *name)
+{
+    const char *value = getenv(name);
+    return value && *value ? value : NULL;
+}
+
+char *path_join(Context *ctx, const char *folder, const char *name)
+{
+    return arena_printf(&ctx->arena, "%s/%s", folder, name);
+}
+
+const char *path_name(const char *path)
+{
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
+bool is_same_file(const char *a, const char *b)
+{
+    struct stat first, second;
+    return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
+           first.st_ino == second.st_ino;
+}
+
+const char *find_program(Context *ctx, const char *name)
+{
+    const char *path = environment("PATH");
+    char *rest = path ? arena_string(&ctx->arena, path, strlen(path)) : NULL;
+    while (rest) {
+        const char *folder = strsep(&rest, ":");
+        const char *program = path_join(ctx, *folder ? folder : ".", name);
+        if (access(program, X_OK) == 0)
+            return program;
+    }
+    return NULL;
+}
+
+Text read_file(Context *ctx, const char *path)
+{
+    Text text = {.arena = &ctx->arena};
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    char chunk[READ_CHUNK];
+    ssize_t count = -1;
+    while (file >= 0 && (count = read(file, chunk, sizeof chunk)) > 0)
+        text_append(&text, chunk, (size_t)count);
+    int error = errno;
+    if (file >= 0)
+        close(file);
+    if (count < 0)
+        fail(ctx, "cannot read '%s': %s", path, strerror(error));
+    return text;
+}
+
+/* Returns 0 or an errno. `file` may be the -1 of a failed open. */
+static int write_and_close(int file, const char *data, size_t size)
+{
+    if (file < 0)
+        return errno;
+    int error = 0;
+    while (size && !error) {
+        ssize_t count = write(file, data, size);
+        if (count >= 0) {
+            data += count;
+            size -= (size_t)count;
+        } else if (errno != EINTR) {
+            error = errno;
+        }
+    }
+    return close(file) != 0 && !error ? errno : error;
+}
+
+static int replace_file(Context *ctx, const char *path, const void *data, size_t size, mode_t mode)
+{
+    int folder_length = (int)(path_name(path) - path);
+    char *partial = arena_printf(&ctx->arena, "%.*s.tgc-XXXXXX", folder_length, path);
+    int file = mkostemp(partial, O_CLOEXEC);
+    if (file < 0)
+        return errno;
+    mode_t mask = umask(0);
+    umask(mask);
+    int error = write_and_close(file, data, size);
+    if (!error && (chmod(partial, mode & ~mask) != 0 || rename(partial, path) != 0))
+        error = errno;
+    if (error)
+        unlink(partial);
+    return error;
+}
+
+void write_file(Context *ctx, const char *path, const void *data, size_t size, mode_t mode)
+{
+    /* Renaming would replace a link, a pipe or a device instead of writing to it. */
+    char *resolved = realpath(path, NULL);
+    const char *target = resolved ? arena_string(&ctx->arena, resolved, strlen(resolved)) : path;
+    free(resolved);
+    struct stat status;
+    bool is_special = stat(target, &status) == 0 && !S_ISREG(status.st_mode);
+    int error = is_special ? write_and_close(open(target, O_WRONLY | O_CLOEXEC), data, size)
+                           : replace_file(ctx, target, data, size, mode);
+    if (error)
+        fail(ctx, "cannot write '%s': %s", path, strerror(error));
+}
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk)
+{
+    (void)status, (void)kind, (void)walk;
+    return remove(path);
+}
+
+void remove_tree(const char *path)
+{
+    nftw(path, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS);
+}
+
+void run_tool(Context *ctx, const char *folder, Strings words, const char *package)
+{
+    const char *name = words.items[0];
+    VEC_PUSH(&ctx->arena, words, NULL);
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_addchdir_np(&actions, folder);
+    pid_t child;
+    int error = posix_spawnp(&child, name, &actions, NULL, (char *const *)words.items, environ);
+    posix_spawn_file_actions_destroy(&actions);
+    if (error == ENOENT)
+        fail(ctx, "'%s' is needed for linking and is not on PATH; install it (apt install %s)", name,
+             package);
+    if (error)
+        fail(ctx, "cannot run '%s': %s", name, strerror(error));
+    int status;
+    while (waitpid(child, &status, 0) < 0)
+        if (errno != EINTR)
+            fail(ctx, "cannot wait for '%s': %s", name, strerror(errno));
+    if (WIFSIGNALED(status))
+        fail(ctx, "'%s' was ended by a signal: %s", name, strsignal(WTERMSIG(status)));
+    if (WEXITSTATUS(status) != 0)
+        fail(ctx, "'%s' failed with exit status %d", name, WEXITSTATUS(status));
+}

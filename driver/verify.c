@@ -1,0 +1,232 @@
+/* Runs the very kernels that `tgc build` makes, inside this process, and has the interpreter repeat each from
+ * the buffers that it read. Errors therefore never add up, and the first kernel that differs is at fault. */
+#include "driver/verify.h"
+
+#include <dlfcn.h>
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "driver/compare.h"
+#include "driver/link.h"
+#include "ir/base/text.h"
+
+typedef struct {
+    const Plan *plan;
+    const TgImage *image;
+    Map globals;
+    void **constants; /* for each buffer: a weight's copy on the host, once there is one */
+    int launches_checked;
+
+    /* The call in progress. */
+    Arena call_arena;
+    const TgEntry *entry;
+    int last_launch;
+    Placements known;
+
+    /* The step in progress, which may take several launches. */
+    Arena step_arena;
+    bool in_step;
+    Placements read;
+} Verifier;
+
+typedef struct {
+    Verifier *verifier;
+    TgContext *context;
+    TgError *error;
+    const Schedule *schedule;
+    const TgStep *launch;
+    const Step *step;
+} Moment;
+
+static Moment moment_of(Verifier *self, TgContext *context, const TgEntry *entry, int launch, TgError *error)
+{
+    int number = call_entry_number(self->image, entry);
+    const Schedule *schedule = number == TG_NONE ? &self->plan->load : &self->plan->entries.items[number];
+    const TgStep *current = (const TgStep *)tg_span(self->image, entry->steps) + launch;
+    return (Moment){self, context, error, schedule, current, &schedule->steps.items[current->origin]};
+}
+
+/* The buffer's contents as they are now, on the host. */
+static TgStatus snapshot(const Moment *now, Arena *arena, int buffer, bool is_constant, void **data)
+{
+    Verifier *self = now->verifier;
+    if (is_constant && self->image->target != TG_TARGET_CUDA) {
+        *data = tg_context_address(now->context, buffer);
+        return TG_OK;
+    }
+    if (is_constant && (*data = self->constants[buffer]))
+        return TG_OK;
+    const TgBuffer *buffers = tg_span(self->image, self->image->buffers);
+    size_t bytes = (size_t)tg_context_size(now->context, buffers[buffer].bytes);
+    *data = arena_alloc(is_constant ? &self->plan->module->ctx->arena : arena, bytes);
+    if (is_constant)
+        self->constants[buffer] = *data;
+    return tg_context_download(now->context, buffer, *data, now->error);
+}
+
+static bool is_constant(const Moment *now, const Buffer *buffer)
+{
+    bool is_loaded = now->schedule != &now->verifier->plan->load;
+    return buffer->kind == BUFFER_WEIGHT || (buffer->kind == BUFFER_DERIVED && is_loaded);
+}
+
+/* Keeps the inputs and globals of the call. */
+static TgStatus begin_call(const Moment *now)
+{
+    Verifier *self = now->verifier;
+    arena_free(&self->call_arena);
+    self->known = (Placements){0};
+    Buffer *const *next_input = now->schedule->inputs.items;
+    VEC_EACH (each, now->schedule->graph->nodes) {
+        const Node *node = *each;
+        int number = node->kind == NODE_INPUT ? (*next_input++)->number
+                     : node->kind == NODE_GLOBAL
+                         ? call_global_buffer(self->image, &self->globals, node->global)
+                         : TG_NONE;
+        if (number == TG_NONE)
+            continue;
+        const Buffer *buffer = self->plan->buffers.items[number];
+        Placement placement = {.tensor = node->results[0], .strides = &buffer->type->strides};
+        TgStatus status = snapshot(now, &self->call_arena, number, is_constant(now, buffer), &placement.data);
+        if (status != TG_OK)
+            return status;
+        VEC_PUSH(&self->call_arena, self->known, placement);
+    }
+    return TG_OK;
+}
+
+/* The tensor that a step reads through an argument, or NULL. A scatter updates its operand where it lies. */
+static const Tensor *tensor_read(const Step *step, int argument)
+{
+    const Tensor *tensor = step->bindings[argument].tensor;
+    if (!step->kernel->arguments.items[argument].is_written)
+        return tensor;
+    return node_is(tensor->node, FAMILY_SCATTER) ? tensor->node->operands[0] : NULL;
+}
+
+static TgStatus begin_step(const Moment *now)
+{
+    Verifier *self = now->verifier;
+    arena_free(&self->step_arena);
+    self->read = (Placements){0};
+    for (int i = 0; i < now->step->kernel->arguments.count; i++) {
+        const Binding *binding = &now->step->bindings[i];
+        Placement placement = {.tensor = tensor_read(now->step, i), .strides = &binding->layout->strides};
+        if (!placement.tensor)
+            continue;
+        TgStatus status = snapshot(now, &self->step_arena, binding->buffer->number,
+                                   is_constant(now, binding->buffer), &placement.data);
+        if (status != TG_OK)
+            return status;
+        VEC_PUSH(&self->step_arena, self->read, placement);
+    }
+    return TG_OK;
+}
+
+static TgStatus before_launch(void *user, TgContext *context, const TgEntry *entry, int launch,
+                              TgError *error)
+{
+    Verifier *self = user;
+    Moment now = moment_of(self, context, entry, launch, error);
+    TgStatus status = entry != self->entry || launch <= self->last_launch ? begin_call(&now) : TG_OK;
+    if (status == TG_OK && !self->in_step)
+        status = begin_step(&now);
+    self->entry = entry;
+    self->last_launch = launch;
+    self->in_step = true;
+    return status;
+}
+
+static bool is_last_of_step(const Moment *now, const TgEntry *entry)
+{
+    const TgStep *end = (const TgStep *)tg_span(now->verifier->image, entry->steps) + entry->steps.count;
+    for (const TgStep *later = now->launch + 1; later < end && later->origin == now->launch->origin; later++)
+        if (tg_context_size(now->context, later->blocks) > 0)
+            return false;
+    return true;
+}
+
+static DType coarsest_float(const Kernel *kernel)
+{
+    static const DType BY_PRECISION[] = {DTYPE_F8E4M3, DTYPE_BF16, DTYPE_F16, DTYPE_F32};
+    for (int i = 0; i < COUNT_OF(BY_PRECISION); i++)
+        VEC_EACH (scalar, kernel->scalars)
+            if ((*scalar)->dtype == BY_PRECISION[i] && (*scalar)->kind != SCALAR_LOAD)
+                return BY_PRECISION[i];
+    return DTYPE_F64;
+}
+
+static TgStatus report(const Moment *now, const Tensor *tensor, const Comparison *comparison)
+{
+    const TgImage *image = now->verifier->image;
+    Context *ctx = now->verifier->plan->module->ctx;
+    const TgKernel *kernel = (const TgKernel *)tg_span(image, image->kernels) + now->launch->kernel;
+    Text text = {.arena = &now->verifier->step_arena};
+    text_printf(&text, "kernel %s, step %d of '%s', differs from the interpreter\n",
+                tg_string(image, kernel->name), now->launch->origin, now->schedule->graph->name);
+    text_printf(&text, "  %" PRId64 " of %" PRId64 " elements of its result %s are wrong\n",
+                comparison->wrong, comparison->total, type_text(ctx, tensor->type));
+    text_printf(&text, "  the largest error is %s\n  it computes these lines:", comparison->worst);
+    VEC_EACH (loc, now->step->sources)
+        if (loc->source)
+            text_printf(&text, "\n  %s:%d: %s", loc->source->path, loc->line, loc_line(ctx, *loc));
+    snprintf(now->error->message, sizeof now->error->message, "%s", text_string(&text));
+    return TG_ERROR_FAULT;
+}
+
+static TgStatus check_result(const Moment *now, const Replay *replay, const Binding *binding)
+{
+    Arena *arena = &now->verifier->step_arena;
+    Placement result = {.tensor = binding->tensor, .strides = &binding->layout->strides};
+    TgStatus status = snapshot(now, arena, binding->buffer->number, false, &result.data);
+    if (status != TG_OK)
+        return status;
+    Comparison comparison;
+    InterpretFault fault;
+    if (!compare_result(arena, replay, result, &comparison, &fault))
+        return call_fault(replay->graph->ctx, &fault, now->error);
+    return comparison.wrong ? report(now, binding->tensor, &comparison) : TG_OK;
+}
+
+static TgStatus after_launch(void *user, TgContext *context, const TgEntry *entry, int launch, TgError *error)
+{
+    Verifier *self = user;
+    Moment now = moment_of(self, context, entry, launch, error);
+    self->launches_checked++;
+    if (!is_last_of_step(&now, entry))
+        return TG_OK;
+    self->in_step = false;
+    const Kernel *kernel = now.step->kernel;
+    Replay replay = {.graph = now.schedule->graph,
+                     .dims = call_dims(&self->step_arena, self->image, entry, context),
+                     .read = self->read,
+                     .known = self->known,
+                     .coarsest = coarsest_float(kernel)};
+    TgStatus status = TG_OK;
+    for (int i = 0; i < kernel->arguments.count && status == TG_OK; i++)
+        if (kernel->arguments.items[i].is_written)
+            status = check_result(&now, &replay, &now.step->bindings[i]);
+    return status;
+}
+
+int verify_main(Session *session, int argc, char **argv)
+{
+    Context *ctx = &session->ctx;
+    session_run_to(session, STAGE_PLAN);
+    void *library = dlopen(link_program(session, EMIT_SHARED, EXECUTABLE_SYMBOL), RTLD_NOW | RTLD_LOCAL);
+    const TgProgram *program = library ? dlsym(library, EXECUTABLE_SYMBOL) : NULL;
+    if (!program)
+        fail(ctx, "cannot load the compiled program: %s", dlerror());
+    Verifier verifier = {.plan = session->unit.plan, .image = program->image};
+    verifier.globals = call_globals(&ctx->arena, program->image);
+    verifier.constants = NEW_ARRAY(&ctx->arena, void *, program->image->buffers.count);
+    TgHooks hooks = {.user = &verifier, .before_step = before_launch, .after_step = after_launch};
+    int status = tg_main(program, &hooks, argc, argv);
+    arena_free(&verifier.call_arena);
+    arena_free(&verifier.step_arena);
+    session_lap(session, "verification");
+    if (status == EXIT_SUCCESS)
+        fprintf(stderr, "tgc: every kernel agrees with the interpreter (%d %s)\n", verifier.launches_checked,
+                verifier.launches_checked == 1 ? "launch" : "launches");
+    return status;
+}

@@ -61,4 +61,6 @@ class Batch:
         """Narrows a failed build or call down to the cases that cause it."""
         middle = len(self.cases) // 2
         halves = [self.cases[:middle], self.cases[middle:]] if middle else []
-        return [fault for i, half in enumerate(halves) for fault in Batch(half).faults(folder / str(i), target, *options)]
+        return [
+            fault for i, half in enumerate(halves) for fault in Batch(half).faults(folder / str(i), target, *options)
+        ]

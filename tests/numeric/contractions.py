@@ -37,7 +37,9 @@ def batches():
         yield rounded("a @ b", a=small(dtype, 3, 50, 72), b=small(dtype, 72, 40))
         yield rounded("a @ b", a=small(dtype, 50, 72), b=small(dtype, 3, 72, 40))
         yield rounded("a @ b", a=small(dtype, 2, 1, 20, 24), b=small(dtype, 3, 24, 16))
-        yield rounded("a.transpose(1, 2) @ b.permute(0, 2, 3, 1)", a=small(dtype, 2, 70, 3, 64), b=small(dtype, 2, 40, 3, 64))
+        yield rounded(
+            "a.transpose(1, 2) @ b.permute(0, 2, 3, 1)", a=small(dtype, 2, 70, 3, 64), b=small(dtype, 2, 40, 3, 64)
+        )
 
 
 def odd_operands():
@@ -138,7 +140,9 @@ def long_axes():
 def huge():
     a, b = small("bf16", 65_537, 8), small("bf16", 8, 32_776)
     yield bits("(a @ b).to(i8)", "(a.float() @ b.float()).to(i8)", a=a, b=b)
-    yield bits("a @ b", "(a.float() @ b.float()).bfloat16()", a=small("bf16", 65_537, 32_776), b=small("bf16", 32_776, 8))
+    yield bits(
+        "a @ b", "(a.float() @ b.float()).bfloat16()", a=small("bf16", 65_537, 32_776), b=small("bf16", 32_776, 8)
+    )
     yield attention("bf16", 2, 3, 64, heads=(65_537, 1))
     yield attention("bf16", 4097, 4097, 128, ", is_causal=True", heads=(2, 3))
     for dtype, layout in zip(TYPES, LAYOUTS, strict=False):

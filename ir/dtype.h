@@ -46,7 +46,8 @@ int64_t dtype_max(DType dtype);
 /* Wraps to the width of an integer type; for bool, tests against zero. */
 int64_t dtype_wrap(DType dtype, int64_t value);
 
-/* Rounds to a float type as PyTorch does: to nearest even, and through f32 for the narrower ones. */
+/* Rounds to a float type as PyTorch does: to nearest even, and through f32 for the narrower ones.
+ * f8e4m3 has no infinity, and saturates at 448. */
 double dtype_round(DType dtype, double value);
 
 #endif

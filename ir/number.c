@@ -5,7 +5,8 @@
 
 #include "ir/base/context.h"
 
-/* A binary float narrower than f64. Without infinities, only the last code is NaN. */
+/* A binary float narrower than f64. Without infinities, only the last code is NaN and large numbers saturate.
+ */
 typedef struct {
     int exponent_bits, fraction_bits;
     bool has_infinity;
@@ -54,13 +55,14 @@ static uint64_t encode_magnitude(Number value, Format format)
             ((uint64_t)value.i & low_bits(F64_FRACTION_BITS)) >> (F64_FRACTION_BITS - format.fraction_bits);
         return overflow | (payload ? payload : (uint64_t)1 << (format.fraction_bits - 1));
     }
+    uint64_t largest = format.has_infinity ? overflow : overflow - 1;
     if (isinf(value.f))
-        return overflow;
+        return largest;
     int least = least_exponent(format);
     int exponent = value.f == 0 || ilogb(value.f) < least ? least : ilogb(value.f);
     uint64_t units = (uint64_t)nearbyint(ldexp(fabs(value.f), format.fraction_bits - exponent));
     uint64_t code = ((uint64_t)(exponent - least) << format.fraction_bits) + units;
-    return code < overflow ? code : overflow;
+    return code < largest ? code : largest;
 }
 
 static Number decode_magnitude(uint64_t code, Format format)

@@ -11,6 +11,7 @@
 
 typedef struct {
     Context *ctx;
+    const Module *module;
     Map taken;     /* names that hold in the whole file: dims, entries, inputs, outputs, globals, functions */
     Map globals;   /* from a Global to its name */
     Map functions; /* from the text of a function to its name */
@@ -163,7 +164,7 @@ static void print_call(Scope *s, const Node *node)
         print_arg(s, node->args[i], node->op ? DTYPE_F64 : node->results[0]->type->dtype);
         separator = ", ";
     }
-    text_puts(&s->out, node->returns_list && node->result_count == 1 ? ")[0]" : ")");
+    text_puts(&s->out, ")");
 }
 
 static void print_comment(Scope *s, const Node *node)
@@ -190,7 +191,7 @@ static void print_node(Scope *s, const Node *node, bool with_comment)
         text_printf(&s->out, "%s%s: %s", i ? ", " : "    ", s->names[result->id],
                     type_text(s->printer->ctx, result->type));
     }
-    text_puts(&s->out, " = ");
+    text_puts(&s->out, node->returns_list && node->result_count == 1 ? ", = " : " = ");
     print_call(s, node);
     if (with_comment)
         print_comment(s, node);
@@ -227,77 +228,81 @@ static void print_updates(Scope *s, const Graph *graph)
                         s->names[(*output)->operands[0]->id]);
 }
 
-static void print_return(Scope *s, const Graph *graph, const char *open, const char *close)
+static void print_return(Scope *s, const Graph *graph)
 {
     int count = 0;
     VEC_EACH (output, graph->outputs)
         if (!(*output)->global)
-            text_printf(&s->out, "%s%s", count++ ? ", " : open, s->names[(*output)->operands[0]->id]);
-    text_printf(&s->out, "%s}\n", count ? close : "");
+            text_printf(&s->out, "%s%s", count++ ? ", " : "    return ",
+                        s->names[(*output)->operands[0]->id]);
+    text_puts(&s->out, count ? "\n" : "");
 }
 
-static void print_signature(Scope *s, const Graph *graph)
+/* Whether a variable may have this name without hiding something that a dump needs. */
+static bool is_usable(const Printer *p, const char *name)
 {
-    Context *ctx = s->printer->ctx;
+    static const char RESERVED[] =
+        " and or not in is if elif else for break continue return assert def lambda"
+        " export import True False None aten prim inf nan min max int ";
+    for (const char *c = name; *c; c++)
+        if (!isalnum((unsigned char)*c) && *c != '_')
+            return false;
+    for (int dtype = 0; dtype < DTYPE_COUNT; dtype++)
+        if (strcmp(name, dtype_name((DType)dtype)) == 0)
+            return false;
+    VEC_EACH (dim, p->module->dims)
+        if (strcmp(name, (*dim)->name) == 0)
+            return false;
+    return *name && !isdigit((unsigned char)*name) &&
+           !strstr(RESERVED, arena_printf(&p->ctx->arena, " %s ", name));
+}
+
+/* Prints `name: type`, and returns the name. `outside` is what callers know it by, or NULL. */
+static const char *print_port(Scope *s, const char *outside, const char *stem, const Type *type)
+{
+    const char *name = outside && is_usable(s->printer, outside) ? outside : local_name(s, stem);
+    text_printf(&s->out, "%s: %s", name, type_text(s->printer->ctx, type));
+    if (outside && name != outside) {
+        text_puts(&s->out, " from ");
+        print_string(&s->out, outside);
+    }
+    return name;
+}
+
+static void print_signature(Scope *s, const Graph *graph, bool is_entry)
+{
     text_puts(&s->out, "(");
     for (int i = 0; i < graph->inputs.count; i++) {
         const Tensor *input = graph->inputs.items[i]->results[0];
-        s->names[input->id] = input->node->name;
-        text_printf(&s->out, "%s%s: %s", i ? ", " : "", input->node->name, type_text(ctx, input->type));
+        text_puts(&s->out, i ? ", " : "");
+        s->names[input->id] = print_port(s, is_entry ? input->node->name : NULL, "arg", input->type);
     }
     int count = 0;
-    VEC_EACH (output, graph->outputs)
-        if (!(*output)->global)
-            text_printf(&s->out, "%s%s: %s", count++ ? ", " : ") -> (", (*output)->name,
-                        type_text(ctx, (*output)->operands[0]->type));
+    VEC_EACH (output, graph->outputs) {
+        if (is_entry && !(*output)->global) {
+            text_puts(&s->out, count++ ? ", " : ") -> (");
+            print_port(s, (*output)->name, "result", (*output)->operands[0]->type);
+        }
+    }
     text_puts(&s->out, ") {\n");
 }
 
-static void print_nodes(Scope *s, const Graph *graph, bool with_comments)
+/* All of a definition after its name. The functions that it uses go straight to the printer's output. */
+static const char *definition_text(Printer *p, const Graph *graph, bool is_entry)
 {
+    Scope s = {.printer = p, .out = {.arena = &p->ctx->arena}};
+    s.names = NEW_ARRAY(&p->ctx->arena, const char *, graph->tensor_count);
+    print_signature(&s, graph, is_entry);
     VEC_EACH (each, graph->nodes) {
         const Node *node = *each;
         if (node->kind == NODE_GLOBAL)
-            s->names[node->results[0]->id] = map_get(&s->printer->globals, node->global);
+            s.names[node->results[0]->id] = map_get(&p->globals, node->global);
         else if (node->kind != NODE_INPUT && node->result_count)
-            print_node(s, node, with_comments);
+            print_node(&s, node, is_entry);
     }
-}
-
-static Scope new_scope(Printer *p, const Graph *graph)
-{
-    Arena *arena = &p->ctx->arena;
-    return (Scope){
-        .printer = p, .names = NEW_ARRAY(arena, const char *, graph->tensor_count), .out = {.arena = arena}};
-}
-
-/* All of the definition after its name. The functions that it uses go straight to the printer's output. */
-static const char *entry_text(Printer *p, const Graph *graph)
-{
-    Scope s = new_scope(p, graph);
-    print_signature(&s, graph);
-    print_nodes(&s, graph, true);
     print_updates(&s, graph);
-    print_return(&s, graph, "    return ", "\n");
-    return text_string(&s.out);
-}
-
-/* Likewise for a scan's function, which takes two lists and gives one. */
-static const char *function_text(Printer *p, const Graph *graph)
-{
-    Scope s = new_scope(p, graph);
-    const char *lists[] = {local_name(&s, "xs"), local_name(&s, "ys")};
-    text_printf(&s.out, "(%s, %s) {\n", lists[0], lists[1]);
-    int length = graph->outputs.count;
-    for (int i = 0; i < graph->inputs.count; i++) {
-        const Tensor *input = graph->inputs.items[i]->results[0];
-        bool is_later = i >= length;
-        s.names[input->id] = local_name(&s, is_later ? "y" : "x");
-        text_printf(&s.out, "    %s: %s = %s[%d]\n", s.names[input->id], type_text(p->ctx, input->type),
-                    lists[is_later], is_later ? i - length : i);
-    }
-    print_nodes(&s, graph, false);
-    print_return(&s, graph, "    return [", "]\n");
+    print_return(&s, graph);
+    text_puts(&s.out, "}\n");
     return text_string(&s.out);
 }
 
@@ -309,7 +314,7 @@ static void print_definition(Printer *p, const char *keywords, const char *name,
 /* Functions of the same text are printed once. */
 static const char *function_name(Printer *p, const Graph *graph)
 {
-    const char *text = function_text(p, graph);
+    const char *text = definition_text(p, graph, false);
     const char *name = map_get_string(&p->functions, text);
     if (!name) {
         name = numbered_name(p, "function", &p->function_count);
@@ -357,14 +362,14 @@ static void print_globals(Printer *p, const Module *module)
 
 const char *module_text(const Module *module)
 {
-    Printer p = {.ctx = module->ctx, .out = {.arena = &module->ctx->arena}};
+    Printer p = {.ctx = module->ctx, .module = module, .out = {.arena = &module->ctx->arena}};
     take_users_names(&p, module);
     VEC_EACH (dim, module->dims)
         text_printf(&p.out, "dim %s in %" PRId64 "..%" PRId64 "\n", (*dim)->name, (*dim)->min, (*dim)->max);
     print_globals(&p, module);
     if (module->load)
-        print_definition(&p, "def", module->load->name, entry_text(&p, module->load));
+        print_definition(&p, "def", module->load->name, definition_text(&p, module->load, true));
     VEC_EACH (entry, module->entries)
-        print_definition(&p, "export def", (*entry)->name, entry_text(&p, *entry));
+        print_definition(&p, "export def", (*entry)->name, definition_text(&p, *entry, true));
     return text_string(&p.out);
 }

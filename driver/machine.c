@@ -12,7 +12,7 @@
 /* CUdevice_attribute's values; the compiler builds without CUDA's headers. */
 enum { CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 };
 
-enum { NO_GPU = 0, OLDEST_CAPABILITY = 80 };
+enum { NO_GPU = 0 };
 
 /* Of the first GPU: 90 for an H100. */
 static int gpu_capability(void)
@@ -30,29 +30,22 @@ static int gpu_capability(void)
     return major * 10 + minor;
 }
 
-/* The newest architecture whose code runs on that GPU. One that ends in `a` runs on no later GPU. */
+/* Prefers the architecture that ends in `a`, which has the instructions that only this GPU has. */
 static bool fit_gpu(Context *ctx, Target *target, int capability)
 {
-    if (target_init(target, TARGET_CUDA, arena_printf(&ctx->arena, "sm_%da", capability)))
-        return true;
-    for (; capability >= OLDEST_CAPABILITY; capability--)
-        if (target_init(target, TARGET_CUDA, arena_printf(&ctx->arena, "sm_%d", capability)))
-            return true;
-    return false;
+    return target_init(target, TARGET_CUDA, arena_printf(&ctx->arena, "sm_%da", capability)) ||
+           target_init(target, TARGET_CUDA, arena_printf(&ctx->arena, "sm_%d", capability));
 }
 
 static Target host_target(Context *ctx)
 {
-    Target target;
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512cd") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl") && target_init(&target, TARGET_CPU, "x86-64-v4"))
-        return target;
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2") &&
-        target_init(&target, TARGET_CPU, "x86-64-v3"))
-        return target;
-    if (!target_init(&target, TARGET_CPU, "x86-64-v2"))
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("bmi2"))
         fail(ctx, "this processor lacks AVX2 or FMA; to build for another machine, give --arch x86-64-v3");
+    bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512cd") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+    Target target;
+    target_init(&target, TARGET_CPU, has_avx512 ? "x86-64-v4" : "x86-64-v3");
     return target;
 }
 
@@ -64,8 +57,8 @@ static Target named_target(Context *ctx, TargetKind kind, const char *arch)
     if (!arch && kind == TARGET_CUDA && fit_gpu(ctx, &target, gpu_capability()))
         return target;
     if (!target_init(&target, kind, arch))
-        fail(ctx, "'%s' is not an architecture of this target; one that is: %s", arch,
-             kind == TARGET_CPU ? "x86-64-v3" : "sm_90a");
+        fail(ctx, "'%s' is not an architecture of this target; it takes %s", arch,
+             kind == TARGET_CPU ? "x86-64-v3 or x86-64-v4" : "sm_90a, or sm_80 and later");
     return target;
 }
 

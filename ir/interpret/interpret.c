@@ -38,13 +38,13 @@ static Array array_of_type(const Type *type, const int64_t *dims)
     return array;
 }
 
-static Array bound_array(const Binding *binding, const int64_t *dims)
+static Array placed_array(const Placement *placement, const int64_t *dims)
 {
-    Array array = array_of_type(binding->tensor->type, dims);
-    array.memory = binding->data;
+    Array array = array_of_type(placement->tensor->type, dims);
+    array.memory = placement->data;
     array_set_contiguous(&array);
-    for (int axis = 0; binding->strides && axis < array.rank; axis++)
-        array.strides[axis] = interpret_size(binding->strides->at[axis], dims);
+    for (int axis = 0; placement->strides && axis < array.rank; axis++)
+        array.strides[axis] = interpret_size(placement->strides->at[axis], dims);
     return array;
 }
 
@@ -162,20 +162,20 @@ static bool detach(Run *run, const Tensor *tensor)
     return true;
 }
 
-bool interpret(const Graph *graph, const int64_t *dims, const Binding *given, int given_count,
-               const Binding *wanted, int wanted_count, InterpretFault *fault)
+bool interpret(const Graph *graph, const int64_t *dims, const Placement *given, int given_count,
+               const Placement *wanted, int wanted_count, InterpretFault *fault)
 {
     Run run = {.graph = graph, .dims = dims, .fault = fault};
     run_begin(&run);
     for (int i = 0; i < given_count; i++)
-        define(&run, given[i].tensor, bound_array(&given[i], dims));
+        define(&run, given[i].tensor, placed_array(&given[i], dims));
     for (int i = 0; i < wanted_count; i++)
         run.slots[wanted[i].tensor->id].uses_left++;
     bool ok = run_nodes(&run);
     for (int i = 0; ok && i < wanted_count; i++)
         ok = detach(&run, wanted[i].tensor);
     for (int i = 0; ok && i < wanted_count; i++) {
-        Array target = bound_array(&wanted[i], dims);
+        Array target = placed_array(&wanted[i], dims);
         array_copy(&target, &run.slots[wanted[i].tensor->id].array);
     }
     run_end(&run);

@@ -10,7 +10,7 @@ typedef struct {
     const Tensor *tensor;
     void *data;           /* the first element; it need not be aligned */
     const Shape *strides; /* in elements, or NULL for contiguous, whatever the tensor's type says */
-} Binding;
+} Placement;
 
 /* A run-time check that failed. */
 typedef struct {
@@ -23,8 +23,8 @@ typedef struct {
  *
  * Nothing is written until all is computed, so wanted memory may overlap given memory, as a state's does.
  * A tensor that is both given and wanted is copied. Returns false, having written nothing, on a fault. */
-bool interpret(const Graph *graph, const int64_t *dims, const Binding *given, int given_count,
-               const Binding *wanted, int wanted_count, InterpretFault *fault);
+bool interpret(const Graph *graph, const int64_t *dims, const Placement *given, int given_count,
+               const Placement *wanted, int wanted_count, InterpretFault *fault);
 
 /* The value of a size. */
 int64_t interpret_size(Expr size, const int64_t *dims);

@@ -1,0 +1,59 @@
+"""Compiles PyTorch models with tgc: `export`, `compile`, and `torch.compile(model, backend="tgc")`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch._dynamo
+
+from . import backend as _backend
+from .capture import Model as _Model
+from .capture import capture as _capture
+from .compiled import Compiled
+from .compiled import check_target as _check_target
+from .errors import ArgumentError, Error, UnsupportedError
+from .files import write as _write
+
+__all__ = ["ArgumentError", "Compiled", "Error", "UnsupportedError", "compile", "export"]
+
+
+def export(
+    module: _Model,
+    args: Any = None,
+    path: str | os.PathLike | None = None,
+    dynamic_shapes: Any = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+) -> None:
+    """Writes `path`/model.tg and `path`/weights.safetensors.
+
+    `module` may also be a function, an ExportedProgram or the path of a .pt2 file. The last two need no `args`.
+    `args`, `kwargs` and `dynamic_shapes` are those of `torch.export.export`.
+    """
+    if path is None and isinstance(args, (str, os.PathLike)):
+        args, path = None, args
+    if path is None:
+        raise TypeError("export() needs the folder to write to")
+    _write(_capture(module, args, kwargs, dynamic_shapes, in_memory_order=False), path)
+
+
+def compile(
+    module: _Model,
+    args: Any = None,
+    target: str = "auto",
+    dynamic_shapes: Any = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+) -> Compiled:
+    """Gives `f` such that `f(*args, **kwargs)` returns what `module(*args, **kwargs)` does, without gradients.
+
+    `target` is "cuda", "cuda-sim", "cpu", or "auto" for the device that the tensors are on.
+    The other arguments are as for `export`.
+    """
+    _check_target(target)
+    return Compiled(_capture(module, args, kwargs, dynamic_shapes, in_memory_order=True), target)
+
+
+# An installed package is found by its entry point. This serves a checkout.
+if "tgc" not in torch._dynamo.list_backends(exclude_tags=()):
+    torch._dynamo.register_backend(_backend.backend, name="tgc")

@@ -1,0 +1,47 @@
+"""Makes an exported program functional, and reduces it to operators that the prelude defines."""
+
+import functools
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch._ops import OpOverload
+from torch.export import ExportedProgram
+
+from . import prelude
+from .printer import is_printable
+
+Table = dict[OpOverload, Callable]
+TENSORS = (torch.Tensor, tuple, list)
+
+
+@functools.cache
+def _core_decompositions() -> Table:
+    """PyTorch's way down to Core ATen, less the operators that the compiler would rather see whole."""
+    table = torch.export.default_decompositions().materialize()
+    return {overload: rule for overload, rule in table.items() if prelude.bind(overload) is None}
+
+
+def _missing(program: ExportedProgram) -> set[OpOverload]:
+    graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
+    nodes = [node for graph in graphs for node in graph.nodes if isinstance(node.meta.get("val"), TENSORS)]
+    return {node.target for node in nodes if not is_printable(node.target)}
+
+
+def _run(program: ExportedProgram, table: Table) -> ExportedProgram:
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.filterwarnings("ignore", message=".*LeafSpec.*")  # PyTorch's warning about its own code
+        return program.run_decompositions(table)
+
+
+def decompose(program: ExportedProgram) -> ExportedProgram:
+    result = _run(program, _core_decompositions())
+    missing = _missing(result)
+    # PyTorch has rules for more operators than it lowers by default. Some lead to its own primitives, which is
+    # no help, and the error should then name what the user wrote.
+    further = {overload: rule for overload in missing if (rule := torch._decomp.decomposition_table.get(overload))}
+    if further:
+        attempt = _run(result, _core_decompositions() | further)
+        if _missing(attempt) < missing:
+            return attempt
+    return result

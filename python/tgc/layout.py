@@ -1,0 +1,60 @@
+"""How the axes of a tensor nest in memory. An order lists the axes, outermost first."""
+
+from collections.abc import Sequence
+
+import torch
+
+Order = tuple[int, ...]
+
+
+def example_size(size: int | torch.SymInt) -> int:
+    """The value that a size had in the example, without tying the trace to it."""
+    return size if isinstance(size, int) else int(size.node.hint)
+
+
+def logical_order(tensor: torch.Tensor) -> Order:
+    return tuple(range(tensor.ndim))
+
+
+def _is_dense_in(shape: Sequence[int], strides: Sequence[int], order: Order) -> bool:
+    expected = 1
+    for axis in reversed(order):
+        if shape[axis] != 1 and strides[axis] != expected:
+            return False
+        expected *= shape[axis]
+    return True
+
+
+def dense_order(tensor: torch.Tensor) -> Order | None:
+    """The order in which the tensor is contiguous, or None if it has gaps or repeats."""
+    shape = [example_size(size) for size in tensor.shape]
+    strides = [example_size(stride) for stride in tensor.stride()]
+    if 0 in shape or _is_dense_in(shape, strides, logical_order(tensor)):
+        return logical_order(tensor)
+    order = tuple(sorted(range(tensor.ndim), key=lambda axis: (-strides[axis], shape[axis] == 1)))
+    return order if _is_dense_in(shape, strides, order) else None
+
+
+def is_identity(order: Order) -> bool:
+    return order == tuple(range(len(order)))
+
+
+def inverse(order: Order) -> Order:
+    return tuple(order.index(axis) for axis in range(len(order)))
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share a storage, even if it has no address, as on the meta device."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether the ranges of memory that two tensors span intersect."""
+
+    def end(tensor: torch.Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return int(tensor.data_ptr() + (last + 1) * tensor.element_size())
+
+    if first.device != second.device or first.numel() == 0 or second.numel() == 0:
+        return False
+    return bool(first.data_ptr() < end(second) and second.data_ptr() < end(first))

@@ -1,0 +1,136 @@
+"""The C API of runtime/tg.h, through ctypes."""
+
+import ctypes
+import weakref
+from collections.abc import Mapping, Sequence
+from ctypes import POINTER, byref, c_char_p, c_int, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
+from pathlib import Path
+
+import torch
+
+from .errors import ArgumentError, Error
+
+TG_ERROR_ARGUMENT = 1
+TG_MESSAGE_BYTES = 2048
+TG_MAX_NDIM = 16
+TG_BORROW = 1
+ENTRY = 0
+
+DL_DEVICES = {"cpu": 1, "cuda": 2}
+DL_INT, DL_UINT, DL_FLOAT = 0, 1, 2
+DL_SPECIAL_CODES = {torch.uint8: DL_UINT, torch.bfloat16: 4, torch.bool: 6, torch.float8_e4m3fn: 10}
+
+
+class DLDataType(ctypes.Structure):
+    _fields_ = [("code", c_uint8), ("bits", c_uint8), ("lanes", c_uint16)]
+
+
+class DLTensor(ctypes.Structure):
+    _fields_ = [
+        ("data", c_void_p),
+        ("device_type", c_int32),
+        ("device_id", c_int32),
+        ("ndim", c_int32),
+        ("dtype", DLDataType),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("byte_offset", c_uint64),
+    ]
+
+
+class TensorInfo(ctypes.Structure):
+    _fields_ = [
+        ("name", c_char_p),
+        ("type", c_char_p),
+        ("dtype", DLDataType),
+        ("ndim", c_int32),
+        ("shape", c_int64 * TG_MAX_NDIM),
+    ]
+
+
+# The arguments before the last, which is always a TgError. Each returns a status.
+SIGNATURES = {
+    "tg_output_info": [c_void_p, c_int, c_void_p, c_int, c_void_p, c_int],
+    "tg_model_create": [c_void_p, c_int, c_void_p, c_void_p, c_int, c_int, c_void_p],
+    "tg_context_create": [c_void_p, c_void_p],
+    "tg_state_bind": [c_void_p, c_char_p, c_void_p],
+    "tg_run": [c_void_p, c_int, c_void_p, c_int, c_void_p, c_int, c_void_p],
+    "tg_wait": [c_void_p, c_void_p],
+}
+
+
+def describe(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> DLTensor:
+    """A contiguous tensor that has no address yet."""
+    code = DL_SPECIAL_CODES.get(dtype, DL_FLOAT if dtype.is_floating_point else DL_INT)
+    sizes = (c_int64 * len(shape))(*shape)
+    kind = DLDataType(code, dtype.itemsize * 8, 1)
+    return DLTensor(None, DL_DEVICES[device.type], device.index or 0, len(shape), kind, sizes)
+
+
+def view_of(tensor: torch.Tensor) -> DLTensor:
+    view = describe(tensor.shape, tensor.dtype, tensor.device)
+    view.data = tensor.data_ptr()
+    view.strides = (c_int64 * tensor.ndim)(*tensor.stride())
+    return view
+
+
+def array_of(tensors: Sequence[DLTensor]) -> ctypes.Array[DLTensor]:
+    return (DLTensor * len(tensors))(*tensors)
+
+
+class Library:
+    """A library that `tgc build --emit shared -o libmodel.so` made. It stays loaded while the process lives."""
+
+    def __init__(self, path: Path) -> None:
+        self.handle = ctypes.CDLL(str(path))
+        self.program = ctypes.addressof(c_uint8.in_dll(self.handle, "tg_program_model"))
+        for name, arguments in SIGNATURES.items():
+            getattr(self.handle, name).argtypes = [*arguments, c_char_p]
+        for function in (self.handle.tg_model_free, self.handle.tg_context_free):
+            function.argtypes, function.restype = [c_void_p], None
+
+    def call(self, name: str, *arguments: object) -> None:
+        message = ctypes.create_string_buffer(TG_MESSAGE_BYTES)
+        if status := getattr(self.handle, name)(*arguments, message):
+            raise (ArgumentError if status == TG_ERROR_ARGUMENT else Error)(message.value.decode(errors="replace"))
+
+    def output_shapes(self, inputs: ctypes.Array[DLTensor], count: int) -> list[list[int]]:
+        infos = (TensorInfo * count)()
+        self.call("tg_output_info", self.program, ENTRY, inputs, len(inputs), infos, count)
+        return [info.shape[: info.ndim] for info in infos]
+
+
+class Context:
+    """A model with one context. It borrows the tensors, and keeps them alive."""
+
+    def __init__(
+        self,
+        library: Library,
+        device: torch.device,
+        weights: Mapping[str, torch.Tensor],
+        state: Mapping[str, torch.Tensor],
+    ) -> None:
+        self._library = library
+        self._tensors = weights, state
+        model, self._handle = c_void_p(), c_void_p()
+        # At exit the driver may be gone already, and the process is about to give everything back.
+        weakref.finalize(self, _free, library, model, self._handle).atexit = False
+        keys = (c_char_p * len(weights))(*(key.encode() for key in weights))
+        views = array_of([view_of(tensor) for tensor in weights.values()])
+        number = device.index or 0
+        library.call("tg_model_create", library.program, number, keys, views, len(views), TG_BORROW, byref(model))
+        library.call("tg_context_create", model, byref(self._handle))
+        for key, tensor in state.items():
+            library.call("tg_state_bind", self._handle, key.encode(), byref(view_of(tensor)))
+
+    def run(self, inputs: ctypes.Array[DLTensor], outputs: ctypes.Array[DLTensor], stream: int) -> None:
+        self._library.call("tg_run", self._handle, ENTRY, inputs, len(inputs), outputs, len(outputs), stream)
+
+    def wait(self, stream: int) -> None:
+        self._library.call("tg_wait", self._handle, stream)
+
+
+def _free(library: Library, model: c_void_p, context: c_void_p) -> None:
+    if context:
+        library.handle.tg_context_free(context)
+    library.handle.tg_model_free(model)

@@ -1,0 +1,302 @@
+"""Prints the operators of a functional FX graph as .tg statements."""
+
+import math
+import operator
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Graph, Node
+from torch.utils import _pytree as pytree
+
+from . import layout, prelude
+from .errors import UnsupportedError
+from .sizes import SizePrinter, Symbolic, expression
+from .syntax import INDENT, INT64_MAX, Names, dtype_text, list_text, literal_text
+
+aten = torch.ops.aten
+
+FRAME = re.compile(r'File "(.+?)", line (\d+)')
+LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/", "<")
+
+# Values are immutable, so these give their argument, unless they change its type or layout.
+COPIES = {aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default, aten.clone.default}
+COPIES |= {aten._to_copy.default}
+RESHAPES = {aten.view.default, aten._unsafe_view.default}
+SQUEEZES = {aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims}
+
+# A Python number that is known only at run time is a tensor of rank 0. These are the operators on it.
+NUMBER_DTYPES = {torch.SymInt: "i64", torch.SymFloat: "f64", torch.SymBool: "bool"}
+NUMBER_OPERATORS = {
+    operator.add: "{} + {}",
+    operator.sub: "{} - {}",
+    operator.mul: "{} * {}",
+    operator.truediv: "{} / {}",
+    operator.floordiv: "{} // {}",
+    operator.mod: "{} % {}",
+    operator.pow: "{} ** {}",
+    operator.neg: "-{}",
+    operator.eq: "{} == {}",
+    operator.ne: "{} != {}",
+    operator.lt: "{} < {}",
+    operator.le: "{} <= {}",
+    operator.gt: "{} > {}",
+    operator.ge: "{} >= {}",
+    torch.sym_float: "{}",
+    torch._sym_sqrt: "aten.sqrt({})",
+    torch.sym_max: "aten.maximum({}, {})",
+    torch.sym_min: "aten.minimum({}, {})",
+    torch.sym_not: "aten.logical_not({})",
+    math.floor: "aten._to_copy(aten.floor({}), dtype=i64)",
+    math.ceil: "aten._to_copy(aten.ceil({}), dtype=i64)",
+    math.trunc: "aten._to_copy({}, dtype=i64)",
+}
+
+
+def value_of(node: Node) -> Any:
+    """The fake tensor, symbolic number or list of them that the node gave when it was traced."""
+    return node.meta.get("val")
+
+
+def source_line(node: Node) -> tuple[str, str] | None:
+    """The file and line of the model that made the node: the innermost outside PyTorch, if there is one."""
+    frames = FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if not frame[0].startswith(LIBRARY_FOLDERS)]
+    return (own or frames or [None])[-1]
+
+
+def is_printable(target: object) -> bool:
+    if not isinstance(target, OpOverload) or target in COPIES | RESHAPES:
+        return True
+    return prelude.bind(target) is not None
+
+
+def _is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_view(node.args[0])
+    return isinstance(node.target, OpOverload) and node.target.is_view
+
+
+def _storage_owner(node: Node) -> Node:
+    while _is_view(node):
+        node = node.args[0]
+    return node
+
+
+def _named_arguments(node: Node) -> dict[str, Any]:
+    names = (argument.name for argument in node.target._schema.arguments)
+    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
+
+
+def permuted(text: str, order: layout.Order) -> str:
+    return text if layout.is_identity(order) else f"aten.permute({text}, {list_text(order)})"
+
+
+class Printer:
+    """Prints graphs that share one set of names. Whatever cannot be printed is collected in `problems`."""
+
+    def __init__(self, names: Names, sizes: SizePrinter) -> None:
+        self.names, self.sizes = names, sizes
+        self.texts: dict[Node, str] = {}  # the caller fills in the placeholders
+        self.definitions: list[str] = []
+        self.problems: dict[str, None] = {}
+        self.read_by_stride: set[Node] = set()
+
+    def is_size(self, node: Node) -> bool:
+        value = value_of(node)
+        return isinstance(value, (int, torch.SymInt)) and self.sizes.knows(value)
+
+    def needed(self, results: Iterable[object]) -> set[Node]:
+        """The nodes that the results depend on. A size needs none, since it prints as an expression."""
+        found: set[Node] = set()
+        pending = [result for result in results if isinstance(result, Node)]
+        while pending:
+            node = pending.pop()
+            if node not in found and not self.is_size(node):
+                found.add(node)
+                is_strided = node.target is aten.as_strided.default
+                pending += [_storage_owner(node)] if is_strided else node.all_input_nodes
+        return found
+
+    def statements(self, graph: Graph, needed: set[Node]) -> Iterator[str]:
+        for node in graph.nodes:
+            if node.op == "call_function" and node in needed and node not in self.texts:
+                try:
+                    yield from self._statement(node, needed)
+                except UnsupportedError as error:
+                    self.texts[node] = node.name
+                    self._report(node, error)
+
+    def argument(self, value: object) -> str:
+        if isinstance(value, Node):
+            return self.sizes.text(value_of(value)) if self.is_size(value) else self.texts[value]
+        if isinstance(value, torch.SymInt):
+            return self.sizes.text(value)
+        if isinstance(value, (list, tuple)):
+            return list_text(map(self.argument, value))
+        return literal_text(value)
+
+    def number(self, value: object, dtype: str) -> str:
+        """A Python number, or a node that gives one, as a tensor of rank 0."""
+        if not isinstance(value, Node) or self.is_size(value):
+            return f"aten.scalar_tensor({self.argument(value)}, dtype={dtype})"
+        fits = NUMBER_DTYPES.get(type(value_of(value))) == dtype
+        return self.texts[value] if fits else f"aten._to_copy({self.texts[value]}, dtype={dtype})"
+
+    def _report(self, node: Node, error: UnsupportedError) -> None:
+        if node.target is operator.getitem or not all(map(self._has_known_shape, node.all_input_nodes)):
+            return  # it follows from a problem that is already listed
+        line = source_line(node)
+        place = f"{line[0]}:{line[1]}: " if line else ""
+        self.problems[f"{place}{node.target}: {error}"] = None
+
+    def _has_known_shape(self, node: Node) -> bool:
+        tensors = [value for value in pytree.tree_leaves(value_of(node)) if isinstance(value, torch.Tensor)]
+        return all(self.sizes.knows(size) for tensor in tensors for size in tensor.shape)
+
+    def _statement(self, node: Node, needed: set[Node]) -> Iterator[str]:
+        if not self._has_known_shape(node):
+            raise UnsupportedError("the size of its result depends on the values in a tensor")
+        if self._is_plain_copy(node):
+            self.texts[node] = self.texts[node.args[0]]
+            return
+        right = self._expression(node)
+        value = value_of(node)
+        for result in pytree.tree_leaves(value):
+            if isinstance(result, torch.Tensor):
+                dtype_text(result.dtype)
+        if isinstance(value, (list, tuple)):
+            left, right = self._unpack(node, right, needed)
+        else:
+            left = self.texts[node] = self.names.fresh(node.name)
+        line = source_line(node)
+        yield f"{left} = {right}" + (f"  # {Path(line[0]).name}:{line[1]}" if line else "")
+
+    def _is_plain_copy(self, node: Node) -> bool:
+        if node.target not in COPIES:
+            return False
+        before, after = value_of(node.args[0]), value_of(node)
+        return before.dtype == after.dtype and layout.dense_order(before) == layout.dense_order(after)
+
+    def _unpack(self, node: Node, call: str, needed: set[Node]) -> tuple[str, str]:
+        """Names the results of a node that has several, which FX picks out with getitem nodes."""
+        stem = re.sub(r"_\d+$", "", node.name).replace("associative_scan", "scanned")
+        names: dict[int, str] = {}
+        for user in node.users:
+            if user in needed:
+                index = user.args[1] % len(value_of(node))
+                if index not in names:
+                    names[index] = self.names.fresh(stem)
+                self.texts[user] = names[index]
+        if len(names) == 1:
+            [(index, name)] = names.items()
+            return name, f"{call}[{index}]"
+        return ", ".join(names.get(index, "_") for index in range(len(value_of(node)))), call
+
+    def _expression(self, node: Node) -> str:
+        target = node.target
+        if target is torch.ops.higher_order.associative_scan:
+            return self._associative_scan(node)
+        if target in NUMBER_OPERATORS:
+            return self._number_operator(node)
+        if not isinstance(target, OpOverload) or not is_printable(target):
+            raise UnsupportedError("tgc has no such operator")
+        if target is aten._local_scalar_dense.default:
+            dtype = NUMBER_DTYPES.get(type(value_of(node)), "f64")
+            return f"aten._to_copy(aten.reshape({self.argument(node.args[0])}, []), dtype={dtype})"
+        if target is aten.as_strided.default:
+            return self._as_strided(node)
+        if target in RESHAPES or (target in SQUEEZES and self._has_dynamic_shape(node.args[0])):
+            # The compiler's strides need not be those of the trace, nor its bounds decide if a size is 1.
+            return f"aten.reshape({self.argument(node.args[0])}, {self.argument(value_of(node).shape)})"
+        call = self._call(node)
+        if any(self._is_run_time_number(operand) for operand in node.all_input_nodes):
+            # A tensor of rank 0 can widen a result where a Python number does not.
+            return f"aten._to_copy({call}, dtype={dtype_text(value_of(node).dtype)})"
+        return call
+
+    def _has_dynamic_shape(self, node: Node) -> bool:
+        return any(expression(size).free_symbols for size in value_of(node).shape)
+
+    def _is_run_time_number(self, node: Node) -> bool:
+        return isinstance(value_of(node), Symbolic) and not self.is_size(node)
+
+    def _number_operator(self, node: Node) -> str:
+        values = [value_of(item) if isinstance(item, Node) else item for item in (node, *node.args)]
+        dtype = "f64" if any(isinstance(value, (float, torch.SymFloat)) for value in values) else "i64"
+        return NUMBER_OPERATORS[node.target].format(*(self.number(operand, dtype) for operand in node.args))
+
+    def _call(self, node: Node) -> str:
+        binding = prelude.bind(node.target)
+        assert binding
+        given = self._given_arguments(node)
+        defaults = binding.definition.defaults
+        texts = []
+        positional = 0
+        for argument in node.target._schema.arguments:
+            parameter = binding.parameter_of.get(argument.name)
+            if parameter is None or (argument.name not in given and defaults.get(parameter) == "None"):
+                continue
+            text = self.argument(given.get(argument.name, argument.default_value))
+            if text.replace('"', "'") == defaults.get(parameter):
+                continue
+            is_next = positional == len(texts) and binding.definition.parameters[positional] == parameter
+            if is_next and not argument.kwarg_only and not (text in ("True", "False") and parameter in defaults):
+                positional += 1
+                texts.append(text)
+            else:
+                texts.append(f"{parameter}={text}")
+        return f"aten.{binding.name}({', '.join(texts)})"
+
+    def _given_arguments(self, node: Node) -> dict[str, Any]:
+        given = _named_arguments(node)
+        if given.get("generator") is not None:
+            raise UnsupportedError("a torch.Generator is not supported")
+        if given.get("layout") not in (None, torch.strided):
+            raise UnsupportedError(f"the layout {given['layout']} is not supported")
+        if node.target is aten.slice.Tensor and given.get("end") == INT64_MAX:
+            del given["end"]
+        is_factory = not any(isinstance(value_of(operand), torch.Tensor) for operand in node.all_input_nodes)
+        if is_factory and isinstance(value_of(node), torch.Tensor):
+            given["dtype"] = value_of(node).dtype  # it may come from torch.set_default_dtype
+        return given
+
+    def _as_strided(self, node: Node) -> str:
+        """as_strided reads the storage under its argument, so rebuild that as a flat tensor."""
+        given = _named_arguments(node)
+        owner = _storage_owner(node)
+        order = layout.dense_order(value_of(owner))
+        offset = expression(value_of(node).storage_offset()) - expression(value_of(owner).storage_offset())
+        if order is None or offset.is_negative:
+            raise UnsupportedError("it reads storage that lies outside the tensors of the model")
+        self.read_by_stride.add(owner)
+        storage = f'aten.clone({permuted(self.argument(owner), order)}, memory_format="contiguous_format")'
+        size, stride = self.argument(given["size"]), self.argument(given["stride"])
+        return f"aten.as_strided({storage}, {size}, {stride}, {self.sizes.text(offset)})"
+
+    def _associative_scan(self, node: Node) -> str:
+        """PyTorch has already moved the axis to the front and flipped it for a reverse scan."""
+        function, operands, captured = node.args
+        graph = getattr(node.graph.owning_module, function.target).graph
+        placeholders = graph.find_nodes(op="placeholder")
+        count = len(operands)
+        left = [self.names.fresh(f"left{index}") for index in range(count)]
+        right = [self.names.fresh(f"right{index}") for index in range(count)]
+        extra = [self.names.fresh("captured") for _ in captured]
+        self.texts.update(zip(placeholders, left + right + extra, strict=True))
+        results = graph.output_node().args[0]
+        body = [*self.statements(graph, self.needed(results)), f"return {self._tuple(results)}"]
+        name = self.names.fresh("combine")
+        lines = [f"def {name}({', '.join(left + right + extra)}) {{", *(INDENT + line for line in body), "}"]
+        self.definitions.append("\n".join(lines))
+        a, b = self.names.fresh("earlier"), self.names.fresh("later")
+        halves = [f"{side}[{index}]" for side in (a, b) for index in range(count)]
+        combine = f"lambda {a}, {b}: {name}({', '.join(halves + [self.argument(item) for item in captured])})"
+        return f"associative_scan({combine}, {self._tuple(operands)}, 0)"
+
+    def _tuple(self, items: Iterable[object]) -> str:
+        texts = [self.argument(item) for item in items]
+        return f"({', '.join(texts)}{',' if len(texts) == 1 else ''})"

@@ -1,0 +1,70 @@
+"""A model as .tg text, with all that a caller must know to call it as the model is called."""
+
+from dataclasses import dataclass, field
+
+import sympy
+import torch
+from torch.utils import _pytree as pytree
+
+from .layout import Order
+from .sizes import Dim
+
+
+@dataclass(frozen=True)
+class Input:
+    """A parameter of the entry. An integer crosses as the length of an empty tensor, u8[0, N]."""
+
+    name: str
+    leaf: int  # its place among the model's flattened arguments
+    dtype: torch.dtype
+    sizes: tuple[sympy.Expr, ...]  # in the model's own order of axes
+    order: Order  # the entry takes the tensor permuted by this
+    is_integer: bool = False
+    traced_order: Order | None = None  # if as_strided reads it, so that it must lie in memory as the example did
+
+
+@dataclass(frozen=True)
+class Output:
+    """A result of the entry."""
+
+    name: str
+    dtype: torch.dtype
+    device: torch.device
+    order: Order  # the entry gives the tensor permuted by this
+    leaf: int  # its place among the model's flattened results, or among the arguments if `updates_input`
+    updates_input: bool = False
+    is_number: bool = False
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A weight or a state."""
+
+    key: str
+    tensor: torch.Tensor  # the model's own
+    order: Order  # the program declares it permuted by this
+    is_state: bool
+
+
+@dataclass
+class Program:
+    body: str = ""  # everything after the dims
+    dims: dict[sympy.Symbol, Dim] = field(default_factory=dict)
+    devices: set[torch.device] = field(default_factory=set)  # of the example's tensors
+    guards: list[sympy.Basic] = field(default_factory=list)
+    stored: list[Stored] = field(default_factory=list)
+    inputs: list[Input] = field(default_factory=list)
+    outputs: list[Output] = field(default_factory=list)
+    in_spec: pytree.TreeSpec = None  # of (args, kwargs)
+    out_spec: pytree.TreeSpec = None
+    fixed_arguments: dict[int, object] = field(default_factory=dict)  # by leaf; the trace has them built in
+    fixed_results: dict[int, object] = field(default_factory=dict)
+
+    def guard_text(self, guard: sympy.Basic) -> str:
+        return str(guard.xreplace({symbol: sympy.Symbol(dim.name) for symbol, dim in self.dims.items()}))
+
+    @property
+    def text(self) -> str:
+        lines = [f"dim {dim.name} in {dim.lower}..{dim.upper}" for dim in self.dims.values()]
+        lines += [f"# Holds only for sizes where {self.guard_text(guard)}." for guard in self.guards]
+        return "\n\n".join(filter(None, ["\n".join(lines), self.body]))

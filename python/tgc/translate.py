@@ -1,0 +1,218 @@
+"""Turns an ExportedProgram into a Program: declares its weights, inputs and results around the printed graph."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from . import layout
+from .decompose import decompose
+from .dims import find_dims, find_guards
+from .errors import UnsupportedError
+from .printer import NUMBER_DTYPES, Printer, permuted, value_of
+from .program import Input, Output, Program, Stored
+from .sizes import SizePrinter, expression
+from .syntax import DTYPES, INDENT, Names, dtype_text, list_text, literal_text
+
+STORED_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+STATE_KINDS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+DTYPE_NAMED = {name: dtype for dtype, name in DTYPES.items()}
+LINE_WIDTH = 120
+
+
+def translate(
+    exported: ExportedProgram, in_memory_order: bool = False, dim_names: Mapping[tuple[int, int], str] | None = None
+) -> Program:
+    """With `in_memory_order`, dense tensors cross the boundary permuted so that they are contiguous as they lie.
+
+    `dim_names` names the size at (number of the flattened argument, axis).
+    """
+    return _Translator(decompose(exported), in_memory_order).run(dim_names or {})
+
+
+def _result_names(spec: pytree.TreeSpec) -> list[str]:
+    """A name for each leaf: from its key if the model returns a dictionary or the like."""
+    keys = spec.context._fields if hasattr(spec.context, "_fields") else spec.context
+    if not isinstance(keys, (list, tuple)) or len(keys) != spec.num_children or not all(type(k) is str for k in keys):
+        return [f"out{index}" for index in range(spec.num_leaves)]
+    counts = [spec.child(index).num_leaves for index in range(len(keys))]
+    return [
+        f"{key}_{index}" if count > 1 else key
+        for key, count in zip(keys, counts, strict=True)
+        for index in range(count)
+    ]
+
+
+def _signature(parameters: Sequence[str], results: Sequence[str]) -> str:
+    line = f"export def forward({', '.join(parameters)}) -> ({', '.join(results)}) {{"
+    if len(line) > LINE_WIDTH:
+        left, right = (",\n".join(INDENT + item for item in items) for items in (parameters, results))
+        line = f"export def forward(\n{left}\n) -> (\n{right}\n) {{"
+    return line if results else f"export def forward({', '.join(parameters)}) {{"
+
+
+class _Translator:
+    def __init__(self, exported: ExportedProgram, in_memory_order: bool) -> None:
+        self.exported, self.in_memory_order = exported, in_memory_order
+        self.program = Program(in_spec=exported.call_spec.in_spec, out_spec=exported.call_spec.out_spec)
+        self.names = Names()
+        self.printer = Printer(self.names, SizePrinter(self.program.dims))
+        signature = exported.graph_signature
+        self.placeholders = list(zip(signature.input_specs, exported.graph.find_nodes(op="placeholder"), strict=True))
+        self.results = list(zip(signature.output_specs, exported.graph.output_node().args[0], strict=True))
+        self.arguments = [node for spec, node in self.placeholders if spec.kind == InputKind.USER_INPUT]
+        self.declarations: list[str] = []
+        self.lines: list[str] = []
+        self.state: dict[str, tuple[str, layout.Order]] = {}  # from a checkpoint key to the name and its order
+
+    def run(self, dim_names: Mapping[tuple[int, int], str]) -> Program:
+        program, printer = self.program, self.printer
+        argument_names = [self.names.fresh(node.name) for node in self.arguments]
+        program.dims.update(find_dims(self.exported, self.arguments, self.names, dim_names))
+        program.guards = find_guards(self.exported, self.arguments, program.dims)
+        needed = printer.needed(result for _, result in self.results)
+        for node, name in zip(self.arguments, argument_names, strict=True):
+            self._read_argument(node, name, needed)
+        self._declare_stored(needed)
+        self.lines += printer.statements(self.exported.graph, needed)
+        if printer.problems:
+            raise UnsupportedError("\n  ".join(["tgc cannot compile this model:", *printer.problems]))
+        parameters = [self._parameter(leaf, name) for leaf, name in enumerate(argument_names)]
+        results = self._finish()
+        entry = [_signature(list(filter(None, parameters)), results), *(INDENT + line for line in self.lines), "}\n"]
+        parts = ["\n".join(self.declarations), *printer.definitions, "\n".join(entry)]
+        values = (value_of(node) for node in (*self.arguments, *needed))
+        program.devices = {value.device for value in values if isinstance(value, torch.Tensor)}
+        program.body = "\n\n".join(filter(None, parts))
+        return program
+
+    def _order(self, tensor: torch.Tensor) -> layout.Order:
+        return (self.in_memory_order and layout.dense_order(tensor)) or layout.logical_order(tensor)
+
+    def _type(self, tensor: torch.Tensor, order: layout.Order) -> str:
+        return dtype_text(tensor.dtype) + list_text(self.printer.sizes.text(tensor.shape[axis]) for axis in order)
+
+    def _in_logical_order(self, name: str, order: layout.Order, rename: bool = False) -> str:
+        if layout.is_identity(order) and not rename:
+            return name
+        view = self.names.fresh(f"{name}_before" if rename else f"{name}_view")
+        self.lines.append(f"{view} = {permuted(name, layout.inverse(order))}")
+        return view
+
+    def _read_argument(self, node: Node, name: str, needed: set[Node]) -> None:
+        value = value_of(node)
+        if isinstance(value, torch.Tensor):
+            if value.layout != torch.strided:
+                raise UnsupportedError(f"the input {name} has the layout {value.layout}, which is not supported")
+            self.printer.texts[node] = self._in_logical_order(name, self._order(value)) if node in needed else name
+        elif node in needed:
+            self.printer.texts[node] = literal_text(value)
+
+    def _parameter(self, leaf: int, name: str) -> str | None:
+        node = self.arguments[leaf]
+        value = value_of(node)
+        if isinstance(value, torch.Tensor):
+            order, sizes = self._order(value), tuple(map(expression, value.shape))
+            traced_order = layout.dense_order(value) if node in self.printer.read_by_stride else None
+            self.program.inputs.append(Input(name, leaf, value.dtype, sizes, order, traced_order=traced_order))
+            return f"{name}: {self._type(value, order)}"
+        if isinstance(value, torch.SymInt) and expression(value).free_symbols:
+            sizes = (sympy.Integer(0), expression(value))
+            self.program.inputs.append(Input(name, leaf, torch.uint8, sizes, (0, 1), is_integer=True))
+            return f"{name}: u8[0, {self.printer.sizes.text(value)}]"
+        self.program.fixed_arguments[leaf] = int(expression(value)) if isinstance(value, torch.SymInt) else value
+        return None
+
+    def _declare_stored(self, needed: set[Node]) -> None:
+        """Tied tensors are declared once, under the first of their keys."""
+        tensors = {**self.exported.state_dict, **self.exported.constants}
+        mutated = {spec.target for spec, _ in self.results if spec.kind in STATE_KINDS}
+        groups: dict[object, list[tuple[Any, Node]]] = {}
+        for spec, node in self.placeholders:
+            if spec.kind in STORED_KINDS:
+                tensor = tensors[spec.target]
+                place = layout.storage_identity(tensor), tensor.storage_offset(), tensor.stride()
+                groups.setdefault((place, tensor.shape, tensor.dtype), []).append((spec, node))
+            elif spec.kind != InputKind.USER_INPUT:
+                raise UnsupportedError(f"the model has an input of kind {spec.kind.name}, which is not supported")
+        for group in groups.values():
+            spec = group[0][0]
+            tensor = tensors[spec.target]
+            is_state = any(member.target in mutated for member, _ in group)
+            if not is_state and not any(node in needed for _, node in group):
+                continue
+            if spec.kind == InputKind.CONSTANT_TENSOR and not is_state and _is_real_scalar(tensor):
+                text = self._inline(spec.target, tensor)
+            else:
+                name, order = self._declare(Stored(spec.target, tensor, self._order(tensor), is_state))
+                self.state.update((member.target, (name, order)) for member, _ in group if is_state)
+                # Assigning to a state rebinds its name, so the graph reads it under another.
+                text = self._in_logical_order(name, order, rename=is_state)
+            self.printer.texts.update((node, text) for _, node in group)
+
+    def _inline(self, key: str, tensor: torch.Tensor) -> str:
+        name = self.names.fresh(key)
+        value, dtype = literal_text(tensor.item()), dtype_text(tensor.dtype)
+        self.lines.append(f"{name} = aten.full({list_text(tensor.shape)}, {value}, dtype={dtype})")
+        return name
+
+    def _declare(self, stored: Stored) -> tuple[str, layout.Order]:
+        name = self.names.fresh(stored.key)
+        source = "" if name == stored.key else f" from {literal_text(stored.key)}"
+        keyword = "state" if stored.is_state else "weight"
+        self.declarations.append(f"{keyword} {name}: {self._type(stored.tensor, stored.order)}{source}")
+        self.program.stored.append(stored)
+        return name, stored.order
+
+    def _finish(self) -> list[str]:
+        """Adds the updates of state and the return statement. Gives the entry's list of results."""
+        wishes = list(enumerate(_result_names(self.program.out_spec)))[::-1]
+        leaf_of = {
+            spec.arg.name: self.arguments.index(node) for spec, node in self.placeholders if node in self.arguments
+        }
+        names = Names()
+        returned, updated, updates = [], [], {}
+        for spec, result in self.results:
+            if spec.kind == OutputKind.USER_OUTPUT:
+                leaf, wish = wishes.pop()
+                if isinstance(result, Node) and value_of(result) is not None:
+                    returned.append(self._output(result, names.fresh(wish), leaf, updates_input=False))
+                else:
+                    self.program.fixed_results[leaf] = None if isinstance(result, Node) else result
+            elif spec.kind == OutputKind.USER_INPUT_MUTATION:
+                name = names.fresh(f"{spec.target}_updated")
+                updated.append(self._output(result, name, leaf_of[spec.target], updates_input=True))
+            elif spec.kind in STATE_KINDS:
+                name, order = self.state[spec.target]
+                updates[name] = permuted(self.printer.argument(result), order)
+            else:
+                raise UnsupportedError(f"the model has a result of kind {spec.kind.name}, which is not supported")
+        results = returned + updated
+        self.program.outputs = [output for output, _, _ in results]
+        self.lines += [f"{name} = {text}" for name, text in updates.items()]
+        if results:
+            self.lines.append(f"return {', '.join(text for _, _, text in results)}")
+        return [declaration for _, declaration, _ in results]
+
+    def _output(self, node: Node, name: str, leaf: int, updates_input: bool) -> tuple[Output, str, str]:
+        """Gives the output, its declaration and its value."""
+        value = value_of(node)
+        if not isinstance(value, torch.Tensor):
+            dtype = NUMBER_DTYPES.get(type(value), "i64")
+            output = Output(name, DTYPE_NAMED[dtype], torch.device("cpu"), (), leaf, is_number=True)
+            return output, f"{name}: {dtype}[]", self.printer.number(node, dtype)
+        order = self._order(value)
+        # Two formulas for one dynamic size may differ in form, so only plain sizes are declared.
+        is_plain = all(expression(size).is_Atom for size in value.shape)
+        declaration = f"{name}: {self._type(value, order)}" if is_plain else name
+        output = Output(name, value.dtype, value.device, order, leaf, updates_input)
+        return output, declaration, permuted(self.printer.argument(node), order)
+
+
+def _is_real_scalar(tensor: torch.Tensor) -> bool:
+    return tensor.numel() == 1 and type(tensor) is torch.Tensor and not tensor.is_meta

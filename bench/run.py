@@ -1,0 +1,86 @@
+"""Times tgc beside PyTorch, and checks its results. Exits with 1 if a workload fails or gives wrong values."""
+
+import argparse
+import fnmatch
+import functools
+import json
+import os
+import sys
+from pathlib import Path
+
+sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "python"))
+
+import measure
+import pool
+import report
+from sweep import SWEEP
+from workloads import CPU_SPEEDUPS, WORKLOADS
+
+PEERS = ("eager", "compiled", "none")
+JOBS = {"cuda": 32, "cpu": 3}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="names or patterns such as 'gpt2*'; commas work too")
+    parser.add_argument("--sweep", action="store_true", help="the many shapes of matmul, reduction and attention")
+    parser.add_argument("--device", choices=JOBS, default="cuda")
+    parser.add_argument("--peers", help="eager,compiled (the default on cuda), eager (on cpu), compiled or none")
+    parser.add_argument("--profile", action="store_true", help="also list the time of each of tgc's kernels")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write all findings here, after each workload")
+    parser.add_argument("--jobs", type=int, help="how many workloads are prepared and held in memory at once")
+    parser.add_argument("--prepare-seconds", type=float, default=240, help="limit on building and checking")
+    parser.add_argument("--turn-seconds", type=float, default=60, help="limit on timing one workload")
+    parser.add_argument("--write-sources", type=Path, metavar="DIR", help="only write DIR/NAME.tg; needs no GPU")
+    options = parser.parse_args()
+    options.peers = (options.peers or ("eager,compiled" if options.device == "cuda" else "eager")).split(",")
+    if not set(options.peers) <= set(PEERS):
+        parser.error(f"--peers takes {', '.join(PEERS)}")
+    if options.profile and options.device != "cuda":
+        parser.error("--profile needs --device cuda")
+    options.names = list(SWEEP if options.sweep else CPU_SPEEDUPS if options.device == "cpu" else WORKLOADS)
+    if options.only:
+        options.names = []
+        for pattern in ",".join(options.only).split(","):
+            known = SWEEP if options.sweep else WORKLOADS if "*" in pattern else measure.EVERYTHING
+            options.names += fnmatch.filter(known, pattern) or parser.error(f"no workload matches '{pattern}'")
+    return options
+
+
+def write_sources(names: list[str], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        (folder / f"{name}.tg").write_text(measure.source_text(name))
+
+
+def run_all(options: argparse.Namespace) -> bool:
+    # The workloads already fill the cores, and a pool of compiling processes for each would only crowd them.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    settings = {"device": options.device, "peers": options.peers, "profile": options.profile}
+    jobs = {"machine": functools.partial(measure.describe_machine, device=options.device)}
+    jobs |= {name: functools.partial(measure.measure, name=name, **settings) for name in options.names}
+    findings = pool.run(jobs, options.jobs or JOBS[options.device], options.prepare_seconds, options.turn_seconds)
+    _, machine = next(findings)
+    if "failure" in machine:
+        sys.exit(f"cannot use the device {options.device}: {machine['failure']}")
+    width = max(map(len, options.names))
+    print(report.heading(machine, width), flush=True)
+    rows = {}
+    for name, row in findings:
+        workload = measure.EVERYTHING[name]
+        targets = (workload.speedup, workload.share) if options.device == "cuda" else (CPU_SPEEDUPS.get(name), None)
+        report.judge(row, *targets, machine.get("ceiling_bytes_per_us"))
+        rows[name] = row
+        print(report.lines(name, row, width), flush=True)
+        if options.json:
+            options.json.write_text(json.dumps({"machine": machine, "workloads": rows}, indent=1))
+    print(report.summaries(rows))
+    return not any(row.get("verdict") in report.FAULTS for row in rows.values())
+
+
+if __name__ == "__main__":
+    arguments = parse_arguments()
+    if arguments.write_sources:
+        write_sources(arguments.names, arguments.write_sources)
+    else:
+        sys.exit(0 if run_all(arguments) else 1)

@@ -71,10 +71,11 @@ typedef struct {
 typedef enum {
     TG_BUFFER_INPUT,
     TG_BUFFER_OUTPUT,
-    TG_BUFFER_WEIGHT,   /* read from the checkpoint under `name`; shared by all contexts */
-    TG_BUFFER_DERIVED,  /* written once by TgImage.load; shared by all contexts */
-    TG_BUFFER_STATE,    /* one a context; starts from the checkpoint's `name`, else as zeros */
-    TG_BUFFER_TEMPORARY /* lives in the workspace from `first_step` to `last_step`, both included */
+    TG_BUFFER_WEIGHT,    /* read from the checkpoint under `name`; shared by all contexts */
+    TG_BUFFER_DERIVED,   /* written once by TgImage.load; shared by all contexts */
+    TG_BUFFER_STATE,     /* one a context; starts from the checkpoint's `name`, else as zeros */
+    TG_BUFFER_TEMPORARY, /* lives in the workspace from `first_step` to `last_step`, both included */
+    TG_BUFFER_COUNTERS   /* one a context, of constant size; zeros at first, and kernels leave it so */
 } TgBufferKind;
 
 /* Inputs, outputs, weights and state are contiguous. Weights, derived weights and state have constant sizes.
@@ -154,6 +155,7 @@ typedef struct {
     TgString sources; /* the source lines fused into it, such as "gpt2.tg:12, gpt2.tg:14" */
     TgSizeRef bytes;  /* read and written, at least */
     TgSizeRef flops;
+    int32_t origin; /* the step of the plan's entry that it comes from, which may make several launches */
 } TgStep;
 
 /* Each dim of an entry can be solved from the shapes of its inputs, taken in some order: it is the only

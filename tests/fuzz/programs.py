@@ -1,0 +1,71 @@
+"""A generated program, and the .tg text of several as one entry.
+
+There are no false alarms because the data is whole numbers, small enough for f32 to hold every sum exactly in
+any order. So a value must match to the bit, unless it comes from one of the few inexact operators, which give
+it a bound on its error.
+"""
+
+from dataclasses import dataclass, replace
+
+from sizes import DIMS, shape_text
+
+FLOATS = ("f16", "bf16", "f32", "f64")
+INTEGERS = ("u8", "i8", "i16", "i32", "i64")
+LEAF_BOUND = 4
+
+
+@dataclass(frozen=True)
+class Value:
+    name: str
+    dtype: str
+    shape: tuple
+    bound: float  # on the magnitude of its elements
+    error: float = 0
+    kind: str = "computed"  # or "input", "weight" or "state"
+    template: str = ""  # of its statements: {0}, {1} and so on are the operands, and {out} the value
+    operands: tuple = ()  # names
+
+    @property
+    def type_text(self):
+        return self.dtype + shape_text(self.shape)
+
+    def statements(self):
+        text = self.template if "{out}" in self.template else "{out} = " + self.template
+        return text.format(*self.operands, out=self.name).split("\n")
+
+
+@dataclass(frozen=True)
+class Program:
+    seed: int
+    values: tuple
+    results: tuple  # names
+    updates: tuple  # of (the name of a state, that of its new value)
+
+    def value(self, name):
+        return next(value for value in self.values if value.name == name)
+
+    def pruned(self):
+        live = {*self.results, *(name for update in self.updates for name in update)}
+        for value in reversed(self.values):
+            if value.name in live:
+                live.update(value.operands)
+        return replace(self, values=tuple(value for value in self.values if value.name in live))
+
+
+def leaves(programs, *kinds):
+    return [value for program in programs for value in program.values if value.kind in kinds]
+
+
+def source_text(programs):
+    lines = [f"dim {dim} in {low}..{high}" for dim, (low, high) in DIMS.items()]
+    lines += [f"{value.kind} {value.name}: {value.type_text}" for value in leaves(programs, "weight", "state")]
+    parameters = [f"sizes: bool{shape_text(DIMS)}"]
+    parameters += [f"{value.name}: {value.type_text}" for value in leaves(programs, "input")]
+    results = [program.value(name) for program in programs for name in program.results]
+    declared = ", ".join(f"out_{value.name}: {value.type_text}" for value in results)
+    lines.append(f"export def main({', '.join(parameters)}) -> ({declared}) {{")
+    lines += [f"    {line}" for value in leaves(programs, "computed") for line in value.statements()]
+    # One assignment, so that every new value is computed from the old states.
+    if updates := [update for program in programs for update in program.updates]:
+        lines.append(f"    {', '.join(state for state, _ in updates)} = {', '.join(new for _, new in updates)}")
+    return "\n".join([*lines, f"    return {', '.join(value.name for value in results)}", "}", ""])

@@ -437,11 +437,8 @@ static const Type *infer_argsort(Context *ctx, const Node *node)
     return laid_out_like(ctx, DTYPE_I64, x);
 }
 
-static const Type *infer_matmul(Context *ctx, const Node *node)
+static const Type *product_type(Context *ctx, const Node *node, const Type *a, const Type *b)
 {
-    const Type *a = accepted(ctx, node, 0);
-    const Type *b = node->operands[1]->type;
-    check_same_dtype(ctx, node, a, b);
     int rank = a->shape.rank;
     if (rank != b->shape.rank || rank < 2 || rank > 3 || a->shape.at[rank - 1] != b->shape.at[rank - 2] ||
         (rank == 3 && a->shape.at[0] != b->shape.at[0]))
@@ -449,6 +446,26 @@ static const Type *infer_matmul(Context *ctx, const Node *node)
     Shape shape = a->shape;
     shape.at[rank - 1] = b->shape.at[rank - 1];
     return type_contiguous(ctx, dtype_compute(a->dtype), &shape);
+}
+
+static const Type *infer_matmul(Context *ctx, const Node *node)
+{
+    const Type *a = accepted(ctx, node, 0);
+    const Type *b = node->operands[1]->type;
+    check_same_dtype(ctx, node, a, b);
+    return product_type(ctx, node, a, b);
+}
+
+static const Type *infer_attend(Context *ctx, const Node *node)
+{
+    const Type *scores = node->operands[0]->type;
+    const Type *v = node->operands[2]->type;
+    if (scores->dtype != DTYPE_F32 || !dtype_is_half(v->dtype))
+        mismatch(ctx, node, "f32 scores and 16-bit values", scores, v);
+    if (node->operands[1]->node->prim != PRIM_MATMUL)
+        REJECT(ctx, node, "needs %s", "the result of prim.matmul as its second argument");
+    check_same_shape(ctx, node, scores, node->operands[1]->type);
+    return product_type(ctx, node, scores, v);
 }
 
 const Type *infer_type(Context *ctx, const Node *node, int result)
@@ -473,7 +490,7 @@ const Type *infer_type(Context *ctx, const Node *node, int result)
     case FAMILY_SORT:
         return infer_argsort(ctx, node);
     case FAMILY_CONTRACT:
-        return infer_matmul(ctx, node);
+        return node->prim == PRIM_ATTEND ? infer_attend(ctx, node) : infer_matmul(ctx, node);
     }
     UNREACHABLE();
 }

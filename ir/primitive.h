@@ -117,8 +117,8 @@ enum {
     X(PAD, pad, JOIN, ON_ANY, "tNNv")                                                                        \
     X(CAT, cat, JOIN, ON_ANY, "Ta")                                                                          \
     /* gather(x, indices, wrap) is x[indices[0][i], indices[1][i], ...]: an i64 tensor for each axis of x,   \
-     * all of the result's shape. With `wrap`, a negative index counts from the end. One out of range fails            \
-     * the call. An index that is integer arithmetic on iotas and scalars costs nothing: it becomes an index                 \
+     * all of the result's shape. With `wrap`, a negative index counts from the end. One out of range fails  \
+     * the call. An index that is integer arithmetic on iotas and scalars costs nothing: it becomes an index \
      * expression. */                                                                                        \
     X(GATHER, gather, GATHER, ON_ANY, "tTb")                                                                 \
     /* scatter(x, indices, wrap, updates, combine) is x with each update put where gather would read it.     \
@@ -130,13 +130,17 @@ enum {
     X(AMAX, amax, REDUCE, ON_VALUE, "tA")                                                                    \
     X(AMIN, amin, REDUCE, ON_VALUE, "tA")                                                                    \
     /* scan(combine, xs, axis) is inclusive and gives a list like xs, whose tensors have one shape.          \
-     * `combine` takes the earlier elements and then the later ones, each of rank 0, and holds only                                \
+     * `combine` takes the earlier elements and then the later ones, each of rank 0, and holds only          \
      * pointwise primitives. */                                                                              \
     X(SCAN, scan, SCAN, ON_VALUE, "gTa")                                                                     \
     /* argsort(x, axis, descending) is stable, gives i64, and counts NaN as the largest. */                  \
     X(ARGSORT, argsort, SORT, ON_VALUE, "tab")                                                               \
     /* [M, K] by [K, N], or with one batch axis on both. Narrow floats give f32. */                          \
-    X(MATMUL, matmul, CONTRACT, ON_NUMBER, "tt")
+    X(MATMUL, matmul, CONTRACT, ON_NUMBER, "tt")                                                             \
+    /* attend(scores, product, v, zero_masked) is the softmax of the f32 scores along their last axis,       \
+     * rounded to the type of v, times v. The scores are a pointwise function of `product`, a matmul. With   \
+     * `zero_masked` a row of -inf gives 0, else NaN. Only passes make it. */                                \
+    X(ATTEND, attend, CONTRACT, ON_FLOAT, "tttb")
 
 typedef enum {
 #define X(tag, name, family, accepts, signature) PRIM_##tag,

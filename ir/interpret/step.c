@@ -202,7 +202,7 @@ bool step_run(const Step *step)
     case FAMILY_SORT:
         return step_argsort(step);
     case FAMILY_CONTRACT:
-        return step_matmul(step);
+        return step->node->prim == PRIM_ATTEND ? step_attend(step) : step_matmul(step);
     default:
         UNREACHABLE();
     }

@@ -30,7 +30,10 @@ bool step_scatter(const Step *step);
 bool step_reduce(const Step *step);
 bool step_scan(const Step *step);
 bool step_argsort(const Step *step);
+
+/* The products, in contract.c. */
 bool step_matmul(const Step *step);
+bool step_attend(const Step *step);
 
 /* Reads the next element of each index of a gather or a scatter, and finds that offset in `x`. */
 bool step_locate(const Step *step, Cursor *indices, const Array *x, int64_t *offset);

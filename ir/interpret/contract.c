@@ -1,0 +1,112 @@
+/* Matrix products and attention. Floats accumulate in f64 and are rounded once. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "ir/interpret/step.h"
+
+/* One matrix of a batch, or the array itself if it has no batch. */
+static Array matrix_at(const Array *array, int64_t batch)
+{
+    Array matrix = *array;
+    if (array->rank == 2)
+        return matrix;
+    matrix.offset += batch * array->strides[0];
+    matrix.rank = 2;
+    for (int axis = 0; axis < 2; axis++) {
+        matrix.sizes[axis] = array->sizes[axis + 1];
+        matrix.strides[axis] = array->strides[axis + 1];
+    }
+    return matrix;
+}
+
+static int64_t matrix_offset(const Array *matrix, int64_t row, int64_t column)
+{
+    return matrix->offset + row * matrix->strides[0] + column * matrix->strides[1];
+}
+
+static void add_scaled(Number *totals, const Number *column, int64_t rows, Number factor, bool is_float)
+{
+    if (is_float)
+        for (int64_t m = 0; m < rows; m++)
+            totals[m].f += column[m].f * factor.f;
+    else
+        for (int64_t m = 0; m < rows; m++)
+            totals[m].i = (int64_t)((uint64_t)totals[m].i + (uint64_t)column[m].i * (uint64_t)factor.i);
+}
+
+/* Decodes each element only once. `scratch` has room for the columns of `a` and one more. */
+static void multiply(const Array *result, const Array *a, const Array *b, Number *scratch)
+{
+    int64_t rows = a->sizes[0];
+    int64_t depth = a->sizes[1];
+    bool is_float = dtype_is_float(a->dtype);
+    for (int64_t k = 0; k < depth; k++)
+        for (int64_t m = 0; m < rows; m++)
+            scratch[k * rows + m] = array_get(a, matrix_offset(a, m, k));
+    Number *totals = &scratch[depth * rows];
+    for (int64_t n = 0; n < b->sizes[1]; n++) {
+        for (int64_t m = 0; m < rows; m++)
+            totals[m] = number_identity(PRIM_ADD, a->dtype);
+        for (int64_t k = 0; k < depth; k++)
+            add_scaled(totals, &scratch[k * rows], rows, array_get(b, matrix_offset(b, k, n)), is_float);
+        for (int64_t m = 0; m < rows; m++)
+            array_set(result, matrix_offset(result, m, n),
+                      number_convert(totals[m], is_float ? DTYPE_F64 : DTYPE_I64, result->dtype));
+    }
+}
+
+static bool multiply_batches(const Step *step, const Array *left, const Array *right)
+{
+    int64_t count = left->sizes[left->rank - 2] * (left->sizes[left->rank - 1] + 1);
+    Number *scratch = calloc((size_t)count + 1, sizeof *scratch);
+    if (!scratch)
+        return step_out_of_memory(step);
+    for (int64_t batch = 0; batch < (left->rank == 2 ? 1 : left->sizes[0]); batch++) {
+        Array result = matrix_at(step->results, batch);
+        Array a = matrix_at(left, batch);
+        Array b = matrix_at(right, batch);
+        multiply(&result, &a, &b, scratch);
+    }
+    free(scratch);
+    return true;
+}
+
+bool step_matmul(const Step *step)
+{
+    return multiply_batches(step, &step->operands[0], &step->operands[1]);
+}
+
+/* Writes the softmax of the next `length` scores. */
+static void softmax_row(Cursor *weights, Cursor *scores, int64_t length, bool zero_masked)
+{
+    Cursor for_top = *scores, for_total = *scores;
+    Number top = {.f = -INFINITY};
+    for (int64_t i = 0; i < length; i++)
+        top = number_apply(PRIM_MAXIMUM, DTYPE_F32, DTYPE_F32, (Number[]){top, cursor_read(&for_top)});
+    double total = 0;
+    for (int64_t i = 0; i < length; i++)
+        total += exp(cursor_read(&for_total).f - top.f);
+    for (int64_t i = 0; i < length; i++) {
+        double weight = exp(cursor_read(scores).f - top.f) / total;
+        if (zero_masked && top.f == -INFINITY)
+            weight = 0;
+        cursor_write(weights, (Number){.f = dtype_round(weights->array->dtype, weight)});
+    }
+}
+
+bool step_attend(const Step *step)
+{
+    const Array *v = &step->operands[2];
+    Array weights = step->operands[0];
+    weights.dtype = v->dtype;
+    if (!array_allocate(&weights))
+        return step_out_of_memory(step);
+    Cursor to = cursor_start(&weights);
+    Cursor from = cursor_start(&step->operands[0]);
+    int64_t length = weights.sizes[weights.rank - 1];
+    for (int64_t left = array_elements(&weights); left > 0; left -= length)
+        softmax_row(&to, &from, length, step->node->args[3].boolean);
+    bool ok = multiply_batches(step, &weights, v);
+    array_release(&weights);
+    return ok;
+}

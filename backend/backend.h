@@ -27,4 +27,7 @@ ObjectList backend_objects(const Plan *plan, const BackendOptions *options);
 const char *backend_llvm_text(const Plan *plan, const BackendOptions *options);
 const char *backend_ptx_text(const Plan *plan, const BackendOptions *options);
 
+/* An image with the module's entries and buffers, but no steps. */
+Bytes backend_describe(const Module *module);
+
 #endif

@@ -1,0 +1,65 @@
+/* Computes a kernel's scalars at the points that a skeleton visits. One emitter serves every target.
+ *
+ * A skeleton gives each role an expression over leaves, which stand for its own loop counters and thread
+ * numbers, and over the lane of a vector. The emitter puts these into every index and simplifies the result,
+ * which shows whether the lanes are neighbours and aligned. Nothing is computed twice while it is in scope. */
+#ifndef TG_BACKEND_EMIT_EMIT_H
+#define TG_BACKEND_EMIT_EMIT_H
+
+#include "backend/emit/apply.h"
+#include "backend/emit/launch.h"
+#include "ir/access.h"
+
+typedef struct {
+    Expr at[ROLE_COUNT];
+    /* Whether at[role] lies inside the role's extent: NULL, one condition, or one for each lane. Where it does
+     * not, what depends on the role touches no memory, raises no check and has any value. */
+    Value inside[ROLE_COUNT];
+    Value guard; /* likewise, for everything */
+    int width;
+} Point;
+
+/* Every role at 0, in one lane. */
+Point point_origin(Emitter *e);
+
+/* The point with `role` at `at`. */
+Point point_at(Point point, Role role, Expr at, Value inside);
+
+/* The point with `role` at first, first + 1, ... in `width` lanes. Only one role may vary by lane. */
+Point point_along(Emitter *e, Point point, Role role, Expr first, int width, Value inside);
+
+/* Stands for an integer that lies in [0, extent) wherever the point is inside. For a vector to be seen as
+ * aligned, make the leaf count vectors, and scale it. */
+Expr emit_leaf(Emitter *e, Value value, Expr extent);
+
+/* An expression over dims, leaves and the lane. It is an i32 if its range allows, else an i64. */
+Value emit_index(Emitter *e, Expr index);
+Value emit_condition(Emitter *e, Expr condition); /* NULL if it always holds */
+
+/* Whether a leaf's value is below `limit`; NULL if `reach`, which no value attains, proves it. */
+Value emit_below(Emitter *e, Value value, Expr reach, Expr limit);
+
+/* An index of the kernel, over its roles, as one over leaves. */
+Expr emit_substitute(Emitter *e, const Point *point, Expr index);
+
+/* A vector, or a scalar if all the lanes would be equal. See apply.h for how each type is held. */
+Value emit_scalar(Emitter *e, const Point *point, Scalar s);
+
+/* Gives the value of a scalar that the skeleton computes: a collective one, or any that it has at hand. */
+void emit_define(Emitter *e, const Point *point, Scalar s, Value value);
+
+/* Computes now, before a loop, every part of `s` that depends on no role but `roles` and on no collective. */
+void emit_invariants(Emitter *e, const Point *point, Scalar s, uint64_t roles);
+
+/* Where the lanes of a load or a store lie, and which of them are on. */
+Place emit_place(Emitter *e, const Point *point, Expr index, Expr mask, uint64_t roles);
+
+typedef enum { STORES_BY_POINT, STORES_BY_ROW } StoreSet;
+
+/* Computes the values of the stores at all the points, and then makes the stores. */
+void emit_stores(Emitter *e, const Point *points, int count, StoreSet set);
+
+/* Whether `s` depends on a collective scalar, or is one. */
+bool scalar_uses_collective(Context *ctx, Scalar s);
+
+#endif

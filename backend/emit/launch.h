@@ -1,0 +1,91 @@
+/* Launches: the device functions that a kernel becomes, and what each is started with. */
+#ifndef TG_BACKEND_EMIT_LAUNCH_H
+#define TG_BACKEND_EMIT_LAUNCH_H
+
+#include "backend/emit/memory.h"
+#include "ir/plan.h"
+#include "runtime/abi.h"
+
+/* A TgTensorMap over an argument of the kernel, in elements. */
+typedef struct {
+    int argument;
+    int rank, swizzle_bytes;
+    Expr start;
+    Expr sizes[TG_MAX_MAP_RANK], strides[TG_MAX_MAP_RANK];
+    int box[TG_MAX_MAP_RANK];
+} TensorMap;
+
+typedef enum {
+    INPUT_ARGUMENT,
+    INPUT_SCRATCH,
+    INPUT_COUNTERS,
+    INPUT_SIZE,
+    INPUT_TENSOR_MAP,
+    INPUT_FAULTS,
+    INPUT_FIRST_CHECK /* where the step's checks start among the image's */
+} InputKind;
+
+typedef struct {
+    InputKind kind;
+    int number; /* of an argument or a scratch buffer */
+    Expr size;
+    const TensorMap *map;
+    Value value;
+} LaunchInput;
+
+typedef struct {
+    Gen *gen;
+    Expr blocks;
+    int threads, cluster, shared_bytes;
+    int resident_blocks; /* how many must fit on a multiprocessor, or 0 */
+    bool starts_early;
+    VEC(LaunchInput) inputs;
+} Launch;
+
+/* One kernel on its way to launches, which run in order. */
+typedef struct {
+    Context *ctx;
+    Target target;
+    const Kernel *kernel;
+    const char *prefix; /* of the functions' names */
+    VEC(Launch *) launches;
+    VEC(Expr) scratch; /* the bytes of each buffer that lives only while they run */
+    int counters;
+} Lowering;
+
+/* Writes one launch. */
+typedef struct {
+    Context *ctx;
+    Gen *g;
+    const Kernel *kernel;
+    Lowering *lowering;
+    Launch *launch;
+    Map known; /* what has been computed, and in which scope */
+    int leaf_count;
+} Emitter;
+
+/* `threads` is 1 on the CPU. */
+Emitter *launch_begin(Lowering *lowering, int threads);
+
+/* A launch of no blocks is skipped, so a factor of 0 or 1 chooses among launches at run time. */
+void launch_end(Emitter *e, Expr blocks);
+
+/* A size like any dim: the device's multiprocessors, or its threads on the CPU. */
+Expr size_processors(Context *ctx);
+
+/* Returns the number of a new buffer, which holds anything at first. */
+int lowering_scratch(Lowering *lowering, Expr bytes);
+
+Memory launch_argument(Emitter *e, int number);
+Memory launch_scratch(Emitter *e, int number, Lane lane);
+
+/* `count` i32s, all 0 when the kernel starts, which it must leave 0. */
+Memory launch_counters(Emitter *e, int count);
+
+Value launch_size(Emitter *e, Expr size); /* an i64 */
+Value launch_tensor_map(Emitter *e, TensorMap map);
+
+/* Fails the call with the kernel's check of that number. */
+void launch_raise(Emitter *e, int check, Value value);
+
+#endif

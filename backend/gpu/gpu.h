@@ -1,0 +1,22 @@
+/* Kernels for the GPU. Each function adds the launches that compute the kernel. */
+#ifndef TG_BACKEND_GPU_GPU_H
+#define TG_BACKEND_GPU_GPU_H
+
+#include "backend/emit/launch.h"
+
+void gpu_lower(Lowering *lowering);
+
+void gpu_pointwise(Lowering *lowering);
+void gpu_reduce(Lowering *lowering);
+void gpu_scan(Lowering *lowering);
+void gpu_sort(Lowering *lowering);
+
+/* On Hopper's tensor cores. Each returns false, and adds nothing, if the operands don't allow it. */
+bool gpu_wgmma_matmul(Lowering *lowering);
+bool gpu_wgmma_attention(Lowering *lowering);
+
+/* For any operands and any GPU. */
+void gpu_general_matmul(Lowering *lowering);
+void gpu_general_attention(Lowering *lowering);
+
+#endif

@@ -1,0 +1,217 @@
+/* Writes one function of LLVM IR: typed values, variables, and loops and conditions that nest like C's.
+ *
+ * A plain C `int` or loop in a generator is thus compile time, and a Value is run time. */
+#ifndef TG_BACKEND_LLVM_GEN_H
+#define TG_BACKEND_LLVM_GEN_H
+
+#include "ir/base/context.h"
+#include "ir/target.h"
+
+typedef struct LLVMOpaqueValue *Value;
+
+typedef enum {
+    LANE_VOID,
+    LANE_I1,
+    LANE_I8,
+    LANE_I16,
+    LANE_I32,
+    LANE_I64,
+    LANE_F16,
+    LANE_F32,
+    LANE_F64,
+    LANE_POINTER
+} Lane;
+
+/* The type of a value: a vector, or a scalar when `width` is 1. */
+typedef struct {
+    Lane lane;
+    int width;
+} Form;
+
+typedef struct {
+    const Value *items;
+    int count;
+} Values;
+
+#define VALUES(...) ((Values){(Value[]){__VA_ARGS__}, (int)(sizeof((Value[]){__VA_ARGS__}) / sizeof(Value))})
+#define NO_VALUES ((Values){0})
+
+/* The body of a loop or a condition. A value may be used until the scope that made it closes. */
+typedef struct Scope {
+    struct Scope *outer;
+    bool is_closed;
+    struct LLVMOpaqueBasicBlock *next, *exit;
+} Scope;
+
+typedef struct {
+    Context *ctx;
+    Target target;
+    const char *name;
+    Scope *scope;
+    struct Llvm *llvm;
+} Gen;
+
+/* The function */
+
+/* For the cuda target it becomes a kernel, and for the others a TgHostKernel. */
+Gen *gen_begin(Context *ctx, Target target, const char *name);
+
+/* Each adds a parameter, which can be used anywhere in the function. */
+Value gen_parameter(Gen *g, Lane lane);
+Value gen_tensor_map_parameter(Gen *g);
+
+Value gen_host_block(Gen *g); /* the `block` of a TgHostKernel, an i64 */
+
+/* `threads` is a block's exact size. ptxas leaves registers for `resident_blocks`, unless that is 0. */
+void gen_end(Gen *g, int threads, int resident_blocks);
+
+/* Values */
+
+Form form_of(Value value);
+int lane_bytes(Lane lane);
+bool lane_is_float(Lane lane);
+Lane lane_of_bytes(int bytes); /* an integer */
+
+Value gen_int(Gen *g, int value); /* an i32 */
+Value gen_integer(Gen *g, Lane lane, int64_t value);
+Value gen_float(Gen *g, Lane lane, double value);
+Value gen_f32(Gen *g, double value);
+Value gen_zero(Gen *g, Form form);
+Value gen_iota(Gen *g, Lane lane, int width);
+
+/* Integers are signed unless the name says otherwise, and wrap. MIN and MAX propagate NaN, and NE alone is true
+ * of it. */
+typedef enum {
+    OP_ADD,
+    OP_SUB,
+    OP_MUL,
+    OP_DIV,
+    OP_REM,
+    OP_UDIV,
+    OP_UREM,
+    OP_AND,
+    OP_OR,
+    OP_XOR,
+    OP_SHL,
+    OP_USHR,
+    OP_SHR,
+    OP_MIN,
+    OP_MAX,
+    OP_UMIN,
+    OP_UMAX,
+    OP_EQ,
+    OP_NE,
+    OP_LT,
+    OP_LE,
+    OP_GT,
+    OP_GE,
+    OP_ULT,
+    OP_ULE
+} Op;
+
+/* A scalar beside a vector is repeated, and the narrower of two integers is extended. */
+Value gen_op(Gen *g, Op op, Value a, Value b);
+Value gen_opi(Gen *g, Op op, Value a, int64_t b); /* with a constant of a's type */
+Value gen_add(Gen *g, Value a, Value b);
+Value gen_sub(Gen *g, Value a, Value b);
+Value gen_mul(Gen *g, Value a, Value b);
+Value gen_mad(Gen *g, Value a, int64_t scale, Value b); /* a * scale + b, on integers */
+Value gen_fma(Gen *g, Value a, Value b, Value c);       /* on floats, rounded once */
+Value gen_negate(Gen *g, Value a);
+Value gen_not(Gen *g, Value a);
+Value gen_is_zero(Gen *g, Value a);
+
+/* A condition that is NULL always holds. */
+Value gen_both(Gen *g, Value a, Value b);
+Value gen_select(Gen *g, Value condition, Value a, Value b);
+
+/* Between any integers and floats, as C's cast does. An i1 counts as 0 or 1. */
+Value gen_cast(Gen *g, Value a, Lane lane);
+Value gen_cast_unsigned(Gen *g, Value a, Lane lane);
+
+/* The same bits, in as many lanes as they fill. */
+Value gen_bitcast(Gen *g, Value a, Lane lane);
+
+Value gen_splat(Gen *g, Value a, int width); /* leaves a vector as it is */
+Value gen_lane(Gen *g, Value a, int lane);   /* leaves a scalar as it is */
+Value gen_lanes(Gen *g, Value a, int first, int count);
+Value gen_join(Gen *g, const Value *parts, int count); /* of one form, end to end */
+
+/* Lane i of the result is lane picks[i] of a and b, taken end to end. */
+Value gen_shuffle(Gen *g, Value a, Value b, const int *picks, int count);
+
+/* Variables and control */
+
+typedef struct {
+    Value slot;
+    Form form;
+} Variable;
+
+Variable gen_variable(Gen *g, const char *name, Value initial);
+Value gen_get(Gen *g, Variable variable);
+void gen_set(Gen *g, Variable variable, Value value);
+
+Value gen_for_begin(Gen *g, const char *name, Value start, Value end, Value step);
+bool gen_if_begin(Gen *g, Value condition);
+bool gen_repeat_begin(Gen *g);
+void gen_scope_end(Gen *g);
+
+/* The step is positive. No loop is ever unrolled for you. */
+#define GEN_FOR(g, index, start, end, step) \
+    for (Value index = gen_for_begin(g, #index, start, end, step); index; gen_scope_end(g), index = NULL)
+
+#define GEN_SCOPE_(g, begin, open) for (bool open = (begin); open; gen_scope_end(g), open = false)
+#define GEN_JOIN_(a, b) a##b
+#define GEN_NAME_(line) GEN_JOIN_(is_open_, line)
+#define GEN_IF(g, condition) GEN_SCOPE_(g, gen_if_begin(g, condition), GEN_NAME_(__LINE__))
+
+/* Repeats for as long as `condition`, computed anew each time, holds. */
+#define GEN_WHILE(g, condition) \
+    GEN_SCOPE_(g, gen_repeat_begin(g) && gen_repeat_while(g, condition), GEN_NAME_(__LINE__))
+bool gen_repeat_while(Gen *g, Value condition);
+
+/* Inside GEN_IF: what follows runs when the condition is false. */
+void gen_else(Gen *g);
+
+/* Memory, as the host sees it */
+
+Value gen_stack(Gen *g, int64_t bytes); /* aligned to 64 bytes; lives as long as the call */
+
+/* `base` plus `index` elements. A vector of indices gives a vector of pointers. */
+Value gen_address(Gen *g, Value base, Value index, int element_bytes);
+Value gen_load(Gen *g, Form form, Value address, int alignment);
+void gen_store(Gen *g, Value address, Value value, int alignment);
+
+/* At consecutive elements, or at a vector of addresses. A lane outside the mask reads as 0. */
+Value gen_masked_load(Gen *g, Form form, Value address, Value mask);
+void gen_masked_store(Gen *g, Value address, Value value, Value mask);
+
+/* Relaxed, over the device. Each returns what was there before. */
+Value gen_atomic_add(Gen *g, Value address, Value value);
+Value gen_compare_exchange(Gen *g, Value address, Value expected, Value value);
+
+/* Calls */
+
+/* An LLVM intrinsic whose operands and result have one form, such as "llvm.sqrt". */
+Value gen_intrinsic(Gen *g, const char *name, Values operands);
+Value gen_saturate(Gen *g, Value a); /* a float to an i64; NaN gives 0 */
+Value gen_call(Gen *g, const char *name, Form result, Values arguments);
+Value gen_pure_call(Gen *g, const char *name, Form result, Values arguments); /* touches no memory */
+
+/* Inline PTX. $0... name the results and then the inputs. */
+typedef struct {
+    const char *text;
+    Lane lane; /* of every result */
+    int result_count;
+    bool is_tied; /* `results` also holds what their registers start with */
+    bool is_pure; /* else it keeps its place, and every thread that would reach it does so together */
+} Asm;
+
+void gen_asm(Gen *g, Asm code, Values inputs, Value *results);
+void gen_instruction(Gen *g, const char *text, Values inputs); /* with no result */
+Value gen_pure_asm(Gen *g, const char *text, Lane result, Values inputs);
+
+/* The address of the block's dynamic shared memory, an i32 that is a multiple of 1024. For cuda only. */
+Value gen_shared_base(Gen *g);
+
+#endif

@@ -27,7 +27,7 @@ def _bytes(tensors: Any) -> int:
 def source_text(name: str) -> str:
     """The program that `tgc.compile` would build on a GPU, from a model that has no values."""
     module, inputs = EVERYTHING[name].make("meta")
-    return capture(module, inputs, None, EVERYTHING[name].dynamic_shapes, in_memory_order=True).text
+    return capture(module, inputs, None, EVERYTHING[name].dynamic_shapes, in_process=True).text
 
 
 def describe_machine(link: Link, device: str) -> None:
@@ -49,7 +49,7 @@ class _Measurement:
     def build(self) -> tgc.Compiled:
         """The two halves of `tgc.compile`, timed apart."""
         start = time.perf_counter()
-        program = capture(self.module, self.inputs, None, self.workload.dynamic_shapes, in_memory_order=True)
+        program = capture(self.module, self.inputs, None, self.workload.dynamic_shapes, in_process=True)
         captured = time.perf_counter()
         compiled = tgc.Compiled(program, "auto")
         self.link.report(export_s=captured - start, build_s=time.perf_counter() - captured)

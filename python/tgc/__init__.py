@@ -34,7 +34,7 @@ def export(
         args, path = None, args
     if path is None:
         raise TypeError("export() needs the folder to write to")
-    _write(_capture(module, args, kwargs, dynamic_shapes, in_memory_order=False), path)
+    _write(_capture(module, args, kwargs, dynamic_shapes, in_process=False), path)
 
 
 def compile(
@@ -51,7 +51,7 @@ def compile(
     The other arguments are as for `export`.
     """
     _check_target(target)
-    return Compiled(_capture(module, args, kwargs, dynamic_shapes, in_memory_order=True), target)
+    return Compiled(_capture(module, args, kwargs, dynamic_shapes, in_process=True), target)
 
 
 # An installed package is found by its entry point. This serves a checkout.

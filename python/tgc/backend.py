@@ -1,7 +1,8 @@
 """The back end of `torch.compile(model, backend="tgc")`.
 
 TorchDynamo hands over a graph whose inputs include the parameters and every dynamic size. This makes it a module
-again, with parameters as weights and sizes read from tensors, and sends that the way of `tgc.compile`.
+again, with parameters as weights and sizes read from tensors, and sends that the way of `tgc.compile`. A graph
+that needs gradients first goes through AOTAutograd, whose two graphs have no weights: a step changes them all.
 """
 
 import contextlib
@@ -14,15 +15,16 @@ from torch.export import Dim
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
+from . import training
 from .capture import capture, unshared
 from .compiled import build, check_target
-from .errors import ArgumentError, UnsupportedError
+from .errors import ArgumentError
 from .runner import Runner
 from .sizes import expression
 
 
 def _example(node: Node) -> Any:
-    return node.meta["example_value"]
+    return node.meta["example_value" if "example_value" in node.meta else "val"]
 
 
 def _is_dynamic(size: object) -> bool:
@@ -45,8 +47,8 @@ def _is_wrapped_float(node: Node) -> bool:
 class _Roles:
     """What each input of Dynamo's graph is, by position. An input in none of these is unused."""
 
-    def __init__(self, placeholders: Sequence[Node], examples: Sequence[Any]) -> None:
-        self.stored = [index for index, node in enumerate(placeholders) if _is_stored(node, examples[index])]
+    def __init__(self, placeholders: Sequence[Node], examples: Sequence[Any], has_weights: bool) -> None:
+        self.stored = [i for i, node in enumerate(placeholders) if has_weights and _is_stored(node, examples[i])]
         self.floats = [index for index, node in enumerate(placeholders) if _is_wrapped_float(node)]
         others = sorted(set(range(len(placeholders))) - set(self.stored) - set(self.floats))
         tensors = [index for index in others if isinstance(examples[index], torch.Tensor)]
@@ -96,9 +98,7 @@ class _Variant:
         placeholders = graph.graph.find_nodes(op="placeholder")
         module, keys = _as_module(graph, roles, values)
         shapes = tuple(_dynamic_shape(placeholders[index], values[index]) for index in roles.arguments)
-        program = capture(
-            module, [values[index] for index in roles.arguments], None, shapes or None, in_memory_order=True
-        )
+        program = capture(module, [values[index] for index in roles.arguments], None, shapes or None, in_process=True)
         self._sources = [keys.get(stored.key) for stored in program.stored]
         self._constants = [None if stored.key in keys else stored.tensor for stored in program.stored]
         # This object outlives the model, so it must not keep the model's weights.
@@ -118,35 +118,15 @@ class _Variant:
         return runner([values[index] for index in self._arguments], stored)
 
 
-class _NoGradient(torch.autograd.Function):
-    """Makes a backward pass through a result fail, where it would otherwise miss gradients in silence."""
-
-    @staticmethod
-    def forward(_context: Any, result: list[torch.Tensor], _anchor: torch.Tensor) -> torch.Tensor:
-        return result[0]
-
-    @staticmethod
-    def backward(_context: Any, *_gradients: torch.Tensor) -> None:
-        raise UnsupportedError("the tgc back end computes no gradients; call the model under torch.no_grad()")
-
-
 class _CompiledGraph:
     """Builds on the first call, and again when tracing tied a build to values that a later call lacks."""
 
-    def __init__(self, graph: GraphModule, examples: Sequence[Any], target: str) -> None:
+    def __init__(self, graph: GraphModule, examples: Sequence[Any], target: str, has_weights: bool) -> None:
         self._graph, self._target = graph, target
-        self._roles = _Roles(graph.graph.find_nodes(op="placeholder"), examples)
+        self._roles = _Roles(graph.graph.find_nodes(op="placeholder"), examples, has_weights)
         self._variants: dict[str, list[_Variant]] = {}
-        results = [node and _example(node) for node in graph.graph.output_node().args[0]]
-        self._differentiable = [index for index, value in enumerate(results) if getattr(value, "requires_grad", False)]
 
-    def __call__(self, *values: Any) -> list[Any]:
-        results = self._run(values)
-        for index in self._differentiable:
-            results[index] = _NoGradient.apply([results[index]], torch.empty(0, requires_grad=True))
-        return results
-
-    def _run(self, values: Sequence[Any]) -> list[Any]:
+    def run(self, *values: Any) -> list[Any]:
         variants = self._variants.setdefault(repr([values[index].item() for index in self._roles.floats]), [])
         for variant in variants:
             with contextlib.suppress(ArgumentError):
@@ -161,4 +141,8 @@ def backend(graph: GraphModule, examples: Sequence[Any], options: Mapping[str, s
     check_target(target)
     if unknown := set(options or ()) - {"target"}:
         raise ValueError(f"the tgc back end has no option {unknown.pop()!r}")
-    return _CompiledGraph(graph, examples, target).__call__
+    if training.needs_gradients(graph):
+        return training.differentiable(
+            graph, examples, lambda part, inputs: _CompiledGraph(part, inputs, target, has_weights=False).run
+        )
+    return _CompiledGraph(graph, examples, target, has_weights=True).run

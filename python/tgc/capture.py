@@ -1,6 +1,5 @@
 """From whatever the user hands over (a module, a function, an ExportedProgram or a .pt2 file) to a Program."""
 
-import functools
 import inspect
 import os
 import types
@@ -12,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from . import layout, toolchain
+from .nodes import recording_lines
 from .objects import open_objects
 from .program import Program
 from .sizes import TRACED_MINIMUM
@@ -25,13 +25,7 @@ class _Function(torch.nn.Module):
         super().__init__()
         if isinstance(function, types.MethodType) and isinstance(function.__self__, torch.nn.Module):
             self.module = function.__self__
-        if isinstance(function, types.FunctionType):
-            # torch.export records the lines of functions named `forward` alone.
-            code = function.__code__.replace(co_name="forward")
-            renamed = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
-            renamed.__kwdefaults__ = function.__kwdefaults__
-            self.forward = functools.update_wrapper(renamed, function)
-        elif isinstance(function, types.MethodType):
+        if isinstance(function, (types.FunctionType, types.MethodType)):
             self.forward = function
         else:
             self.forward = lambda *args, **kwargs: function(*args, **kwargs)
@@ -78,13 +72,13 @@ def _dim_names(module: torch.nn.Module, args: tuple, kwargs: dict, shapes: Any) 
 def _export(module: torch.nn.Module, args: tuple, kwargs: dict, shapes: Any) -> ExportedProgram:
     hook = module.register_forward_hook(lambda _module, _args, result: open_objects(result))
     try:
-        with torch.no_grad():
+        with torch.no_grad(), recording_lines():
             return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
     finally:
         hook.remove()
 
 
-def capture(model: Model, args: Any, kwargs: Mapping[str, Any] | None, shapes: Any, in_memory_order: bool) -> Program:
+def capture(model: Model, args: Any, kwargs: Mapping[str, Any] | None, shapes: Any, in_process: bool) -> Program:
     if isinstance(model, (str, os.PathLike)):
         os.stat(model)  # torch.export.load hides why a file could not be opened
         model = torch.export.load(model)
@@ -101,7 +95,7 @@ def capture(model: Model, args: Any, kwargs: Mapping[str, Any] | None, shapes: A
         names = _dim_names(module, args, kwargs, shapes)
     else:
         raise TypeError(f"expected a module, a function, an ExportedProgram or a path, not {type(model).__name__}")
-    program = translate(exported, in_memory_order, names)
+    program = translate(exported, in_process, names)
     _settle_lower_bounds(program)
     return program
 

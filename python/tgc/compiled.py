@@ -40,6 +40,8 @@ def build(program: Program, target: str) -> tuple[Library, torch.device]:
     # The compiler looks at the first GPU by itself.
     if device.index and (capability := torch.cuda.get_device_capability(device)) != torch.cuda.get_device_capability(0):
         options += ["--arch", "sm_90a" if capability == HOPPER else "sm_80"]
+    if program.world_size:
+        options += ["--world-size", str(program.world_size)]
     with toolchain.shared_library(program.text, options) as path:
         return Library(path), device
 

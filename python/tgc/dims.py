@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from .printer import value_of
+from .nodes import tensors_of, value_of
 from .sizes import TRACED_MINIMUM, Dim, element_count, expression, largest_default_bound
 from .syntax import INT64_MAX, Names
 
@@ -44,8 +44,7 @@ def find_dims(
                 dims[symbol] = Dim(name, lower, int(bounds.upper) if is_bounded else 0, _example(symbol, size))
                 unbounded += [symbol] * (not is_bounded)
     if unbounded:
-        values = (value for node in program.graph.nodes for value in pytree.tree_leaves(value_of(node)))
-        counts = (element_count(value) for value in values if isinstance(value, torch.Tensor))
+        counts = (element_count(tensor) for node in program.graph.nodes for tensor in tensors_of(node))
         bound = largest_default_bound(counts, dims, unbounded)
         for symbol in unbounded:
             dims[symbol].upper = max(bound, dims[symbol].example)

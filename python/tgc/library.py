@@ -14,6 +14,7 @@ TG_ERROR_ARGUMENT = 1
 TG_MESSAGE_BYTES = 2048
 TG_MAX_NDIM = 16
 TG_BORROW = 1
+TG_STATE = 3
 ENTRY = 0
 
 DL_DEVICES = {"cpu": 1, "cuda": 2}
@@ -50,6 +51,7 @@ class TensorInfo(ctypes.Structure):
 
 # The arguments before the last, which is always a TgError. Each returns a status.
 SIGNATURES = {
+    "tg_tensor_info": [c_void_p, c_int, c_int, c_int, c_void_p],
     "tg_output_info": [c_void_p, c_int, c_void_p, c_int, c_void_p, c_int],
     "tg_model_create": [c_void_p, c_int, c_void_p, c_void_p, c_int, c_int, c_void_p],
     "tg_context_create": [c_void_p, c_void_p],
@@ -94,6 +96,13 @@ class Library:
         if status := getattr(self.handle, name)(*arguments, message):
             raise (ArgumentError if status == TG_ERROR_ARGUMENT else Error)(message.value.decode(errors="replace"))
 
+    def state_keys(self) -> list[str]:
+        count = self.handle.tg_tensor_count(c_void_p(self.program), ENTRY, TG_STATE)
+        infos = [TensorInfo() for _ in range(count)]
+        for index, info in enumerate(infos):
+            self.call("tg_tensor_info", self.program, ENTRY, TG_STATE, index, byref(info))
+        return [info.name.decode() for info in infos]
+
     def output_shapes(self, inputs: ctypes.Array[DLTensor], count: int) -> list[list[int]]:
         infos = (TensorInfo * count)()
         self.call("tg_output_info", self.program, ENTRY, inputs, len(inputs), infos, count)
@@ -121,7 +130,10 @@ class Context:
         library.call("tg_model_create", library.program, number, keys, views, len(views), TG_BORROW, byref(model))
         library.call("tg_context_create", model, byref(self._handle))
         for key, tensor in state.items():
-            library.call("tg_state_bind", self._handle, key.encode(), byref(view_of(tensor)))
+            self.bind(key, view_of(tensor))
+
+    def bind(self, key: str, tensor: DLTensor) -> None:
+        self._library.call("tg_state_bind", self._handle, key.encode(), byref(tensor))
 
     def run(self, inputs: ctypes.Array[DLTensor], outputs: ctypes.Array[DLTensor], stream: int) -> None:
         self._library.call("tg_run", self._handle, ENTRY, inputs, len(inputs), outputs, len(outputs), stream)

@@ -20,6 +20,10 @@ def _check_input(wanted: Input, tensor: torch.Tensor) -> None:
             f"the input '{wanted.name}' must be a {wanted.dtype} tensor of rank {len(wanted.order)}, "
             f"but is {tensor.dtype} with shape {list(tensor.shape)}"
         )
+    if wanted.is_state and tensor.shape != wanted.sizes:
+        raise ArgumentError(
+            f"the input '{wanted.name}' must have the shape {list(wanted.sizes)}, but has {list(tensor.shape)}"
+        )
     if tensor.is_meta:
         raise ArgumentError(f"the input '{wanted.name}' is on the meta device, and so has no values")
     if wanted.traced_order is not None and not tensor.permute(wanted.traced_order).is_contiguous():
@@ -59,7 +63,11 @@ class Plan:
         for wanted, tensor in zip(program.inputs, tensors, strict=True):
             _check_input(wanted, tensor)
             views.append(tensor.permute(wanted.order))
-        self.inputs = array_of([describe(view.shape, view.dtype, device) for view in views])
+        described = [describe(view.shape, view.dtype, device) for view in views]
+        passed = [index for index, wanted in enumerate(program.inputs) if not wanted.is_state]
+        self.inputs = array_of([described[index] for index in passed])
+        for index, slot in zip(passed, self.inputs, strict=True):
+            described[index] = slot
         shapes = library.output_shapes(self.inputs, len(program.outputs))
         _check_guards(program, tensors)
         results = list(zip(program.outputs, shapes, strict=True))
@@ -67,4 +75,4 @@ class Plan:
         self.allocations = [(*_logical_layout(shape, output.order), output.dtype) for output, shape in results]
         # The inputs that must first be copied into the declared layout, or to the device.
         self.copies = [index for index, view in enumerate(views) if view.device != device or not view.is_contiguous()]
-        self.input_slots, self.output_slots = list(self.inputs), list(self.outputs)
+        self.input_slots, self.output_slots = described, list(self.outputs)

@@ -12,15 +12,15 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
-from . import layout, prelude
+from . import collectives, control, layout, prelude
 from .errors import UnsupportedError
+from .nodes import named_arguments, source_line, tensors_of, value_of
 from .sizes import SizePrinter, Symbolic, expression
-from .syntax import INDENT, INT64_MAX, Names, dtype_text, list_text, literal_text
+from .syntax import INT64_MAX, Names, dtype_text, list_text, literal_text
 
 aten = torch.ops.aten
 
-FRAME = re.compile(r'File "(.+?)", line (\d+)')
-LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/", "<")
+RULES = control.RULES | collectives.RULES
 
 # Values are immutable, so these give their argument, unless they change its type or layout.
 COPIES = {aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default, aten.clone.default}
@@ -30,6 +30,7 @@ SQUEEZES = {aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims}
 
 # A Python number that is known only at run time is a tensor of rank 0. These are the operators on it.
 NUMBER_DTYPES = {torch.SymInt: "i64", torch.SymFloat: "f64", torch.SymBool: "bool"}
+NUMBER_DTYPES |= {int: "i64", float: "f64", bool: "bool"}
 NUMBER_OPERATORS = {
     operator.add: "{} + {}",
     operator.sub: "{} - {}",
@@ -56,20 +57,8 @@ NUMBER_OPERATORS = {
 }
 
 
-def value_of(node: Node) -> Any:
-    """The fake tensor, symbolic number or list of them that the node gave when it was traced."""
-    return node.meta.get("val")
-
-
-def source_line(node: Node) -> tuple[str, str] | None:
-    """The file and line of the model that made the node: the innermost outside PyTorch, if there is one."""
-    frames = FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame[0].startswith(LIBRARY_FOLDERS)]
-    return (own or frames or [None])[-1]
-
-
 def is_printable(target: object) -> bool:
-    if not isinstance(target, OpOverload) or target in COPIES | RESHAPES:
+    if not isinstance(target, OpOverload) or target in COPIES | RESHAPES or target in RULES:
         return True
     return prelude.bind(target) is not None
 
@@ -86,11 +75,6 @@ def _storage_owner(node: Node) -> Node:
     return node
 
 
-def _named_arguments(node: Node) -> dict[str, Any]:
-    names = (argument.name for argument in node.target._schema.arguments)
-    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
-
-
 def permuted(text: str, order: layout.Order) -> str:
     return text if layout.is_identity(order) else f"aten.permute({text}, {list_text(order)})"
 
@@ -104,6 +88,7 @@ class Printer:
         self.definitions: list[str] = []
         self.problems: dict[str, None] = {}
         self.read_by_stride: set[Node] = set()
+        self.world_size: int | None = None  # once a collective is printed
 
     def is_size(self, node: Node) -> bool:
         value = value_of(node)
@@ -146,6 +131,13 @@ class Printer:
         fits = NUMBER_DTYPES.get(type(value_of(value))) == dtype
         return self.texts[value] if fits else f"aten._to_copy({self.texts[value]}, dtype={dtype})"
 
+    def tensor(self, value: object) -> str:
+        """A tensor as it is, and a number in the type that holds any of its kind."""
+        example = value_of(value) if isinstance(value, Node) else value
+        if isinstance(example, torch.Tensor):
+            return self.argument(value)
+        return self.number(value, NUMBER_DTYPES[type(example)])
+
     def _report(self, node: Node, error: UnsupportedError) -> None:
         if node.target is operator.getitem or not all(map(self._has_known_shape, node.all_input_nodes)):
             return  # it follows from a problem that is already listed
@@ -154,8 +146,7 @@ class Printer:
         self.problems[f"{place}{node.target}: {error}"] = None
 
     def _has_known_shape(self, node: Node) -> bool:
-        tensors = [value for value in pytree.tree_leaves(value_of(node)) if isinstance(value, torch.Tensor)]
-        return all(self.sizes.knows(size) for tensor in tensors for size in tensor.shape)
+        return all(self.sizes.knows(size) for tensor in tensors_of(node) for size in tensor.shape)
 
     def _statement(self, node: Node, needed: set[Node]) -> Iterator[str]:
         if not self._has_known_shape(node):
@@ -164,11 +155,9 @@ class Printer:
             self.texts[node] = self.texts[node.args[0]]
             return
         right = self._expression(node)
-        value = value_of(node)
-        for result in pytree.tree_leaves(value):
-            if isinstance(result, torch.Tensor):
-                dtype_text(result.dtype)
-        if isinstance(value, (list, tuple)):
+        for tensor in tensors_of(node):
+            dtype_text(tensor.dtype)
+        if isinstance(value_of(node), (list, tuple)):
             left, right = self._unpack(node, right, needed)
         else:
             left = self.texts[node] = self.names.fresh(node.name)
@@ -183,7 +172,7 @@ class Printer:
 
     def _unpack(self, node: Node, call: str, needed: set[Node]) -> tuple[str, str]:
         """Names the results of a node that has several, which FX picks out with getitem nodes."""
-        stem = re.sub(r"_\d+$", "", node.name).replace("associative_scan", "scanned")
+        stem = re.sub(r"_\d+$", "", node.name)
         names: dict[int, str] = {}
         for user in node.users:
             if user in needed:
@@ -198,8 +187,8 @@ class Printer:
 
     def _expression(self, node: Node) -> str:
         target = node.target
-        if target is torch.ops.higher_order.associative_scan:
-            return self._associative_scan(node)
+        if target in RULES:
+            return RULES[target](self, node)
         if target in NUMBER_OPERATORS:
             return self._number_operator(node)
         if not isinstance(target, OpOverload) or not is_printable(target):
@@ -212,6 +201,10 @@ class Printer:
         if target in RESHAPES or (target in SQUEEZES and self._has_dynamic_shape(node.args[0])):
             # The compiler's strides need not be those of the trace, nor its bounds decide if a size is 1.
             return f"aten.reshape({self.argument(node.args[0])}, {self.argument(value_of(node).shape)})"
+        if target is aten.select.int and self._is_run_time_number(node.args[2]):
+            tensor, axis, index = node.args
+            indices = [None] * (axis % value_of(tensor).ndim) + [index]
+            return f"aten.index({self.argument(tensor)}, {self.argument(indices)})"
         call = self._call(node)
         if any(self._is_run_time_number(operand) for operand in node.all_input_nodes):
             # A tensor of rank 0 can widen a result where a Python number does not.
@@ -221,8 +214,8 @@ class Printer:
     def _has_dynamic_shape(self, node: Node) -> bool:
         return any(expression(size).free_symbols for size in value_of(node).shape)
 
-    def _is_run_time_number(self, node: Node) -> bool:
-        return isinstance(value_of(node), Symbolic) and not self.is_size(node)
+    def _is_run_time_number(self, value: object) -> bool:
+        return isinstance(value, Node) and isinstance(value_of(value), Symbolic) and not self.is_size(value)
 
     def _number_operator(self, node: Node) -> str:
         values = [value_of(item) if isinstance(item, Node) else item for item in (node, *node.args)]
@@ -240,7 +233,10 @@ class Printer:
             parameter = binding.parameter_of.get(argument.name)
             if parameter is None or (argument.name not in given and defaults.get(parameter) == "None"):
                 continue
-            text = self.argument(given.get(argument.name, argument.default_value))
+            value = given.get(argument.name, argument.default_value)
+            if "int" in str(argument.type) and any(map(self._is_run_time_number, pytree.tree_leaves(value))):
+                raise UnsupportedError(f"its argument '{argument.name}' depends on the values in a tensor")
+            text = self.argument(value)
             if text.replace('"', "'") == defaults.get(parameter):
                 continue
             is_next = positional == len(texts) and binding.definition.parameters[positional] == parameter
@@ -252,7 +248,7 @@ class Printer:
         return f"aten.{binding.name}({', '.join(texts)})"
 
     def _given_arguments(self, node: Node) -> dict[str, Any]:
-        given = _named_arguments(node)
+        given = named_arguments(node)
         if given.get("generator") is not None:
             raise UnsupportedError("a torch.Generator is not supported")
         if given.get("layout") not in (None, torch.strided):
@@ -266,7 +262,7 @@ class Printer:
 
     def _as_strided(self, node: Node) -> str:
         """as_strided reads the storage under its argument, so rebuild that as a flat tensor."""
-        given = _named_arguments(node)
+        given = named_arguments(node)
         owner = _storage_owner(node)
         order = layout.dense_order(value_of(owner))
         offset = expression(value_of(node).storage_offset()) - expression(value_of(owner).storage_offset())
@@ -276,27 +272,3 @@ class Printer:
         storage = f'aten.clone({permuted(self.argument(owner), order)}, memory_format="contiguous_format")'
         size, stride = self.argument(given["size"]), self.argument(given["stride"])
         return f"aten.as_strided({storage}, {size}, {stride}, {self.sizes.text(offset)})"
-
-    def _associative_scan(self, node: Node) -> str:
-        """PyTorch has already moved the axis to the front and flipped it for a reverse scan."""
-        function, operands, captured = node.args
-        graph = getattr(node.graph.owning_module, function.target).graph
-        placeholders = graph.find_nodes(op="placeholder")
-        count = len(operands)
-        left = [self.names.fresh(f"left{index}") for index in range(count)]
-        right = [self.names.fresh(f"right{index}") for index in range(count)]
-        extra = [self.names.fresh("captured") for _ in captured]
-        self.texts.update(zip(placeholders, left + right + extra, strict=True))
-        results = graph.output_node().args[0]
-        body = [*self.statements(graph, self.needed(results)), f"return {self._tuple(results)}"]
-        name = self.names.fresh("combine")
-        lines = [f"def {name}({', '.join(left + right + extra)}) {{", *(INDENT + line for line in body), "}"]
-        self.definitions.append("\n".join(lines))
-        a, b = self.names.fresh("earlier"), self.names.fresh("later")
-        halves = [f"{side}[{index}]" for side in (a, b) for index in range(count)]
-        combine = f"lambda {a}, {b}: {name}({', '.join(halves + [self.argument(item) for item in captured])})"
-        return f"associative_scan({combine}, {self._tuple(operands)}, 0)"
-
-    def _tuple(self, items: Iterable[object]) -> str:
-        texts = [self.argument(item) for item in items]
-        return f"({', '.join(texts)}{',' if len(texts) == 1 else ''})"

@@ -20,6 +20,7 @@ class Input:
     sizes: tuple[sympy.Expr, ...]  # in the model's own order of axes
     order: Order  # the entry takes the tensor permuted by this
     is_integer: bool = False
+    is_state: bool = False  # the model writes to it, so it is no parameter, but a state that each call binds
     traced_order: Order | None = None  # if as_strided reads it, so that it must lie in memory as the example did
 
 
@@ -59,6 +60,8 @@ class Program:
     out_spec: pytree.TreeSpec = None
     fixed_arguments: dict[int, object] = field(default_factory=dict)  # by leaf; the trace has them built in
     fixed_results: dict[int, object] = field(default_factory=dict)
+    returned_arguments: dict[int, int] = field(default_factory=dict)  # from a result's leaf to an argument's
+    world_size: int | None = None  # if there are collectives
 
     def guard_text(self, guard: sympy.Basic) -> str:
         return str(guard.xreplace({symbol: sympy.Symbol(dim.name) for symbol, dim in self.dims.items()}))
@@ -66,5 +69,6 @@ class Program:
     @property
     def text(self) -> str:
         lines = [f"dim {dim.name} in {dim.lower}..{dim.upper}" for dim in self.dims.values()]
+        lines += [f"# Build with --world-size {self.world_size}."] * bool(self.world_size)
         lines += [f"# Holds only for sizes where {self.guard_text(guard)}." for guard in self.guards]
         return "\n\n".join(filter(None, ["\n".join(lines), self.body]))

@@ -15,6 +15,7 @@ from .program import Program
 
 ALIGNMENT = 16  # of a tensor that the runtime uses where it lies
 MAX_PLANS = 256
+SEED_KEY, COUNTER_KEY = "tg.rng.seed", "tg.rng.counter"
 
 _version = operator.attrgetter("_version")
 
@@ -45,12 +46,15 @@ class _Loaded:
             (state if stored.is_state else weights)[stored.key] = usable
             if stored.is_state and usable is not view:
                 self.mirrors.append((view, usable))
-        written = [tensor for stored, tensor in zip(program.stored, tensors, strict=True) if stored.is_state]
-        self.state_storages = {_storage_address(tensor) for tensor in written if tensor.numel()}
+        self.written = [tensor for stored, tensor in zip(program.stored, tensors, strict=True) if stored.is_state]
+        self.state_storages = {_storage_address(tensor) for tensor in self.written if tensor.numel()}
+        with torch.inference_mode(False):
+            keys = {SEED_KEY, COUNTER_KEY}.intersection(library.state_keys())
+            self._random = {key: torch.zeros((), dtype=torch.int64, device=device) for key in keys}
         self._refuse_shared_state(program, tensors)
         if device.type == "cuda":
             torch.cuda.synchronize(device)  # loading reads the weights on a stream of its own
-        self.context = Context(library, device, weights, state)
+        self.context = Context(library, device, weights, state | self._random)
         # Tensors made in inference mode count no versions.
         self._counted = [
             index
@@ -73,6 +77,12 @@ class _Loaded:
     def _stamp_of(self, tensors: Sequence[torch.Tensor]) -> list[int]:
         return [*map(torch.Tensor.data_ptr, tensors), *map(_version, map(tensors.__getitem__, self._counted))]
 
+    def reseed(self) -> None:
+        """From PyTorch's generator, so that torch.manual_seed and replays of a CUDA graph act as in eager."""
+        if self._random:
+            self._random[SEED_KEY].random_()
+            self._random[COUNTER_KEY].zero_()
+
     def is_current(self, tensors: Sequence[torch.Tensor]) -> bool:
         return self._stamp == self._stamp_of(tensors)
 
@@ -89,7 +99,9 @@ class Runner:
         self._lock = threading.Lock()
         self._stream: torch.cuda.Stream | None = None
         self._stream_handle = -1
+        self._states = [index for index, wanted in enumerate(program.inputs) if wanted.is_state]
         self._written = [output.leaf for output in program.outputs if output.updates_input]
+        self._written += [program.inputs[index].leaf for index in self._states]
 
     def __call__(self, leaves: Sequence[Any], stored: Sequence[torch.Tensor]) -> list[Any]:
         """From the model's flattened arguments to its flattened results."""
@@ -101,6 +113,9 @@ class Runner:
             if self._written or self._loaded.state_storages:
                 self._refuse_overlap(leaves, tensors)
             outputs = self._run(plan, tensors)
+            # Whoever else depends on a tensor that was written, be it autograd or another program, can then tell.
+            if written := self._loaded.written + [tensors[index] for index in self._states]:
+                torch.autograd.graph.increment_version(written)
         return self._deliver(leaves, outputs)
 
     def wait(self) -> None:
@@ -164,11 +179,14 @@ class Runner:
             self._stream, self._stream_handle = stream, handle
         return handle
 
-    def _run(self, plan: Plan, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        device, loaded = self._device, self._loaded
+    def _run(self, plan: Plan, given: list[torch.Tensor]) -> list[torch.Tensor]:
+        device, loaded, inputs = self._device, self._loaded, self._program.inputs
         stream = self._current_stream() if self._is_cuda else 0
-        for index in plan.copies:
-            tensors[index] = _copy_to(tensors[index].detach().permute(self._program.inputs[index].order), device)
+        tensors, mirrors = list(given), list(loaded.mirrors)
+        for index in {*plan.copies, *(index for index in self._states if given[index].data_ptr() % ALIGNMENT)}:
+            view = given[index].detach().permute(inputs[index].order)
+            tensors[index] = _copy_to(view, device)
+            mirrors += [(view, tensors[index])] * inputs[index].is_state
         outputs = [
             torch.empty_strided(shape, strides, dtype=dtype, device=device)
             for shape, strides, dtype in plan.allocations
@@ -179,14 +197,19 @@ class Runner:
             slot.data = tensor.data_ptr()
         for buffer, state in loaded.mirrors:
             state.copy_(buffer)
+        for index in self._states:
+            loaded.context.bind(inputs[index].name, plan.input_slots[index])
+        loaded.reseed()
         loaded.context.run(plan.inputs, plan.outputs, stream)
-        for buffer, state in loaded.mirrors:
+        for buffer, state in mirrors:
             buffer.copy_(state)
         return outputs
 
     def _deliver(self, leaves: Sequence[Any], outputs: Sequence[torch.Tensor]) -> list[Any]:
         program = self._program
         results = [program.fixed_results.get(leaf) for leaf in range(program.out_spec.num_leaves)]
+        for result, argument in program.returned_arguments.items():
+            results[result] = leaves[argument]
         for output, tensor in zip(program.outputs, outputs, strict=True):
             if output.updates_input:
                 leaves[output.leaf].detach().copy_(tensor)

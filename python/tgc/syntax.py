@@ -28,7 +28,9 @@ INDENT = "    "
 # Keywords, and the names that a printed program itself relies on.
 RESERVED = frozenset(
     [*keyword.kwlist, *DTYPES.values()]
-    + ["export", "inf", "nan", "aten", "prim", "min", "max", "associative_scan", "forward", "_"]
+    + ["export", "inf", "nan", "aten", "prim", "min", "max", "forward", "_"]
+    + ["associative_scan", "cond", "while_loop", "scan", "vjp"]
+    + ["all_reduce", "reduce_scatter", "all_gather", "broadcast", "all_to_all"]
 )
 
 
@@ -59,6 +61,11 @@ def dtype_text(dtype: torch.dtype) -> str:
 
 def list_text(items: Iterable[object]) -> str:
     return f"[{', '.join(map(str, items))}]"
+
+
+def tuple_text(items: Iterable[str]) -> str:
+    texts = list(items)
+    return f"({', '.join(texts)}{',' if len(texts) == 1 else ''})"
 
 
 def literal_text(value: object) -> str:

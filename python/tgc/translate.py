@@ -14,7 +14,8 @@ from . import layout
 from .decompose import decompose
 from .dims import find_dims, find_guards
 from .errors import UnsupportedError
-from .printer import NUMBER_DTYPES, Printer, permuted, value_of
+from .nodes import value_of
+from .printer import NUMBER_DTYPES, Printer, permuted
 from .program import Input, Output, Program, Stored
 from .sizes import SizePrinter, expression
 from .syntax import DTYPES, INDENT, Names, dtype_text, list_text, literal_text
@@ -25,14 +26,13 @@ DTYPE_NAMED = {name: dtype for dtype, name in DTYPES.items()}
 LINE_WIDTH = 120
 
 
-def translate(
-    exported: ExportedProgram, in_memory_order: bool = False, dim_names: Mapping[tuple[int, int], str] | None = None
-) -> Program:
-    """With `in_memory_order`, dense tensors cross the boundary permuted so that they are contiguous as they lie.
+def translate(exported: ExportedProgram, in_process: bool, dim_names: Mapping[tuple[int, int], str]) -> Program:
+    """A program `in_process` is called on PyTorch's tensors where they lie. Dense ones cross the boundary permuted
+    so that they are contiguous, and those that it writes to are states.
 
     `dim_names` names the size at (number of the flattened argument, axis).
     """
-    return _Translator(decompose(exported), in_memory_order).run(dim_names or {})
+    return _Translator(decompose(exported), in_process).run(dim_names)
 
 
 def _result_names(spec: pytree.TreeSpec) -> list[str]:
@@ -57,8 +57,8 @@ def _signature(parameters: Sequence[str], results: Sequence[str]) -> str:
 
 
 class _Translator:
-    def __init__(self, exported: ExportedProgram, in_memory_order: bool) -> None:
-        self.exported, self.in_memory_order = exported, in_memory_order
+    def __init__(self, exported: ExportedProgram, in_process: bool) -> None:
+        self.exported, self.in_process = exported, in_process
         self.program = Program(in_spec=exported.call_spec.in_spec, out_spec=exported.call_spec.out_spec)
         self.names = Names()
         self.printer = Printer(self.names, SizePrinter(self.program.dims))
@@ -69,6 +69,13 @@ class _Translator:
         self.declarations: list[str] = []
         self.lines: list[str] = []
         self.state: dict[str, tuple[str, layout.Order]] = {}  # from a checkpoint key to the name and its order
+        written = {spec.target for spec, _ in self.results if spec.kind == OutputKind.USER_INPUT_MUTATION}
+        self.written_in_place = {
+            node: spec.arg.name
+            for spec, node in self.placeholders
+            if in_process and spec.arg.name in written and _is_static(value_of(node))
+        }
+        self.argument_state: dict[str, tuple[str, layout.Order]] = {}
 
     def run(self, dim_names: Mapping[tuple[int, int], str]) -> Program:
         program, printer = self.program, self.printer
@@ -88,11 +95,12 @@ class _Translator:
         parts = ["\n".join(self.declarations), *printer.definitions, "\n".join(entry)]
         values = (value_of(node) for node in (*self.arguments, *needed))
         program.devices = {value.device for value in values if isinstance(value, torch.Tensor)}
+        program.world_size = printer.world_size
         program.body = "\n\n".join(filter(None, parts))
         return program
 
     def _order(self, tensor: torch.Tensor) -> layout.Order:
-        return (self.in_memory_order and layout.dense_order(tensor)) or layout.logical_order(tensor)
+        return (self.in_process and layout.dense_order(tensor)) or layout.logical_order(tensor)
 
     def _type(self, tensor: torch.Tensor, order: layout.Order) -> str:
         return dtype_text(tensor.dtype) + list_text(self.printer.sizes.text(tensor.shape[axis]) for axis in order)
@@ -109,7 +117,11 @@ class _Translator:
         if isinstance(value, torch.Tensor):
             if value.layout != torch.strided:
                 raise UnsupportedError(f"the input {name} has the layout {value.layout}, which is not supported")
-            self.printer.texts[node] = self._in_logical_order(name, self._order(value)) if node in needed else name
+            order, is_state = self._order(value), node in self.written_in_place
+            if is_state:
+                self.declarations.append(f"state {name}: {self._type(value, order)}")
+                self.argument_state[self.written_in_place[node]] = name, order
+            self.printer.texts[node] = self._in_logical_order(name, order, is_state) if node in needed else name
         elif node in needed:
             self.printer.texts[node] = literal_text(value)
 
@@ -119,8 +131,9 @@ class _Translator:
         if isinstance(value, torch.Tensor):
             order, sizes = self._order(value), tuple(map(expression, value.shape))
             traced_order = layout.dense_order(value) if node in self.printer.read_by_stride else None
-            self.program.inputs.append(Input(name, leaf, value.dtype, sizes, order, traced_order=traced_order))
-            return f"{name}: {self._type(value, order)}"
+            is_state = node in self.written_in_place
+            self.program.inputs.append(Input(name, leaf, value.dtype, sizes, order, False, is_state, traced_order))
+            return None if is_state else f"{name}: {self._type(value, order)}"
         if isinstance(value, torch.SymInt) and expression(value).free_symbols:
             sizes = (sympy.Integer(0), expression(value))
             self.program.inputs.append(Input(name, leaf, torch.uint8, sizes, (0, 1), is_integer=True))
@@ -180,15 +193,17 @@ class _Translator:
         for spec, result in self.results:
             if spec.kind == OutputKind.USER_OUTPUT:
                 leaf, wish = wishes.pop()
-                if isinstance(result, Node) and value_of(result) is not None:
+                if self.in_process and isinstance(result, Node) and result in self.arguments:
+                    self.program.returned_arguments[leaf] = self.arguments.index(result)
+                elif isinstance(result, Node) and value_of(result) is not None:
                     returned.append(self._output(result, names.fresh(wish), leaf, updates_input=False))
                 else:
                     self.program.fixed_results[leaf] = None if isinstance(result, Node) else result
-            elif spec.kind == OutputKind.USER_INPUT_MUTATION:
+            elif spec.kind == OutputKind.USER_INPUT_MUTATION and spec.target not in self.argument_state:
                 name = names.fresh(f"{spec.target}_updated")
                 updated.append(self._output(result, name, leaf_of[spec.target], updates_input=True))
-            elif spec.kind in STATE_KINDS:
-                name, order = self.state[spec.target]
+            elif spec.kind in (*STATE_KINDS, OutputKind.USER_INPUT_MUTATION):
+                name, order = (self.state if spec.kind in STATE_KINDS else self.argument_state)[spec.target]
                 updates[name] = permuted(self.printer.argument(result), order)
             else:
                 raise UnsupportedError(f"the model has a result of kind {spec.kind.name}, which is not supported")
@@ -203,7 +218,7 @@ class _Translator:
         """Gives the output, its declaration and its value."""
         value = value_of(node)
         if not isinstance(value, torch.Tensor):
-            dtype = NUMBER_DTYPES.get(type(value), "i64")
+            dtype = NUMBER_DTYPES[type(value)]
             output = Output(name, DTYPE_NAMED[dtype], torch.device("cpu"), (), leaf, is_number=True)
             return output, f"{name}: {dtype}[]", self.printer.number(node, dtype)
         order = self._order(value)
@@ -212,6 +227,10 @@ class _Translator:
         declaration = f"{name}: {self._type(value, order)}" if is_plain else name
         output = Output(name, value.dtype, value.device, order, leaf, updates_input)
         return output, declaration, permuted(self.printer.argument(node), order)
+
+
+def _is_static(tensor: torch.Tensor) -> bool:
+    return not any(expression(size).free_symbols for size in tensor.shape)
 
 
 def _is_real_scalar(tensor: torch.Tensor) -> bool:

@@ -36,8 +36,9 @@ typedef struct {
     int argument;
     Expr index, mask;
     Scalar value;
-    Prim combiner;  /* PRIM_COPY, or how the value joins what is there, atomically */
-    bool is_by_row; /* a reduction's store that happens once for each row */
+    Prim combiner;     /* PRIM_COPY, or how the value joins what is there, atomically */
+    bool is_by_row;    /* a reduction's store that happens once for each row */
+    bool is_scattered; /* it changes some elements of a tensor that is already there */
 } Store;
 
 typedef struct {
@@ -50,7 +51,7 @@ typedef struct {
 /* Any number of steps may share a kernel. */
 typedef struct {
     KernelKind kind;
-    const char *name;
+    const char *stem, *name;  /* its chief operators; and those with its number, as a C identifier */
     int number;               /* its position in Plan.kernels */
     Expr extents[ROLE_COUNT]; /* 1 for a role that it lacks */
     VEC(Argument) arguments;
@@ -72,9 +73,11 @@ typedef VEC(Loc) LocList;
 
 typedef struct {
     const Kernel *kernel;
-    Binding *bindings; /* parallel to Kernel.arguments */
-    Loc *checks;       /* parallel to Kernel.checks */
-    LocList sources;   /* a place on each line that is fused into it, in order */
+    Binding *bindings;     /* parallel to Kernel.arguments */
+    Loc *checks;           /* parallel to Kernel.checks */
+    LocList sources;       /* a place on each line that is fused into it, in order */
+    const char *operators; /* those that it computes, such as "linear, gelu" */
+    const char *boundary;  /* why the kernel does not also do what follows */
 } Step;
 
 typedef VEC(Buffer *) BufferList;

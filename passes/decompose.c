@@ -3,11 +3,22 @@
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
+static void inline_operator(Rewriter *r, const Node *node)
+{
+    const Frame *outer = r->ctx->frame;
+    Frame frame = *outer;
+    if (!frame.loc.operation)
+        frame.loc.operation = node->op->name;
+    r->ctx->frame = &frame;
+    rewrite_inline(r, node);
+    r->ctx->frame = outer;
+}
+
 static void decompose_node(Rewriter *r, const Node *node)
 {
     const Module *module = r->data;
     if (node->kind == NODE_OPERATOR && node->op->level < module->level)
-        rewrite_inline(r, node);
+        inline_operator(r, node);
     else
         rewrite_copy(r, node);
 }

@@ -12,4 +12,9 @@ void pass_cse(Unit *unit);
 void pass_dce(Unit *unit);
 void pass_hoist(Unit *unit);
 
+/* These make and refine the plan, and are in passes/fusion. */
+void pass_fuse(Unit *unit);
+void pass_coalesce(Unit *unit);
+void pass_lifetimes(Unit *unit);
+
 #endif

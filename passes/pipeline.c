@@ -17,6 +17,9 @@ const Pass PIPELINE[] = {
     {"dce", pass_dce, NULL},
     {"cse", pass_cse, "prims"},
     {"hoist", pass_hoist, NULL},
+    {"fuse", pass_fuse, NULL},
+    {"coalesce", pass_coalesce, "fused"},
+    {"lifetimes", pass_lifetimes, "plan"},
     {NULL, NULL, NULL},
 };
 
@@ -46,5 +49,5 @@ void pipeline_run(Unit *unit, const char *stage)
 
 const char *unit_text(const Unit *unit)
 {
-    return module_text(unit->module);
+    return unit->plan ? plan_text(unit->plan) : module_text(unit->module);
 }

@@ -20,6 +20,7 @@ typedef struct {
 typedef struct {
     const Source *source;
     int line, column;
+    const char *operation; /* of a node that was decomposed: the operator that stood there */
 } Loc;
 
 /* One level of what is being evaluated. Frames live on the C stack. */

@@ -1,0 +1,225 @@
+#include "passes/fusion/anchors.h"
+
+enum {
+    CHEAP_WORK = 8, /* operations that cost less to repeat than to store and load */
+    MAX_WORK = 1 << 20,
+    MAX_DEPTH = 256,
+    MAX_SOURCE_BITS = 48
+};
+
+typedef enum { REPEATED_NEVER, REPEATED_BY_BROADCAST, REPEATED_BY_PRODUCT } Repetition;
+
+typedef struct {
+    /* The epilogue of a collective is what follows it one to one. */
+    const Tensor *latest;    /* the last collective that this depends on */
+    bool is_in_epilogue;     /* of `latest` */
+    int open_uses;           /* of a collective: uses of its epilogue that the sweep has not reached */
+    const Tensor *narrowest; /* of a collective: the best tensor that all the rest of its epilogue hangs on */
+    bool is_score;           /* computed inside an attention kernel */
+    /* What inlining it costs. */
+    int work, full_reads, depth;
+    uint64_t sources; /* a bit for each anchor that it reads, by a hash */
+    bool is_index;    /* arithmetic on positions alone */
+    /* How it is used. */
+    const Node *context; /* what decides the index at which it is needed */
+    bool is_shared;      /* more than one node does */
+    Repetition repetition;
+} Facts;
+
+typedef struct {
+    Anchors anchors;
+    Facts *facts;
+} Chooser;
+
+bool node_is_collective(const Node *node)
+{
+    return node->kind == NODE_PRIMITIVE && prim_info(node->prim)->family >= FAMILY_SCATTER &&
+           !node_combines_nothing(node);
+}
+
+static int element_bytes(const Tensor *tensor)
+{
+    return dtype_bytes(tensor->type->dtype);
+}
+
+static void extend_epilogue(Chooser *chooser, const Node *node)
+{
+    const Tensor *result = node->results[0];
+    Facts *facts = &chooser->facts[result->id];
+    for (int i = 0; i < node->operand_count; i++) {
+        const Tensor *latest = chooser->facts[node->operands[i]->id].latest;
+        if (latest && (!facts->latest || latest->id > facts->latest->id))
+            facts->latest = latest;
+    }
+    if (!facts->latest || !node_is_one_to_one(node))
+        return;
+    int uses = 0;
+    for (int i = 0; i < node->operand_count; i++) {
+        const Facts *operand = &chooser->facts[node->operands[i]->id];
+        if (operand->latest == facts->latest && !operand->is_in_epilogue)
+            return;
+        if (operand->latest == facts->latest)
+            uses++;
+    }
+    facts->is_in_epilogue = true;
+    Facts *head = &chooser->facts[facts->latest->id];
+    head->open_uses -= uses;
+    if (!head->open_uses && node_is(node, FAMILY_POINTWISE) &&
+        element_bytes(result) <= element_bytes(head->narrowest))
+        head->narrowest = result;
+    head->open_uses += result->users.count;
+}
+
+static bool is_score(const Chooser *chooser, const Node *node)
+{
+    if (node->prim == PRIM_ATTEND || !node->result_count)
+        return false;
+    for (int i = 0; i < node->operand_count; i++)
+        if (chooser->facts[node->operands[i]->id].is_score)
+            return true;
+    VEC_EACH (user, node->results[0]->users)
+        if ((*user)->prim == PRIM_ATTEND && (*user)->operands[1] == node->results[0])
+            return true;
+    return false;
+}
+
+static void choose_required(Chooser *chooser, const Graph *graph)
+{
+    bool *is_anchor = chooser->anchors.is_anchor;
+    VEC_EACH (item, graph->nodes) {
+        const Node *node = *item;
+        if (is_score(chooser, node)) {
+            chooser->facts[node->results[0]->id].is_score = true;
+        } else if (node->kind == NODE_OUTPUT) {
+            is_anchor[node->operands[0]->id] = true;
+        } else if (node_is_collective(node)) {
+            for (int i = 0; i < node->result_count; i++) {
+                const Tensor *result = node->results[i];
+                chooser->facts[result->id] = (Facts){.latest = result,
+                                                     .is_in_epilogue = node->prim != PRIM_SCATTER,
+                                                     .open_uses = result->users.count,
+                                                     .narrowest = result};
+                is_anchor[result->id] = true;
+            }
+        } else {
+            is_anchor[node->results[0]->id] = node->kind != NODE_PRIMITIVE || node->prim == PRIM_LAYOUT;
+            extend_epilogue(chooser, node);
+        }
+    }
+    for (int id = 0; id < graph->tensor_count; id++)
+        if (chooser->facts[id].narrowest)
+            is_anchor[chooser->facts[id].narrowest->id] = true;
+}
+
+static int work_of(const Node *node)
+{
+    if (node->prim == PRIM_CAT)
+        return node->operand_count - 1;
+    if (!node_is(node, FAMILY_POINTWISE) || node->prim == PRIM_CONVERT)
+        return 0;
+    bool is_slow = prim_is_library_function(node->prim) || prim_divides(node->prim) ||
+                   node->prim == PRIM_FAST_EXP || node->prim == PRIM_SQRT || node->prim == PRIM_RSQRT;
+    return is_slow ? CHEAP_WORK + 1 : 1;
+}
+
+static int capped(int amount)
+{
+    return amount < MAX_WORK ? amount : MAX_WORK;
+}
+
+static void measure(Chooser *chooser, const Node *node)
+{
+    const Tensor *result = node->results[0];
+    Facts *facts = &chooser->facts[result->id];
+    facts->is_index = result->type->dtype == DTYPE_I64 || result->type->dtype == DTYPE_BOOL;
+    facts->work = work_of(node);
+    for (int i = 0; i < node->operand_count; i++) {
+        const Tensor *operand = node->operands[i];
+        Facts source = chooser->facts[operand->id];
+        if (chooser->anchors.is_anchor[operand->id])
+            source = (Facts){.full_reads = 1,
+                             .sources = (uint64_t)1 << hash_combine(1, (uint64_t)operand->id) % 64};
+        facts->is_index &= source.is_index;
+        facts->work = capped(facts->work + source.work);
+        facts->full_reads =
+            capped(facts->full_reads + (node->prim == PRIM_BROADCAST ? 0 : source.full_reads));
+        facts->depth = source.depth >= facts->depth ? source.depth + 1 : facts->depth;
+        facts->sources |= source.sources;
+    }
+    /* What depends on no element is worked out once, or folds into an index. */
+    bool is_uniform = !facts->sources && !result->type->shape.rank;
+    bool folds = facts->is_index && facts->depth < CHEAP_WORK * CHEAP_WORK / 2;
+    if (is_uniform || folds)
+        facts->work = 0;
+    if (!facts->is_score &&
+        (facts->depth > MAX_DEPTH || __builtin_popcountll(facts->sources) > MAX_SOURCE_BITS))
+        chooser->anchors.is_anchor[result->id] = true;
+}
+
+static bool deserves_memory(const Node *node, const Facts *facts, bool everything)
+{
+    const Tensor *result = node->results[0];
+    if (facts->is_score || node_is(node, FAMILY_VIEW) || (!facts->sources && !facts->work))
+        return false;
+    if (everything)
+        return true;
+    bool widens = node->prim == PRIM_CONVERT && element_bytes(result) > element_bytes(node->operands[0]);
+    if (widens || node->prim == PRIM_PAD || node->prim == PRIM_GATHER)
+        return false;
+    if (facts->repetition == REPEATED_BY_PRODUCT)
+        return facts->work > 0 || node->prim == PRIM_CONVERT;
+    if (facts->repetition == REPEATED_BY_BROADCAST && facts->work > CHEAP_WORK)
+        return true;
+    return facts->is_shared && (facts->work > CHEAP_WORK || facts->full_reads > 1);
+}
+
+static Repetition repetition_by(Context *ctx, const Node *node, int operand)
+{
+    if (node->prim == PRIM_MATMUL || (node->prim == PRIM_ATTEND && operand == 2))
+        return REPEATED_BY_PRODUCT;
+    if (operand || (node->prim != PRIM_BROADCAST && node->prim != PRIM_GATHER))
+        return REPEATED_NEVER;
+    Expr before = shape_elements(ctx, &node->operands[0]->type->shape);
+    Expr after = shape_elements(ctx, &node->results[0]->type->shape);
+    return expr_proves_less_equal(ctx, after, before) ? REPEATED_NEVER : REPEATED_BY_BROADCAST;
+}
+
+static void pass_uses_down(Chooser *chooser, const Node *node)
+{
+    const Facts *facts = &chooser->facts[node->results[0]->id];
+    bool is_inlined = !chooser->anchors.is_anchor[node->results[0]->id];
+    for (int i = 0; i < node->operand_count; i++) {
+        Facts *operand = &chooser->facts[node->operands[i]->id];
+        const Node *context = is_inlined && node_is(node, FAMILY_POINTWISE) ? facts->context : node;
+        operand->is_shared |=
+            (operand->context && operand->context != context) || (is_inlined && facts->is_shared);
+        operand->context = context;
+        Repetition repetition = repetition_by(chooser->anchors.ctx, node, i);
+        if (is_inlined && facts->repetition > repetition)
+            repetition = facts->repetition;
+        if (repetition > operand->repetition)
+            operand->repetition = repetition;
+    }
+}
+
+Anchors anchors_choose(const Graph *graph, bool everything)
+{
+    Arena *arena = &graph->ctx->arena;
+    Chooser chooser = {.anchors = {.ctx = graph->ctx,
+                                   .is_anchor = NEW_ARRAY(arena, bool, graph->tensor_count),
+                                   .layout = NEW_ARRAY(arena, const Type *, graph->tensor_count)},
+                       .facts = NEW_ARRAY(arena, Facts, graph->tensor_count)};
+    choose_required(&chooser, graph);
+    VEC_EACH (node, graph->nodes)
+        if ((*node)->kind == NODE_PRIMITIVE && !node_is_collective(*node))
+            measure(&chooser, *node);
+    for (int i = graph->nodes.count - 1; i >= 0; i--) {
+        const Node *node = graph->nodes.items[i];
+        if (node->kind != NODE_PRIMITIVE)
+            continue;
+        int id = node->results[0]->id;
+        chooser.anchors.is_anchor[id] |= deserves_memory(node, &chooser.facts[id], everything);
+        pass_uses_down(&chooser, node);
+    }
+    return chooser.anchors;
+}

@@ -1,0 +1,26 @@
+/* Chooses the anchors of a graph: the tensors that are computed once, in one kernel, and stored if another
+ * kernel needs them. Every other tensor is recomputed wherever it is used. */
+#ifndef TG_PASSES_FUSION_ANCHORS_H
+#define TG_PASSES_FUSION_ANCHORS_H
+
+#include "passes/fusion/indexing.h"
+
+/* Each array has an element for each tensor id. */
+typedef struct {
+    Context *ctx;
+    bool *is_anchor;     /* inputs and globals too */
+    const Type **layout; /* of an anchor in memory */
+} Anchors;
+
+Anchors anchors_choose(const Graph *graph, bool everything);
+
+/* Fills Anchors.layout: what is demanded, else the order in which the tensor's sources lie in memory. */
+void anchors_lay_out(Anchors *anchors, const Graph *graph);
+
+/* The axes of a tensor, in the order in which to visit them so as to read its sources in sequence. */
+Axes anchors_reading_order(const Anchors *anchors, const Tensor *tensor);
+
+/* Whether it needs a skeleton of its own: a reduction, a product, a scan, a sort or a scatter. */
+bool node_is_collective(const Node *node);
+
+#endif

@@ -1,0 +1,72 @@
+#include "passes/fusion/collect.h"
+
+typedef struct {
+    Context *ctx;
+    Plan *plan;
+    Map kernels; /* by their key */
+} Collector;
+
+static void append_words(Text *key, const uintptr_t *words, int count)
+{
+    text_append(key, words, (size_t)count * sizeof *words);
+}
+
+static Text kernel_key(Context *ctx, const Kernel *kernel)
+{
+    Text key = {.arena = &ctx->arena};
+    append_words(&key, (uintptr_t[]){kernel->kind, kernel->arguments.count, kernel->checks.count}, 3);
+    text_append(&key, (const void *)kernel->extents, sizeof kernel->extents);
+    VEC_EACH (argument, kernel->arguments) {
+        uintptr_t words[] = {argument->dtype, argument->is_written, argument->is_constant,
+                             (uintptr_t)argument->elements};
+        append_words(&key, words, COUNT_OF(words));
+    }
+    VEC_EACH (store, kernel->stores) {
+        uintptr_t words[] = {store->argument,         (uintptr_t)store->index, (uintptr_t)store->mask,
+                             (uintptr_t)store->value, store->combiner,         store->is_by_row};
+        append_words(&key, words, COUNT_OF(words));
+    }
+    return key;
+}
+
+static const Kernel *shared_kernel(Collector *collector, const Kernel *kernel)
+{
+    Context *ctx = collector->ctx;
+    Text key = kernel_key(ctx, kernel);
+    Kernel *shared = map_get_bytes(&collector->kernels, key.data, key.length);
+    if (shared)
+        return shared;
+    shared = arena_copy(&ctx->arena, kernel, sizeof *kernel);
+    shared->number = collector->plan->kernels.count;
+    shared->name = arena_printf(&ctx->arena, "%s_%d", kernel->stem, shared->number);
+    VEC_PUSH(&ctx->arena, collector->plan->kernels, shared);
+    map_put_bytes(&ctx->arena, &collector->kernels, key.data, key.length, shared);
+    return shared;
+}
+
+static void collect_schedule(Collector *collector, Schedule *schedule)
+{
+    Arena *arena = &collector->ctx->arena;
+    Map seen = {0};
+    schedule->temporaries = (BufferList){0};
+    VEC_EACH (step, schedule->steps) {
+        step->kernel = shared_kernel(collector, step->kernel);
+        for (int i = 0; i < step->kernel->arguments.count; i++) {
+            Buffer *buffer = step->bindings[i].buffer;
+            if (buffer->kind != BUFFER_TEMPORARY || map_get(&seen, buffer))
+                continue;
+            map_put(arena, &seen, buffer, buffer);
+            buffer->name = arena_printf(arena, "%%%d", schedule->temporaries.count);
+            VEC_PUSH(arena, schedule->temporaries, buffer);
+        }
+    }
+}
+
+void plan_collect(Plan *plan)
+{
+    Collector collector = {.ctx = plan->module->ctx, .plan = plan};
+    plan->kernels.count = 0;
+    collect_schedule(&collector, &plan->load);
+    VEC_EACH (entry, plan->entries)
+        collect_schedule(&collector, entry);
+}

@@ -1,0 +1,60 @@
+/* A group: the anchors that one kernel computes. */
+#ifndef TG_PASSES_FUSION_GROUP_H
+#define TG_PASSES_FUSION_GROUP_H
+
+#include "passes/fusion/anchors.h"
+#include "passes/fusion/inline.h"
+#include "passes/pipeline.h"
+
+typedef VEC(const Tensor *) TensorList;
+
+typedef struct {
+    TensorList members; /* in the graph's order */
+    TensorList reads;   /* the other anchors that they need */
+    /* A group without members copies this tensor into memory with the layout `copy_layout`. */
+    const Tensor *copied;
+    const Type *copy_layout;
+    int position;         /* kernels run in the order of this */
+    const char *boundary; /* why the first of its readers is not a member */
+} Group;
+
+typedef VEC(Group *) GroupList;
+
+/* Every anchor that a primitive computes, in groups, in the order that they run. */
+GroupList groups_form(const Anchors *anchors, const Graph *graph, const Unit *unit);
+
+/* The element of a tensor that goes with a point of the kernel's domain. */
+typedef struct {
+    Index index;
+    bool is_by_row; /* it has an element for each row of a reduction, not for each point */
+    int doubt;      /* how far it is from having been derived one to one from a member */
+} Place;
+
+typedef struct {
+    KernelKind kind;
+    Expr extents[ROLE_COUNT];
+    Map places; /* of every member, and of the operands of reductions, scans and sorts */
+} Domain;
+
+/* Fails if some member's elements cannot be matched with the points of one domain. */
+bool group_domain(const Anchors *anchors, const Group *group, Domain *domain);
+
+typedef struct {
+    Kernel kernel;
+    TensorList tensors; /* what each argument holds */
+    LocList checks;
+    SourceList nodes;
+} Draft;
+
+/* Writes the kernel that stores the members marked in `is_stored`, or all of them if that is NULL. Fails if
+ * one member needs another at a different point of the domain. */
+bool group_draft(const Anchors *anchors, const Group *group, const bool *is_stored, Draft *draft);
+
+bool group_holds(const Group *group, const Tensor *tensor);
+
+const Type *group_layout(const Anchors *anchors, const Group *group, const Tensor *stored);
+
+/* The first member that needs a skeleton, or NULL. */
+const Node *group_collective(const Group *group);
+
+#endif

@@ -4,6 +4,7 @@
  * moved work never ends on something that is free, such as a view, or that makes a call read more bytes. A
  * prim.layout asks for a buffer, and is always worth keeping. */
 #include "passes/cse.h"
+#include "passes/match.h"
 #include "passes/passes.h"
 
 /* Up to this size a pointwise result is kept even if it is larger than what it is made from. */
@@ -11,7 +12,6 @@ enum { SMALL_BYTES = 1 << 20 };
 
 /* What is known of one node of an entry. */
 typedef struct {
-    bool is_fixed;     /* the same in every call */
     bool has_source;   /* depends on a weight or a prim.layout */
     bool is_kept;      /* worth a derived weight */
     double bytes_read; /* from weights and kept nodes, to compute it in a call */
@@ -28,21 +28,6 @@ typedef struct {
     Facts *facts;       /* of the current entry, by node id */
     Rewriter into_load; /* from the current entry */
 } Hoister;
-
-static bool is_static(const Arg *args, int count)
-{
-    for (int i = 0; i < count; i++) {
-        if (args[i].kind == ARG_INT && !expr_is_constant(args[i].size))
-            return false;
-        if (args[i].kind == ARG_LIST && !is_static(args[i].items, args[i].count))
-            return false;
-        if (args[i].kind == ARG_GRAPH)
-            VEC_EACH (node, args[i].graph->nodes)
-                if (!is_static((*node)->args, (*node)->arg_count))
-                    return false;
-    }
-    return true;
-}
 
 static double bytes_of(Context *ctx, const Tensor *tensor)
 {
@@ -65,17 +50,14 @@ static bool is_worth_keeping(Context *ctx, const Node *node, double bytes_read)
     return bytes <= bytes_read || bytes <= SMALL_BYTES;
 }
 
+/* Of a node that is the same in every call. */
 static Facts node_facts(Context *ctx, const Node *node, const Facts *earlier)
 {
-    if (node->kind == NODE_GLOBAL && node->global->kind != GLOBAL_STATE)
-        return (Facts){.is_fixed = true, .has_source = true, .bytes_read = bytes_of(ctx, node->results[0])};
-    if (node->kind != NODE_PRIMITIVE || !is_static(node->args, node->arg_count))
-        return (Facts){0};
-    Facts facts = {.is_fixed = true, .has_source = node->prim == PRIM_LAYOUT};
+    if (node->kind == NODE_GLOBAL)
+        return (Facts){.has_source = true, .bytes_read = bytes_of(ctx, node->results[0])};
+    Facts facts = {.has_source = node->prim == PRIM_LAYOUT};
     for (int i = 0; i < node->operand_count; i++) {
         const Facts *operand = &earlier[node->operands[i]->node->id];
-        if (!operand->is_fixed)
-            return (Facts){0};
         facts.has_source = facts.has_source || operand->has_source;
         facts.bytes_read += operand->bytes_read;
     }
@@ -89,8 +71,10 @@ static Facts node_facts(Context *ctx, const Node *node, const Facts *earlier)
 static Facts *analyze(const Graph *entry)
 {
     Facts *all = NEW_ARRAY(&entry->ctx->arena, Facts, entry->nodes.count);
+    const bool *is_fixed = find_fixed(entry);
     VEC_EACH (node, entry->nodes)
-        all[(*node)->id] = node_facts(entry->ctx, *node, all);
+        if ((*node)->result_count && is_fixed[(*node)->results[0]->id])
+            all[(*node)->id] = node_facts(entry->ctx, *node, all);
     for (int id = entry->nodes.count - 1; id >= 0; id--) {
         const Node *node = entry->nodes.items[id];
         Facts *facts = &all[id];

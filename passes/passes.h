@@ -10,6 +10,14 @@ void pass_fold(Unit *unit);
 void pass_simplify(Unit *unit);
 void pass_cse(Unit *unit);
 void pass_dce(Unit *unit);
+void pass_attention(Unit *unit);
+void pass_fold_scales(Unit *unit);
+void pass_pack(Unit *unit);
+void pass_pad_channels(Unit *unit);
+void pass_layout(Unit *unit);
+void pass_legalize(Unit *unit);
+void pass_split_reductions(Unit *unit);
+void pass_relax(Unit *unit);
 void pass_hoist(Unit *unit);
 
 /* These make and refine the plan, and are in passes/fusion. */

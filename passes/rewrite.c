@@ -112,6 +112,23 @@ Node *rewrite_copy(Rewriter *r, const Node *node)
     return copy;
 }
 
+Tensor *rewrite_early(Rewriter *r, const Tensor *old)
+{
+    if (!r->map[old->id]) {
+        for (int i = 0; i < old->node->operand_count; i++)
+            rewrite_early(r, old->node->operands[i]);
+        rewrite_copy(r, old->node);
+    }
+    return r->map[old->id];
+}
+
+Tensor *rewrite_on(Rewriter *r, const Node *node, Tensor *operand)
+{
+    Arg *args = arena_copy(&r->ctx->arena, rewrite_args(r, node), node->arg_count * sizeof(Arg));
+    args[0] = arg_tensor(operand);
+    return build_like(r->to, node, args)->results[0];
+}
+
 void rewrite_inline(Rewriter *r, const Node *node)
 {
     const Graph *body = node->body;

@@ -41,6 +41,12 @@ const Arg *rewrite_args(Rewriter *r, const Node *node);
 /* Builds the same node on the new operands, and sets its results. */
 Node *rewrite_copy(Rewriter *r, const Node *node);
 
+/* The new tensor for an old one that the hook may not have reached yet, which is then copied at once. */
+Tensor *rewrite_early(Rewriter *r, const Tensor *old);
+
+/* The primitive `node` of the old graph, on `operand` in place of its first one. */
+Tensor *rewrite_on(Rewriter *r, const Node *node, Tensor *operand);
+
 /* Sends the nodes of an operator's body through the hook, and sets the operator's results. */
 void rewrite_inline(Rewriter *r, const Node *node);
 

@@ -3,6 +3,8 @@
  * Every rule keeps NaN, infinities, the sign of zero and each rounding. A rule looks at a node whose operands
  * are already simple, and what it builds is simplified in turn, so one run leaves nothing for a second. The
  * nodes that it replaces stay until dce. */
+#include "passes/simplify.h"
+
 #include <math.h>
 
 #include "ir/infer.h"
@@ -10,21 +12,58 @@
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
-static Tensor *simplify(Graph *graph, const Node *node);
-
-/* Like BUILD, but simplifies what it builds. */
-#define SIMPLE(graph, prim, ...) simplify((graph), BUILD((graph), (prim), __VA_ARGS__)->node)
-
-static Tensor *broadcast_to(Graph *graph, Tensor *x, const Shape *shape)
+Tensor *broadcast_to(Graph *graph, Tensor *x, const Shape *shape)
 {
     if (shape_equal(&x->type->shape, shape))
         return x;
     return SIMPLE(graph, PRIM_BROADCAST, arg_tensor(x), arg_shape(graph->ctx, shape));
 }
 
-static Tensor *reshape_to(Graph *graph, Tensor *x, const Shape *shape)
+Tensor *reshape_to(Graph *graph, Tensor *x, const Shape *shape)
 {
     return SIMPLE(graph, PRIM_RESHAPE, arg_tensor(x), arg_shape(graph->ctx, shape));
+}
+
+Tensor *permute_to(Graph *graph, Tensor *x, const int *order)
+{
+    return SIMPLE(graph, PRIM_PERMUTE, arg_tensor(x), arg_axes(graph->ctx, order, x->type->shape.rank));
+}
+
+Tensor *convert_to(Graph *graph, Tensor *x, DType dtype)
+{
+    return SIMPLE(graph, PRIM_CONVERT, arg_tensor(x), arg_dtype(dtype));
+}
+
+Tensor *slice_of(Graph *graph, Tensor *x, int axis, Expr start, Expr length)
+{
+    Context *ctx = graph->ctx;
+    return SIMPLE(graph, PRIM_SLICE, arg_tensor(x), arg_int(ctx, axis), arg_size(start), arg_size(length),
+                  arg_int(ctx, 1));
+}
+
+Tensor *cat_of(Graph *graph, Tensor *const *pieces, int count, int axis)
+{
+    return SIMPLE(graph, PRIM_CAT, arg_tensors(graph->ctx, pieces, count), arg_int(graph->ctx, axis));
+}
+
+Tensor *laid_out(Graph *graph, Tensor *x, const Type *layout)
+{
+    return BUILD(graph, PRIM_LAYOUT, arg_tensor(x), arg_shape(graph->ctx, &layout->strides));
+}
+
+Tensor *transposed(Graph *graph, Tensor *x)
+{
+    int order[MAX_RANK];
+    int rank = x->type->shape.rank;
+    for (int axis = 0; axis < rank; axis++)
+        order[axis] = axis < rank - 2 ? axis : 2 * rank - 3 - axis;
+    return permute_to(graph, x, order);
+}
+
+Tensor *apply_to(Graph *graph, Prim prim, Tensor *x, Tensor *y)
+{
+    Tensor *stretched = broadcast_to(graph, y, &x->type->shape);
+    return SIMPLE(graph, prim, arg_tensor(x), arg_tensor(stretched));
 }
 
 /* Whether every value of `from` is also one of `to`. */
@@ -223,7 +262,7 @@ static Tensor *simplify_permute(Graph *graph, Tensor *x, Arg order)
     int both[MAX_RANK];
     for (int axis = 0; axis < order.count; axis++)
         both[axis] = arg_as_axis(x->node->args[1].items[arg_as_axis(order.items[axis])]);
-    return SIMPLE(graph, PRIM_PERMUTE, x->node->args[0], arg_axes(graph->ctx, both, order.count));
+    return permute_to(graph, x->node->operands[0], both);
 }
 
 static Tensor *simplify_slice(Graph *graph, const Node *node)
@@ -282,7 +321,7 @@ static Tensor *simplify_join(Graph *graph, const Node *node)
             pieces[count++] = node->operands[i];
     if (count == node->operand_count)
         return NULL;
-    return SIMPLE(graph, PRIM_CAT, arg_tensors(graph->ctx, pieces, count), node->args[1]);
+    return cat_of(graph, pieces, count, axis);
 }
 
 /* A reduction of one element is that element, except that a sum starts from +0 and so turns -0 into it. */
@@ -319,8 +358,7 @@ static Tensor *apply_rules(Graph *graph, const Node *node)
     }
 }
 
-/* The simplest equal of the primitive's first result. */
-static Tensor *simplify(Graph *graph, const Node *node)
+Tensor *simplify(Graph *graph, const Node *node)
 {
     Tensor *simple = fold_node(graph, node);
     if (!simple)

@@ -1,0 +1,111 @@
+/* Puts the operands of matrix products in memory in the way that their kernels read them.
+ *
+ * Tensor cores are fed by copies of aligned rows, which cannot compute. So a computed operand is given a
+ * layout, which all its users then share and which its producer writes directly. Only where the buffer is
+ * already decided does a product get a copy of its own, and hoisting makes that of a weight at load. */
+#include "passes/fusion/indexing.h"
+#include "passes/layout/operand.h"
+#include "passes/legalize.h"
+#include "passes/match.h"
+#include "passes/passes.h"
+#include "passes/simplify.h"
+
+enum { MAX_PRODUCT_OPERANDS = 3 };
+
+typedef struct {
+    Context *ctx;
+    const Target *target;
+    const bool *is_fixed;
+    const Type **pinned;                       /* by tensor id */
+    Storage (*copies)[MAX_PRODUCT_OPERANDS]; /* by node id and position */
+} Layouts;
+
+static void provide(Layouts *layouts, const Node *node, int position, Need need)
+{
+    Operand operand = {.tensor = node->operands[position], .is_right = position > 0, .need = need};
+    if (shape_is_empty(&operand.tensor->type->shape))
+        return;
+    Storage storage = operand_storage(layouts->ctx, &operand, layouts->pinned);
+    if (storage.is_base_stored)
+        layouts->copies[node->id][position] = storage;
+    else
+        layouts->pinned[storage.stored->id] = storage.layout;
+}
+
+static bool is_weight(const Layouts *layouts, const Node *product)
+{
+    const Tensor *tensor = product->operands[1];
+    while (tensor->node->prim == PRIM_RESHAPE || tensor->node->prim == PRIM_BROADCAST)
+        tensor = tensor->node->operands[0];
+    return layouts->is_fixed[tensor->id] && tensor->type->shape.rank >= 2 && !layouts->is_fixed[product->results[0]->id];
+}
+
+static void provide_for_product(Layouts *layouts, const Node *node)
+{
+    const Target *target = layouts->target;
+    if (product_is_reduction(target, node)) {
+        if (is_weight(layouts, node) && size_from_end(node->results[0], 2)->max < size_from_end(node->operands[1], 2)->max)
+            provide(layouts, node, 1, NEED_INNER_CONTIGUOUS);
+    } else if (target->is_gpu && dtype_is_half(node->operands[0]->type->dtype)) {
+        provide(layouts, node, 0, product_is_scores(node) ? NEED_MATRIX : NEED_MATRIX_OR_PATCHES);
+        provide(layouts, node, 1, NEED_MATRIX);
+    } else if (!target->is_gpu && is_weight(layouts, node)) {
+        provide(layouts, node, 1, NEED_OUTER_CONTIGUOUS);
+    }
+}
+
+static Layouts *choose_layouts(const Graph *graph, const Target *target)
+{
+    Arena *arena = &graph->ctx->arena;
+    Layouts *layouts = NEW(arena, Layouts);
+    *layouts = (Layouts){.ctx = graph->ctx,
+                         .target = target,
+                         .is_fixed = find_fixed(graph),
+                         .pinned = NEW_ARRAY(arena, const Type *, graph->tensor_count),
+                         .copies = NEW_ARRAY(arena, __typeof__(*layouts->copies), graph->nodes.count)};
+    VEC_EACH (node, graph->nodes) {
+        if ((*node)->prim == PRIM_MATMUL)
+            provide_for_product(layouts, *node);
+        else if ((*node)->prim == PRIM_ATTEND)
+            provide(layouts, *node, 2, NEED_MATRIX);
+    }
+    return layouts;
+}
+
+/* The new form of `old`, made from a copy of the tensor that `copy` names. */
+static Tensor *from_copy(Rewriter *r, const Tensor *old, const Storage *copy)
+{
+    if (old == copy->stored)
+        return laid_out(r->to, rewrite_get(r, old), copy->layout);
+    return rewrite_on(r, old->node, from_copy(r, old->node->operands[0], copy));
+}
+
+static void copy_product(Rewriter *r, const Node *node, const Storage *copies)
+{
+    Arg *args = arena_copy(&r->ctx->arena, rewrite_args(r, node), node->arg_count * sizeof(Arg));
+    for (int i = 0; i < node->operand_count; i++)
+        if (copies[i].layout)
+            args[i].tensor = from_copy(r, node->operands[i], &copies[i]);
+    rewrite_set(r, node->results[0], build_like(r->to, node, args)->results[0]);
+}
+
+static void copy_and_lay_out(Rewriter *r, const Node *node)
+{
+    if (!r->state)
+        r->state = choose_layouts(r->from, r->data);
+    const Layouts *layouts = r->state;
+    if (node_is(node, FAMILY_CONTRACT))
+        copy_product(r, node, layouts->copies[node->id]);
+    else
+        rewrite_copy(r, node);
+    for (int i = 0; i < node->result_count; i++) {
+        const Tensor *result = node->results[i];
+        if (layouts->pinned[result->id])
+            rewrite_set(r, result, laid_out(r->to, rewrite_get(r, result), layouts->pinned[result->id]));
+    }
+}
+
+void pass_layout(Unit *unit)
+{
+    rewrite_module(unit->module, copy_and_lay_out, &unit->target);
+}

@@ -1,0 +1,149 @@
+#include "passes/layout/operand.h"
+
+#include "ir/access.h"
+#include "passes/fusion/inline.h"
+
+/* Inlines down to one tensor, which it takes to lie in memory. */
+typedef struct {
+    Inliner inliner;
+    const Tensor *stored;
+    const Type *layout;
+    bool reads_data;
+} Probe;
+
+/* Stops at the first tensor that is more than arithmetic on positions. */
+static Scalar fetch_data(Inliner *inliner, const Tensor *tensor, const Index *index, Expr mask)
+{
+    (void)index;
+    (void)mask;
+    const Node *node = tensor->node;
+    bool is_arithmetic = node_is(node, FAMILY_SOURCE) || node_is(node, FAMILY_VIEW) ||
+                         (node_is(node, FAMILY_POINTWISE) && node->prim != PRIM_LAYOUT);
+    if (is_arithmetic && !dtype_is_float(tensor->type->dtype))
+        return NULL;
+    ((Probe *)inliner)->reads_data = true;
+    return scalar_constant(inliner->ctx, tensor->type->dtype, (Number){0});
+}
+
+bool gather_positions(Context *ctx, const Node *node, Shape *positions)
+{
+    if (node->prim != PRIM_GATHER || shape_is_empty(&node->results[0]->type->shape))
+        return false;
+    Probe probe = {.inliner = {.ctx = ctx, .fetch = fetch_data}};
+    Index index = index_of_axes(ctx, &node->results[0]->type->shape);
+    Expr valid = expr_int(ctx, 1);
+    *positions = inline_indices(&probe.inliner, node, &index, valid, &valid);
+    return !probe.reads_data && !probe.inliner.checks.count;
+}
+
+static Scalar fetch_stored(Inliner *inliner, const Tensor *tensor, const Index *index, Expr mask)
+{
+    const Probe *probe = (Probe *)inliner;
+    return tensor == probe->stored ? inline_load(inliner->ctx, 0, probe->layout, index, mask) : NULL;
+}
+
+typedef struct {
+    Context *ctx;
+    Operand operand;
+    Index index;
+    Expr outer, inner;
+    VEC(const Tensor *) chain; /* from the operand to its base */
+} Search;
+
+static bool is_contiguous_along(Context *ctx, Scalar element, Expr var)
+{
+    if (element->kind != SCALAR_LOAD)
+        return false;
+    Expr stride = expr_stride(ctx, element->index, var);
+    return !var->vars || (stride && expr_is(stride, 1));
+}
+
+static bool will_do(const Search *s, const Tensor *stored, const Type *layout)
+{
+    Context *ctx = s->ctx;
+    Probe probe = {.inliner = {.ctx = ctx, .fetch = fetch_stored}, .stored = stored, .layout = layout};
+    Scalar element = inline_tensor(&probe.inliner, s->operand.tensor, &s->index, expr_int(ctx, 1));
+    Need need = s->operand.need;
+    if (need == NEED_INNER_CONTIGUOUS || need == NEED_OUTER_CONTIGUOUS)
+        return is_contiguous_along(ctx, element, need == NEED_INNER_CONTIGUOUS ? s->inner : s->outer);
+    MatrixView view;
+    return matrix_view(ctx, element, s->outer, s->inner, &view) ||
+           (need == NEED_MATRIX_OR_PATCHES && matrix_gather(ctx, element, s->inner));
+}
+
+/* The axes in their own order, but for `innermost`, whose size is rounded up to a multiple. */
+static const Type *layout_with(Context *ctx, const Type *type, int innermost, int multiple)
+{
+    Axes all = axes_all(type->shape.rank);
+    Axes order = axes_filter(&all, &(Axes){1, {innermost}}, false);
+    order.at[order.count++] = innermost;
+    Shape padded = type->shape;
+    padded.at[innermost] = expr_scale(ctx, expr_ceil_div(ctx, padded.at[innermost], expr_int(ctx, multiple)), multiple);
+    return type_strided(ctx, type->dtype, &type->shape, &type_ordered(ctx, type->dtype, &padded, order.at)->strides);
+}
+
+/* The first to be tried is the order that PyTorch would have, in which the producer most likely works. */
+static const Type *find_layout(const Search *s, const Tensor *tensor, int multiple)
+{
+    Context *ctx = s->ctx;
+    const Type *type = tensor->type;
+    int order[MAX_RANK];
+    type_order(ctx, &type, 1, order);
+    const Type *layout = type_ordered(ctx, type->dtype, &type->shape, order);
+    if (will_do(s, tensor, layout))
+        return layout;
+    for (int i = type->shape.rank - 1; i >= 0; i--) {
+        layout = layout_with(ctx, type, order[i], multiple);
+        if (will_do(s, tensor, layout))
+            return layout;
+    }
+    return NULL;
+}
+
+static const Type *layout_in_memory(const Tensor *tensor, const Type *const *pinned)
+{
+    const Node *node = tensor->node;
+    return node->kind != NODE_PRIMITIVE || node->prim == PRIM_LAYOUT ? tensor->type : pinned[tensor->id];
+}
+
+static Search begin_search(Context *ctx, const Operand *operand, const Type *const *pinned)
+{
+    const Tensor *tensor = operand->tensor;
+    const Shape *shape = &tensor->type->shape;
+    int inner = shape->rank - (operand->is_right ? 2 : 1), outer = shape->rank - (operand->is_right ? 1 : 2);
+    Search s = {.ctx = ctx, .operand = *operand, .index = {shape->rank, {expr_var(ctx, ROLE_BATCH, shape->at[0])}}};
+    s.outer = s.index.at[outer] = expr_var(ctx, operand->is_right ? ROLE_COLUMN : ROLE_ROW, shape->at[outer]);
+    s.inner = s.index.at[inner] = expr_var(ctx, ROLE_INNER, shape->at[inner]);
+    bool is_patches = false;
+    for (;; tensor = tensor->node->operands[0]) {
+        VEC_PUSH(&ctx->arena, s.chain, tensor);
+        const Node *node = tensor->node;
+        Shape positions;
+        if (layout_in_memory(tensor, pinned) ||
+            !(node_is(node, FAMILY_VIEW) || node->prim == PRIM_PAD || gather_positions(ctx, node, &positions)))
+            break;
+        is_patches = is_patches || !node_is(node, FAMILY_VIEW);
+    }
+    if (operand->need == NEED_MATRIX_OR_PATCHES && !is_patches)
+        s.operand.need = NEED_MATRIX;
+    return s;
+}
+
+Storage operand_storage(Context *ctx, const Operand *operand, const Type *const *pinned)
+{
+    Search s = begin_search(ctx, operand, pinned);
+    const Tensor *base = s.chain.items[s.chain.count - 1];
+    const Type *given = layout_in_memory(base, pinned);
+    Storage storage = {.base = base, .stored = base, .is_base_stored = given};
+    if (given && will_do(&s, base, given))
+        return storage;
+    int alignment = MATRIX_ALIGNMENT_BYTES / dtype_bytes(base->type->dtype);
+    for (int i = s.chain.count - 1; i >= 0 && !storage.layout; i--) {
+        storage.stored = s.chain.items[i];
+        storage.layout = find_layout(&s, storage.stored, 1);
+        if (!storage.layout)
+            storage.layout = find_layout(&s, storage.stored, alignment);
+    }
+    ASSERT(storage.layout);
+    return storage;
+}

@@ -1,0 +1,36 @@
+/* Finds the buffer from which a product can read one of its operands in the way that it needs. */
+#ifndef TG_PASSES_LAYOUT_OPERAND_H
+#define TG_PASSES_LAYOUT_OPERAND_H
+
+#include "ir/graph.h"
+
+typedef enum {
+    NEED_MATRIX,            /* matrix_view */
+    NEED_MATRIX_OR_PATCHES, /* that, or matrix_gather if the operand is padded or gathered */
+    NEED_INNER_CONTIGUOUS,
+    NEED_OUTER_CONTIGUOUS
+} Need;
+
+typedef struct {
+    const Tensor *tensor;
+    bool is_right; /* its rows are summed over, not its columns */
+    Need need;
+} Operand;
+
+/* The operand is made from `base` by views, padding with zeros, and gathers at known positions. */
+typedef struct {
+    const Tensor *base;
+    const Tensor *stored; /* what to keep in a buffer: the base, or a tensor on the way to the operand */
+    const Type *layout;   /* NULL when the base is already in a buffer that will do */
+    bool is_base_stored;
+} Storage;
+
+/* `pinned` has, by tensor id, the layout that a computed tensor has been given, or NULL. The storage is as
+ * near to the base as can be, where it is smallest and serves the most users. */
+Storage operand_storage(Context *ctx, const Operand *operand, const Type *const *pinned);
+
+/* Whether the node is a gather at positions that are known at compile time. If so, `positions` gives them in
+ * terms of the variables of index_of_axes. */
+bool gather_positions(Context *ctx, const Node *node, Shape *positions);
+
+#endif

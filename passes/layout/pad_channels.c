@@ -1,0 +1,109 @@
+/* Adds channels of zeros to the image and the filters of a convolution whose pixels are no whole number of
+ * vectors, as in a network's first layer. Otherwise its patches, many times the image, would go to memory. */
+#include "ir/access.h"
+#include "passes/fusion/indexing.h"
+#include "passes/layout/operand.h"
+#include "passes/legalize.h"
+#include "passes/match.h"
+#include "passes/passes.h"
+#include "passes/simplify.h"
+
+/* How many times the work may grow. */
+enum { MAX_GROWTH = 3 };
+
+/* Whether the last axis of the gather's result is that of its source, and no other position depends on it. */
+static bool keeps_channels(Context *ctx, const Node *gather)
+{
+    const Shape *shape = &gather->results[0]->type->shape;
+    Shape positions;
+    if (!gather_positions(ctx, gather, &positions) || !positions.rank || !shape->rank)
+        return false;
+    Expr channel = index_of_axes(ctx, shape).at[shape->rank - 1];
+    for (int axis = 0; axis + 1 < positions.rank; axis++)
+        if (positions.at[axis]->vars & channel->vars)
+            return false;
+    return positions.at[positions.rank - 1] == channel &&
+           size_from_end(gather->operands[0], 1) == size_from_end(gather->results[0], 1);
+}
+
+static bool would_store_patches(Rewriter *r, const Node *product, const Node *gather)
+{
+    if (!r->state)
+        r->state = NEW_ARRAY(&r->ctx->arena, const Type *, r->from->tensor_count);
+    Operand operand = {.tensor = product->operands[0], .need = NEED_MATRIX_OR_PATCHES};
+    return operand_storage(r->ctx, &operand, r->state).stored->node->id >= gather->id;
+}
+
+/* The channels that the patches should have, or 0 to leave them. */
+static int64_t padded_channels(Rewriter *r, const Node *product, const Node *gather)
+{
+    const Tensor *a = product->operands[0];
+    if (!dtype_is_half(a->type->dtype) || a->type->shape.rank != 2 || product_is_reduction(r->data, product) ||
+        product_is_scores(product) || !keeps_channels(r->ctx, gather))
+        return 0;
+    Expr channels = size_from_end(gather->results[0], 1), inner = size_from_end(a, 1);
+    if (!expr_is_constant(channels) || inner == channels || !expr_is_multiple(inner, channels->constant))
+        return 0;
+    int64_t vector = MATRIX_ALIGNMENT_BYTES / dtype_bytes(a->type->dtype);
+    int64_t padded = (channels->constant + vector - 1) / vector * vector;
+    bool is_cheap = padded > channels->constant && padded <= MAX_GROWTH * channels->constant;
+    return is_cheap && would_store_patches(r, product, gather) ? padded : 0;
+}
+
+static Tensor *pad_last(Graph *graph, Tensor *x, Expr size)
+{
+    Context *ctx = graph->ctx;
+    Shape before = {.rank = x->type->shape.rank};
+    for (int axis = 0; axis < before.rank; axis++)
+        before.at[axis] = expr_int(ctx, 0);
+    Shape after = before;
+    after.at[after.rank - 1] = expr_sub(ctx, size, size_from_end(x, 1));
+    return BUILD(graph, PRIM_PAD, arg_tensor(x), arg_shape(ctx, &before), arg_shape(ctx, &after), arg_float(0));
+}
+
+static Tensor *padded_patches(Rewriter *r, const Node *gather, Expr channels)
+{
+    Context *ctx = r->ctx;
+    Shape shape = gather->results[0]->type->shape;
+    int last = shape.rank - 1, count = gather->args[1].count;
+    shape.at[last] = channels;
+    Tensor *indices[MAX_RANK];
+    for (int i = 0; i < count; i++) {
+        Tensor *old = rewrite_get(r, gather->operands[1 + i]);
+        Tensor *index = i + 1 < count ? slice_of(r->to, old, last, expr_int(ctx, 0), expr_int(ctx, 1))
+                                      : BUILD(r->to, PRIM_IOTA, arg_size(channels));
+        indices[i] = broadcast_to(r->to, index, &shape);
+    }
+    Tensor *image = pad_last(r->to, rewrite_get(r, gather->operands[0]), channels);
+    return BUILD(r->to, PRIM_GATHER, arg_tensor(image), arg_tensors(ctx, indices, count), gather->args[2]);
+}
+
+static Tensor *padded_product(Rewriter *r, const Node *product, const Node *gather, Expr channels)
+{
+    Context *ctx = r->ctx;
+    Graph *graph = r->to;
+    Tensor *filters = rewrite_get(r, product->operands[1]);
+    Expr old_channels = size_from_end(gather->results[0], 1), outputs = size_from_end(filters, 1);
+    Expr taps = expr_div(ctx, size_from_end(filters, 2), old_channels), inner = expr_mul(ctx, taps, channels);
+    filters = reshape_to(graph, transposed(graph, filters), &(Shape){3, {outputs, taps, old_channels}});
+    filters = transposed(graph, reshape_to(graph, pad_last(graph, filters, channels), &(Shape){2, {outputs, inner}}));
+    Shape shape = {2, {size_from_end(product->operands[0], 2), inner}};
+    Tensor *patches = reshape_to(graph, padded_patches(r, gather, channels), &shape);
+    return BUILD(graph, PRIM_MATMUL, arg_tensor(patches), arg_tensor(filters));
+}
+
+static void copy_or_pad(Rewriter *r, const Node *node)
+{
+    const Node *gather = node->prim == PRIM_MATMUL ? before_reshapes(r->ctx, node->operands[0])->node : NULL;
+    int64_t channels = gather && gather->prim == PRIM_GATHER ? padded_channels(r, node, gather) : 0;
+    if (channels)
+        rewrite_set(r, node->results[0], padded_product(r, node, gather, expr_int(r->ctx, channels)));
+    else
+        rewrite_copy(r, node);
+}
+
+void pass_pad_channels(Unit *unit)
+{
+    if (unit->target.is_gpu)
+        rewrite_module(unit->module, copy_or_pad, &unit->target);
+}

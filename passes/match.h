@@ -1,0 +1,31 @@
+/* Questions that several passes ask about a graph of primitives. */
+#ifndef TG_PASSES_MATCH_H
+#define TG_PASSES_MATCH_H
+
+#include "passes/rewrite.h"
+
+/* By tensor id: whether it is the same in every call, being made of weights and constants alone. */
+bool *find_fixed(const Graph *graph);
+
+/* That of the graph being rewritten, kept in the rewriter's `state`. */
+const bool *rewrite_fixed(Rewriter *r);
+
+/* Whether the node is a view that has its operand's elements, in the same row-major order. */
+bool keeps_order(Context *ctx, const Node *node);
+
+/* Steps back over such views. */
+Tensor *before_reshapes(Context *ctx, Tensor *tensor);
+
+/* NULL unless the tensor is used exactly once. */
+const Node *only_user(const Tensor *tensor);
+
+/* Whether the matmul is the one that a prim.attend names. */
+bool product_is_scores(const Node *matmul);
+
+/* Of a node with two. */
+Tensor *other_operand(const Node *node, const Tensor *operand);
+
+/* The size of the last axis for 1, and of the one before it for 2. */
+Expr size_from_end(const Tensor *tensor, int position);
+
+#endif

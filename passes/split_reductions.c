@@ -1,0 +1,114 @@
+/* Does a long reduction with few results in two stages, since one would leave most of the device idle.
+ *
+ * The first stage reduces equal, aligned pieces, so it needs no masks. The second takes their results and the
+ * few elements that are left over. The pieces depend only on the bounds of the sizes, never on the run. */
+#include "ir/infer.h"
+#include "passes/fusion/indexing.h"
+#include "passes/match.h"
+#include "passes/passes.h"
+#include "passes/simplify.h"
+
+enum {
+    ROWS_SIDE_BY_SIDE = 128, /* that a block takes when neighbours in memory belong to different results */
+    BUSY_BLOCKS = 2,         /* for each processor, past which splitting gains nothing */
+    WANTED_BLOCKS = 8,       /* for each processor */
+    LONG_WORK = 1 << 16,     /* the elements of a block that take longer than another launch */
+    LEAST_WORK = 1 << 13,
+    PIECE_ALIGNMENT = 8
+};
+
+typedef struct {
+    Axes kept, reduced; /* the reduced ones in the order of memory */
+    Expr length;
+    bool is_across; /* the axis that is innermost in memory is kept */
+} Reduction;
+
+static Reduction describe(Context *ctx, const Node *node)
+{
+    const Type *type = node->operands[0]->type;
+    Axes all = axes_all(type->shape.rank), order = all, reduced = axes_of_arg(node->args[1]);
+    type_order(ctx, &type, 1, order.at);
+    Reduction reduction = {.kept = axes_filter(&all, &reduced, false),
+                           .reduced = axes_filter(&order, &reduced, true),
+                           .length = axes_elements(ctx, &reduced, &type->shape)};
+    for (int i = 0; i < order.count; i++)
+        if (type->shape.at[order.at[i]]->max > 1)
+            reduction.is_across = !axes_hold(&reduced, order.at[i]);
+    return reduction;
+}
+
+/* A power of two; 1 for no split. */
+static int64_t choose_pieces(const Target *target, const Reduction *reduction, int64_t rows)
+{
+    if (rows < 1)
+        return 1;
+    int64_t width = !reduction->is_across ? 1 : rows < ROWS_SIDE_BY_SIDE ? rows : ROWS_SIDE_BY_SIDE;
+    int64_t blocks = (rows + width - 1) / width;
+    double work = (double)reduction->length->max * (double)width;
+    if (blocks >= (int64_t)BUSY_BLOCKS * target->processors || work < LONG_WORK)
+        return 1;
+    int64_t pieces = 1;
+    while (2 * pieces * blocks <= (int64_t)WANTED_BLOCKS * target->processors &&
+           (double)(2 * pieces * LEAST_WORK) <= work)
+        pieces *= 2;
+    return pieces;
+}
+
+/* With the reduced axes merged into the last one. */
+static Tensor *as_rows(Graph *graph, Tensor *x, const Reduction *reduction)
+{
+    Axes order = reduction->kept;
+    Shape shape = {.rank = order.count + 1};
+    for (int i = 0; i < order.count; i++)
+        shape.at[i] = x->type->shape.at[order.at[i]];
+    shape.at[order.count] = reduction->length;
+    for (int i = 0; i < reduction->reduced.count; i++)
+        order.at[order.count++] = reduction->reduced.at[i];
+    return reshape_to(graph, permute_to(graph, x, order.at), &shape);
+}
+
+static Tensor *reduce_last(Graph *graph, Prim prim, Tensor *x)
+{
+    int last = x->type->shape.rank - 1;
+    return SIMPLE(graph, prim, arg_tensor(x), arg_axes(graph->ctx, &last, 1));
+}
+
+/* NULL if it is better left whole. */
+static Tensor *split(Rewriter *r, const Node *node)
+{
+    Context *ctx = r->ctx;
+    Reduction reduction = describe(ctx, node);
+    int64_t pieces = choose_pieces(r->data, &reduction, shape_elements(ctx, &node->results[0]->type->shape)->max);
+    int axis = reduction.kept.count;
+    if (pieces == 1 || axis + 2 > MAX_RANK)
+        return NULL;
+    int64_t alignment = reduction.is_across ? 1 : PIECE_ALIGNMENT;
+    Expr piece = expr_scale(ctx, expr_div(ctx, reduction.length, expr_int(ctx, pieces * alignment)), alignment);
+    Expr zero = expr_int(ctx, 0), covered = expr_scale(ctx, piece, pieces);
+    Expr left_over = expr_mod(ctx, reduction.length, expr_int(ctx, pieces * alignment));
+    if (!infer_slice_fits(ctx, reduction.length, zero, covered, 1) ||
+        !infer_slice_fits(ctx, reduction.length, covered, left_over, 1))
+        return NULL;
+    Tensor *rows = as_rows(r->to, rewrite_get(r, node->operands[0]), &reduction);
+    Shape shape = rows->type->shape;
+    shape.at[axis] = expr_int(ctx, pieces);
+    shape.at[shape.rank++] = piece;
+    Tensor *parts[2];
+    parts[0] = reduce_last(r->to, node->prim, reshape_to(r->to, slice_of(r->to, rows, axis, zero, covered), &shape));
+    parts[1] = slice_of(r->to, rows, axis, covered, left_over);
+    return reduce_last(r->to, node->prim, cat_of(r->to, parts, COUNT_OF(parts), axis));
+}
+
+static void copy_or_split(Rewriter *r, const Node *node)
+{
+    Tensor *result = node_is(node, FAMILY_REDUCE) ? split(r, node) : NULL;
+    if (result)
+        rewrite_set(r, node->results[0], result);
+    else
+        rewrite_copy(r, node);
+}
+
+void pass_split_reductions(Unit *unit)
+{
+    rewrite_module(unit->module, copy_or_split, &unit->target);
+}

@@ -19,7 +19,7 @@ typedef struct {
     const Node *product;
     NodeList views; /* from the last to the first */
     Tensor *scale, *bias;
-    DType narrowest;
+    unsigned dtypes; /* a bit for each that the value has on its way */
 } Scaled;
 
 /* If `tensor` is a broadcast of weights: those. */
@@ -35,7 +35,8 @@ static bool follows_column(Context *ctx, const Tensor *stretched, const Index *i
     const Type *source = stretched->node->operands[0]->type;
     Index inner = index_in_operand(ctx, stretched->node, index);
     const Type *dense = type_contiguous(ctx, source->dtype, &source->shape);
-    return shape_elements(ctx, &source->shape) == column->a && index_offset(ctx, &inner, &dense->strides) == column;
+    return shape_elements(ctx, &source->shape) == column->a &&
+           index_offset(ctx, &inner, &dense->strides) == column;
 }
 
 /* Whether `stretched`, which goes with the result of view number `last`, has a value for each column. */
@@ -54,10 +55,7 @@ static bool find_product(Context *ctx, const Facts *facts, const Tensor *tensor,
     int views_after_bias = 0;
     while (only_user(tensor) && tensor->node->prim != PRIM_MATMUL) {
         Node *node = tensor->node;
-        if (!dtype_is_float(tensor->type->dtype))
-            return false;
-        if (dtype_bytes(tensor->type->dtype) <= dtype_bytes(scaled->narrowest))
-            scaled->narrowest = tensor->type->dtype;
+        scaled->dtypes |= 1U << tensor->type->dtype;
         if (node->prim == PRIM_RESHAPE || node->prim == PRIM_PERMUTE) {
             VEC_PUSH(&ctx->arena, scaled->views, node);
         } else if (node->prim == PRIM_ADD && !bias && stretched_weights(facts, node->operands[1])) {
@@ -77,14 +75,15 @@ static bool find_product(Context *ctx, const Facts *facts, const Tensor *tensor,
 static bool match_scaled(Context *ctx, const Facts *facts, const Node *mul, int position, Scaled *scaled)
 {
     const Tensor *factor = mul->operands[position];
-    *scaled = (Scaled){.scale = stretched_weights(facts, factor), .narrowest = factor->type->dtype};
+    *scaled = (Scaled){.scale = stretched_weights(facts, factor)};
     if (!scaled->scale || !find_product(ctx, facts, mul->operands[1 - position], scaled))
         return false;
     const Tensor *weights = scaled->product->operands[1];
     DType dtype = weights->type->dtype;
-    bool may_round = dtype == DTYPE_BF16 ? facts->visibility[mul->results[0]->id] != SEEN_EXACTLY
-                                         : dtype == DTYPE_F32 && factor->type->dtype == dtype;
-    return may_round && scaled->narrowest == dtype && facts->is_fixed[weights->id] &&
+    bool may_round =
+        dtype == DTYPE_BF16 ? facts->visibility[mul->results[0]->id] != SEEN_EXACTLY : dtype == DTYPE_F32;
+    bool has_other_type = scaled->dtypes & ~(1U << dtype | 1U << DTYPE_F32);
+    return may_round && !has_other_type && facts->is_fixed[weights->id] &&
            !facts->is_fixed[mul->results[0]->id] && is_by_column(ctx, scaled, factor, 0);
 }
 
@@ -101,9 +100,11 @@ static Tensor *build_folded(Rewriter *r, const Scaled *scaled, DType dtype)
     Tensor *scale = wide_vector(r, scaled->scale);
     Tensor *wide = apply_to(graph, PRIM_MUL, convert_to(graph, weights, DTYPE_F32), scale);
     Tensor *folded = convert_to(graph, wide, weights->type->dtype);
-    Tensor *result = BUILD(graph, PRIM_MATMUL, arg_tensor(rewrite_get(r, scaled->product->operands[0])), arg_tensor(folded));
+    Tensor *result = BUILD(graph, PRIM_MATMUL, arg_tensor(rewrite_get(r, scaled->product->operands[0])),
+                           arg_tensor(folded));
     if (scaled->bias)
-        result = apply_to(graph, PRIM_ADD, result, apply_to(graph, PRIM_MUL, wide_vector(r, scaled->bias), scale));
+        result =
+            apply_to(graph, PRIM_ADD, result, apply_to(graph, PRIM_MUL, wide_vector(r, scaled->bias), scale));
     for (int i = scaled->views.count - 1; i >= 0; i--)
         result = rewrite_on(r, scaled->views.items[i], result);
     return convert_to(graph, result, dtype);
@@ -116,7 +117,8 @@ static void copy_or_fold(Rewriter *r, const Node *node)
         r->state = arena_copy(&r->ctx->arena, &facts, sizeof facts);
     }
     Scaled scaled;
-    if (node->prim == PRIM_MUL && (match_scaled(r->ctx, r->state, node, 1, &scaled) || match_scaled(r->ctx, r->state, node, 0, &scaled)))
+    if (node->prim == PRIM_MUL && (match_scaled(r->ctx, r->state, node, 1, &scaled) ||
+                                   match_scaled(r->ctx, r->state, node, 0, &scaled)))
         rewrite_set(r, node->results[0], build_folded(r, &scaled, node->results[0]->type->dtype));
     else
         rewrite_copy(r, node);

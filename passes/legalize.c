@@ -64,7 +64,8 @@ static Tensor *nested_cat(Graph *graph, Tensor **pieces, int count, int axis)
     while (count > MAX_PIECES) {
         int groups = 0;
         for (int first = 0; first < count; first += MAX_PIECES) {
-            Tensor *group = cat_of(graph, pieces + first, count - first < MAX_PIECES ? count - first : MAX_PIECES, axis);
+            Tensor *group =
+                cat_of(graph, pieces + first, count - first < MAX_PIECES ? count - first : MAX_PIECES, axis);
             const Type *type = type_contiguous(graph->ctx, group->type->dtype, &group->type->shape);
             pieces[groups++] = laid_out(graph, group, type);
         }
@@ -83,7 +84,8 @@ static Tensor *legal_form(Rewriter *r, const Node *node)
         return build_constant(r->to, identity, type->dtype, &type->shape);
     }
     if (is_product && product_is_reduction(r->data, node))
-        return product_as_reduction(r->to, rewrite_get(r, node->operands[0]), rewrite_get(r, node->operands[1]));
+        return product_as_reduction(r->to, rewrite_get(r, node->operands[0]),
+                                    rewrite_get(r, node->operands[1]));
     if (node->prim != PRIM_CAT || node->operand_count <= MAX_PIECES)
         return NULL;
     Tensor **pieces = NEW_ARRAY(&r->ctx->arena, Tensor *, node->operand_count);

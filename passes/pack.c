@@ -38,10 +38,14 @@ static const Tensor *bias_of(const bool *is_fixed, const Node *add, const Tensor
     if (stretch->prim != PRIM_BROADCAST)
         return NULL;
     const Tensor *bias = stretch->operands[0];
-    return is_fixed[bias->id] && bias->type->shape.rank == 1 && size_from_end(bias, 1) == size_from_end(product, 1) ? bias : NULL;
+    return is_fixed[bias->id] && bias->type->shape.rank == 1 &&
+                   size_from_end(bias, 1) == size_from_end(product, 1)
+               ? bias
+               : NULL;
 }
 
-static bool match_projection(const bool *is_fixed, const Node *node, const Tensor *input, Projection *projection)
+static bool match_projection(const bool *is_fixed, const Node *node, const Tensor *input,
+                             Projection *projection)
 {
     if (node->prim != PRIM_MATMUL || node->operands[0] != input || input->type->shape.rank != 2 ||
         !dtype_is_float(input->type->dtype) || is_fixed[input->id] || !is_fixed[node->operands[1]->id] ||
@@ -67,7 +71,8 @@ static Tensor *packed_bias(Rewriter *r, const ProjectionList *projections, DType
         const Projection *projection = &projections->items[i];
         Shape shape = {1, {size_from_end(projection->weights, 1)}};
         has_bias = has_bias || projection->bias;
-        pieces[i] = projection->bias ? rewrite_early(r, projection->bias) : build_constant(r->to, (Number){.f = -0.0}, dtype, &shape);
+        pieces[i] = projection->bias ? rewrite_early(r, projection->bias)
+                                     : build_constant(r->to, (Number){.f = -0.0}, dtype, &shape);
     }
     return has_bias ? cat_of(r->to, pieces, projections->count, 0) : NULL;
 }

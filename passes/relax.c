@@ -75,7 +75,8 @@ static void copy_or_relax(Rewriter *r, const Node *node)
     if (prim == node->prim)
         rewrite_copy(r, node);
     else
-        rewrite_set(r, node->results[0], build_primitive(r->to, prim, rewrite_args(r, node), node->arg_count)->results[0]);
+        rewrite_set(r, node->results[0],
+                    build_primitive(r->to, prim, rewrite_args(r, node), node->arg_count)->results[0]);
 }
 
 /* The load step runs once, and stays exact. */

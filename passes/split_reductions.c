@@ -78,12 +78,14 @@ static Tensor *split(Rewriter *r, const Node *node)
 {
     Context *ctx = r->ctx;
     Reduction reduction = describe(ctx, node);
-    int64_t pieces = choose_pieces(r->data, &reduction, shape_elements(ctx, &node->results[0]->type->shape)->max);
+    int64_t pieces =
+        choose_pieces(r->data, &reduction, shape_elements(ctx, &node->results[0]->type->shape)->max);
     int axis = reduction.kept.count;
     if (pieces == 1 || axis + 2 > MAX_RANK)
         return NULL;
     int64_t alignment = reduction.is_across ? 1 : PIECE_ALIGNMENT;
-    Expr piece = expr_scale(ctx, expr_div(ctx, reduction.length, expr_int(ctx, pieces * alignment)), alignment);
+    Expr piece =
+        expr_scale(ctx, expr_div(ctx, reduction.length, expr_int(ctx, pieces * alignment)), alignment);
     Expr zero = expr_int(ctx, 0), covered = expr_scale(ctx, piece, pieces);
     Expr left_over = expr_mod(ctx, reduction.length, expr_int(ctx, pieces * alignment));
     if (!infer_slice_fits(ctx, reduction.length, zero, covered, 1) ||
@@ -94,7 +96,8 @@ static Tensor *split(Rewriter *r, const Node *node)
     shape.at[axis] = expr_int(ctx, pieces);
     shape.at[shape.rank++] = piece;
     Tensor *parts[2];
-    parts[0] = reduce_last(r->to, node->prim, reshape_to(r->to, slice_of(r->to, rows, axis, zero, covered), &shape));
+    parts[0] =
+        reduce_last(r->to, node->prim, reshape_to(r->to, slice_of(r->to, rows, axis, zero, covered), &shape));
     parts[1] = slice_of(r->to, rows, axis, covered, left_over);
     return reduce_last(r->to, node->prim, cat_of(r->to, parts, COUNT_OF(parts), axis));
 }

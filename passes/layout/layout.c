@@ -16,7 +16,7 @@ typedef struct {
     Context *ctx;
     const Target *target;
     const bool *is_fixed;
-    const Type **pinned;                       /* by tensor id */
+    const Type **pinned;                     /* by tensor id */
     Storage (*copies)[MAX_PRODUCT_OPERANDS]; /* by node id and position */
 } Layouts;
 
@@ -37,14 +37,16 @@ static bool is_weight(const Layouts *layouts, const Node *product)
     const Tensor *tensor = product->operands[1];
     while (tensor->node->prim == PRIM_RESHAPE || tensor->node->prim == PRIM_BROADCAST)
         tensor = tensor->node->operands[0];
-    return layouts->is_fixed[tensor->id] && tensor->type->shape.rank >= 2 && !layouts->is_fixed[product->results[0]->id];
+    return layouts->is_fixed[tensor->id] && tensor->type->shape.rank >= 2 &&
+           !layouts->is_fixed[product->results[0]->id];
 }
 
 static void provide_for_product(Layouts *layouts, const Node *node)
 {
     const Target *target = layouts->target;
     if (product_is_reduction(target, node)) {
-        if (is_weight(layouts, node) && size_from_end(node->results[0], 2)->max < size_from_end(node->operands[1], 2)->max)
+        if (is_weight(layouts, node) &&
+            size_from_end(node->results[0], 2)->max < size_from_end(node->operands[1], 2)->max)
             provide(layouts, node, 1, NEED_INNER_CONTIGUOUS);
     } else if (target->is_gpu && dtype_is_half(node->operands[0]->type->dtype)) {
         provide(layouts, node, 0, product_is_scores(node) ? NEED_MATRIX : NEED_MATRIX_OR_PATCHES);

@@ -78,8 +78,10 @@ static const Type *layout_with(Context *ctx, const Type *type, int innermost, in
     Axes order = axes_filter(&all, &(Axes){1, {innermost}}, false);
     order.at[order.count++] = innermost;
     Shape padded = type->shape;
-    padded.at[innermost] = expr_scale(ctx, expr_ceil_div(ctx, padded.at[innermost], expr_int(ctx, multiple)), multiple);
-    return type_strided(ctx, type->dtype, &type->shape, &type_ordered(ctx, type->dtype, &padded, order.at)->strides);
+    padded.at[innermost] =
+        expr_scale(ctx, expr_ceil_div(ctx, padded.at[innermost], expr_int(ctx, multiple)), multiple);
+    return type_strided(ctx, type->dtype, &type->shape,
+                        &type_ordered(ctx, type->dtype, &padded, order.at)->strides);
 }
 
 /* The first to be tried is the order that PyTorch would have, in which the producer most likely works. */
@@ -111,7 +113,8 @@ static Search begin_search(Context *ctx, const Operand *operand, const Type *con
     const Tensor *tensor = operand->tensor;
     const Shape *shape = &tensor->type->shape;
     int inner = shape->rank - (operand->is_right ? 2 : 1), outer = shape->rank - (operand->is_right ? 1 : 2);
-    Search s = {.ctx = ctx, .operand = *operand, .index = {shape->rank, {expr_var(ctx, ROLE_BATCH, shape->at[0])}}};
+    Search s = {
+        .ctx = ctx, .operand = *operand, .index = {shape->rank, {expr_var(ctx, ROLE_BATCH, shape->at[0])}}};
     s.outer = s.index.at[outer] = expr_var(ctx, operand->is_right ? ROLE_COLUMN : ROLE_ROW, shape->at[outer]);
     s.inner = s.index.at[inner] = expr_var(ctx, ROLE_INNER, shape->at[inner]);
     bool is_patches = false;
@@ -119,8 +122,8 @@ static Search begin_search(Context *ctx, const Operand *operand, const Type *con
         VEC_PUSH(&ctx->arena, s.chain, tensor);
         const Node *node = tensor->node;
         Shape positions;
-        if (layout_in_memory(tensor, pinned) ||
-            !(node_is(node, FAMILY_VIEW) || node->prim == PRIM_PAD || gather_positions(ctx, node, &positions)))
+        if (layout_in_memory(tensor, pinned) || !(node_is(node, FAMILY_VIEW) || node->prim == PRIM_PAD ||
+                                                  gather_positions(ctx, node, &positions)))
             break;
         is_patches = is_patches || !node_is(node, FAMILY_VIEW);
     }

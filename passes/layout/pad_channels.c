@@ -38,8 +38,9 @@ static bool would_store_patches(Rewriter *r, const Node *product, const Node *ga
 static int64_t padded_channels(Rewriter *r, const Node *product, const Node *gather)
 {
     const Tensor *a = product->operands[0];
-    if (!dtype_is_half(a->type->dtype) || a->type->shape.rank != 2 || product_is_reduction(r->data, product) ||
-        product_is_scores(product) || !keeps_channels(r->ctx, gather))
+    if (!dtype_is_half(a->type->dtype) || a->type->shape.rank != 2 ||
+        product_is_reduction(r->data, product) || product_is_scores(product) ||
+        !keeps_channels(r->ctx, gather))
         return 0;
     Expr channels = size_from_end(gather->results[0], 1), inner = size_from_end(a, 1);
     if (!expr_is_constant(channels) || inner == channels || !expr_is_multiple(inner, channels->constant))
@@ -58,7 +59,8 @@ static Tensor *pad_last(Graph *graph, Tensor *x, Expr size)
         before.at[axis] = expr_int(ctx, 0);
     Shape after = before;
     after.at[after.rank - 1] = expr_sub(ctx, size, size_from_end(x, 1));
-    return BUILD(graph, PRIM_PAD, arg_tensor(x), arg_shape(ctx, &before), arg_shape(ctx, &after), arg_float(0));
+    return BUILD(graph, PRIM_PAD, arg_tensor(x), arg_shape(ctx, &before), arg_shape(ctx, &after),
+                 arg_float(0));
 }
 
 static Tensor *padded_patches(Rewriter *r, const Node *gather, Expr channels)
@@ -86,7 +88,8 @@ static Tensor *padded_product(Rewriter *r, const Node *product, const Node *gath
     Expr old_channels = size_from_end(gather->results[0], 1), outputs = size_from_end(filters, 1);
     Expr taps = expr_div(ctx, size_from_end(filters, 2), old_channels), inner = expr_mul(ctx, taps, channels);
     filters = reshape_to(graph, transposed(graph, filters), &(Shape){3, {outputs, taps, old_channels}});
-    filters = transposed(graph, reshape_to(graph, pad_last(graph, filters, channels), &(Shape){2, {outputs, inner}}));
+    filters = transposed(
+        graph, reshape_to(graph, pad_last(graph, filters, channels), &(Shape){2, {outputs, inner}}));
     Shape shape = {2, {size_from_end(product->operands[0], 2), inner}};
     Tensor *patches = reshape_to(graph, padded_patches(r, gather, channels), &shape);
     return BUILD(graph, PRIM_MATMUL, arg_tensor(patches), arg_tensor(filters));

@@ -34,3 +34,7 @@ foreach(folder ir frontend passes backend runtime driver tests)
     add_subdirectory(${folder})
   endif()
 endforeach()
+
+if(PROJECT_IS_TOP_LEVEL)
+  include(cmake/package.cmake)
+endif()

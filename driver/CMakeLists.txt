@@ -11,31 +11,31 @@ foreach(layer frontend passes backend)
     list(APPEND missing NO_${name})
   endif()
 endforeach()
-if(NOT TARGET tgc_backend)
-  list(FILTER sources EXCLUDE REGEX "/(verify|compare).c$")
-endif()
 if(NOT TARGET tgc_runtime OR NOT interpreter)
   list(APPEND missing NO_RUNTIME)
-  list(FILTER sources EXCLUDE REGEX "/(interpret|call|describe).c$")
+  list(FILTER sources EXCLUDE REGEX "/(interpret|call|describe|explain|verify|compare).c$")
 endif()
 
 add_executable(tgc ${sources})
 target_compile_definitions(tgc PRIVATE TGC_VERSION="${PROJECT_VERSION}" ${missing})
 target_link_libraries(tgc PRIVATE ${libraries} tgc_ir ${CMAKE_DL_LIBS})
 target_link_options(tgc PRIVATE -Wl,--gc-sections)
-install(TARGETS tgc)
+add_executable(tgc::tgc ALIAS tgc)
 
 if(NOT NO_RUNTIME IN_LIST missing)
 target_link_libraries(tgc PRIVATE tgc_runtime_linked)
 
 # tgc carries what it links programs with, so that it works from any folder.
 set(carried "${CMAKE_CURRENT_BINARY_DIR}/carried")
+set(texts "${PROJECT_SOURCE_DIR}/runtime/tg.h" "${CMAKE_CURRENT_SOURCE_DIR}/page.html")
+set(files runtime.a main.a tg.h page.html)
+list(TRANSFORM files PREPEND "${carried}/")
 add_custom_command(
-  OUTPUT "${carried}/runtime.a" "${carried}/main.a" "${carried}/tg.h"
+  OUTPUT ${files}
   COMMAND "${CMAKE_COMMAND}" -E copy "$<TARGET_FILE:tgc_runtime>" "${carried}/runtime.a"
   COMMAND "${CMAKE_COMMAND}" -E copy "$<TARGET_FILE:tgc_runtime_main>" "${carried}/main.a"
-  COMMAND "${CMAKE_COMMAND}" -E copy "${PROJECT_SOURCE_DIR}/runtime/tg.h" "${carried}/tg.h"
-  DEPENDS tgc_runtime tgc_runtime_main "${PROJECT_SOURCE_DIR}/runtime/tg.h"
+  COMMAND "${CMAKE_COMMAND}" -E copy ${texts} "${carried}"
+  DEPENDS tgc_runtime tgc_runtime_main ${texts}
   VERBATIM)
-tg_embed(tgc RUNTIME_FILES "${carried}" "${carried}/runtime.a" "${carried}/main.a" "${carried}/tg.h")
+tg_embed(tgc CARRIED_FILES "${carried}" ${files})
 endif()

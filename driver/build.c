@@ -5,6 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "driver/carried.h"
 #include "driver/link.h"
 #include "driver/system.h"
 
@@ -56,7 +57,8 @@ static void check_header_path(Context *ctx, const char *header, const char *outp
 static void write_header(Context *ctx, const char *path, const char *symbol, Emit emit)
 {
     Text text = {.arena = &ctx->arena};
-    text_printf(&text, "%s Its program is declared at the end. */\n\n%s", HEADER_MARK, runtime_header());
+    text_printf(&text, "%s Its program is declared at the end. */\n\n%s", HEADER_MARK,
+                carried_file("tg.h")->data);
     if (emit == EMIT_OBJECT)
         text_puts(&text, "\n/* Link the object with -lmvec -lm -pthread -ldl. */");
     text_printf(&text, "\n#ifdef __cplusplus\nextern \"C\" const TgProgram %s;\n", symbol);
@@ -76,7 +78,6 @@ void build_outputs(Session *session)
     if (emit != EMIT_EXE)
         check_header_path(ctx, header, output);
 
-    session_run_to(session, STAGE_PLAN);
     Text binary = read_file(ctx, link_program(session, emit, symbol));
     write_file(ctx, output, binary.data, binary.length, emit == EMIT_OBJECT ? MODE_DATA : MODE_PROGRAM);
     if (emit != EMIT_EXE)

@@ -136,7 +136,6 @@ const char *cache_executable(Session *session)
     /* Setting the time both finds the entry and marks it as used. */
     if (!watches_passes && utimensat(AT_FDCWD, path, NULL, 0) == 0)
         return path;
-    session_run_to(session, STAGE_PLAN);
     Text executable = read_file(ctx, link_program(session, EMIT_EXE, EXECUTABLE_SYMBOL));
     write_file(ctx, path, executable.data, executable.length, MODE_PRIVATE);
     remove_unused(folder);

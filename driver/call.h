@@ -2,9 +2,7 @@
 #ifndef TG_DRIVER_CALL_H
 #define TG_DRIVER_CALL_H
 
-#define Binding Placement
 #include "ir/interpret/interpret.h"
-#undef Binding
 #include "runtime/hooks.h"
 
 typedef VEC(Placement) Placements;

@@ -14,8 +14,10 @@ static const char COMMANDS_AND_OPTIONS[] =
     "  tgc build FILE [-o PATH] [--emit exe|shared|object]\n"
     "  tgc run   FILE [--interpret | --verify] [the executable's arguments]\n"
     "  tgc check FILE\n"
-    "  tgc dump  FILE --stage aten|core|prims|fused|plan|llvm|ptx [-o PATH]\n"
+    "  tgc dump  FILE --stage aten|core|prims|fused|plan|llvm|ptx [--format text|dot] [-o PATH]\n"
+    "  tgc dump  FILE --format html [-o PATH]\n"
     "  tgc opt   FILE --passes NAME,NAME,... [-o PATH]\n"
+    "  tgc explain FILE [--dim NAME=VALUE] [-o PATH]\n"
     "\n"
     "Options of every command:\n"
     "  --target TARGET     auto (cuda where there is a GPU, else cpu), cuda, cuda-sim or cpu\n"
@@ -29,6 +31,7 @@ static const char COMMANDS_AND_OPTIONS[] =
     "Options of run:\n"
     "  --interpret         use the reference interpreter in place of compiled code\n"
     "  --verify            compare each kernel's results with the interpreter's\n"
+    "  --check-nan         name the first kernel that makes a NaN\n"
     "  --                  give the rest to the program; `tgc run FILE -- --help` lists what it takes\n"
     "\n"
     "Passes:\n";
@@ -41,6 +44,8 @@ static const char EXAMPLES[] =
     "  ./model --weights model.safetensors --input x=x.npy --output out.safetensors\n"
     "  tgc build model.tg -o libmodel.so --emit shared     # also writes libmodel.h\n"
     "  tgc dump model.tg --stage fused --target cuda\n"
+    "  tgc dump model.tg --format html -o model.html       # the source beside every stage\n"
+    "  tgc explain model.tg --target cuda --dim B=8        # what each kernel does and costs\n"
     "  tgc run model.tg --verify --target cuda-sim --random\n"
     "\n"
     "Exit status: 0 on success, 1 for a fault in the input or the environment, 2 for wrong usage.\n";

@@ -4,28 +4,18 @@
  * line, and the result does not depend on where it was built. */
 #include "driver/link.h"
 
+#include <dlfcn.h>
 #include <string.h>
+#include <unistd.h>
 
+#include "driver/carried.h"
 #include "driver/machine.h"
 #include "driver/system.h"
-#include "ir/base/embedded.h"
 
-extern const EmbeddedFile RUNTIME_FILES[];
+/* A terminal hears when this many are about to be compiled. */
+enum { MANY_KERNELS = 40 };
 
 static const char RESULT[] = "result";
-
-static const EmbeddedFile *runtime_file(const char *name)
-{
-    for (const EmbeddedFile *file = RUNTIME_FILES; file->name; file++)
-        if (strcmp(file->name, name) == 0)
-            return file;
-    UNREACHABLE();
-}
-
-const char *runtime_header(void)
-{
-    return runtime_file("tg.h")->data;
-}
 
 /* Adds each word of a constant string. */
 static void add_words(Session *session, Strings *words, const char *line)
@@ -43,7 +33,7 @@ static void add_file(Session *session, Strings *words, const char *name, const v
 
 static void add_archive(Session *session, Strings *words, const char *name)
 {
-    const EmbeddedFile *archive = runtime_file(name);
+    const EmbeddedFile *archive = carried_file(name);
     add_file(session, words, name, archive->data, archive->size);
 }
 
@@ -55,6 +45,8 @@ static ObjectList generate_objects(Session *session, const char *symbol)
         options.libdevice = machine_libdevice(&session->ctx);
     }
     options.scratch = session_scratch(session, NULL);
+    if (session->unit.plan->kernels.count >= MANY_KERNELS && isatty(STDERR_FILENO))
+        fprintf(stderr, "tgc: compiling %d kernels\n", session->unit.plan->kernels.count);
     return backend_objects(session->unit.plan, &options);
 }
 
@@ -79,6 +71,7 @@ const char *link_program(Session *session, Emit emit, const char *symbol)
             "-shared -s -Wl,--gc-sections,-z,noexecstack,-z,relro,-z,now,-z,defs,-Bsymbolic,-u,tg_run",
         [EMIT_OBJECT] = "-r -nostdlib -Wl,-u,tg_run"};
     Context *ctx = &session->ctx;
+    session_run_to(session, STAGE_PLAN);
     ObjectList objects = generate_objects(session, symbol);
     session_lap(session, "backend");
 
@@ -100,4 +93,13 @@ const char *link_program(Session *session, Emit emit, const char *symbol)
         hide_runtime(session, symbol);
     session_lap(session, "link");
     return session_scratch(session, RESULT);
+}
+
+const TgProgram *link_into_process(Session *session)
+{
+    void *library = dlopen(link_program(session, EMIT_SHARED, EXECUTABLE_SYMBOL), RTLD_NOW | RTLD_LOCAL);
+    const TgProgram *program = library ? dlsym(library, EXECUTABLE_SYMBOL) : NULL;
+    if (!program)
+        fail(&session->ctx, "cannot load the compiled program: %s", dlerror());
+    return program;
 }

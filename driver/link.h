@@ -4,15 +4,15 @@
 
 #include "backend/backend.h"
 #include "driver/session.h"
+#include "runtime/abi.h"
 
 /* The name under which the runtime's `main` looks for the program. */
 #define EXECUTABLE_SYMBOL "tg_program"
 
-/* Generates code for the session's plan and links it. Returns the path of the result, in the scratch folder.
- */
+/* Compiles the loaded program and links it. Returns the path of the result, in the scratch folder. */
 const char *link_program(Session *session, Emit emit, const char *symbol);
 
-/* The text of runtime/tg.h. */
-const char *runtime_header(void);
+/* Likewise, and loads the result into this process for good. */
+const TgProgram *link_into_process(Session *session);
 
 #endif

@@ -96,38 +96,55 @@ static const char *toolkit_on_path(Context *ctx)
     return arena_printf(&ctx->arena, "%.*s..", (int)(path_name(resolved) - resolved), resolved);
 }
 
-/* `file` is relative to a toolkit's root. A variable that names a toolkit rules out the others, so that
- * a build never silently uses another version than the one asked for. */
+static const char PTXAS[] = "bin/ptxas";
+static const char LIBDEVICE[] = "nvvm/libdevice/libdevice.10.bc";
+
+/* The variable that names the toolkit, or NULL. It rules out the others, so that a build never silently uses
+ * another version than the one asked for. */
+static const char *toolkit_variable(void)
+{
+    return environment("CUDA_HOME") ? "CUDA_HOME" : environment("CUDA_PATH") ? "CUDA_PATH" : NULL;
+}
+
+/* `file` is relative to a toolkit's root. NULL if it is nowhere. */
 static const char *find_in_toolkit(Context *ctx, const char *file)
 {
-    static const char *const VARIABLES[] = {"CUDA_HOME", "CUDA_PATH"};
-    static const char ADVICE[] =
-        "Install the CUDA Toolkit (its cuda-nvcc package is enough) and set CUDA_HOME to its folder, or use "
-        "--target cpu";
-    for (int i = 0; i < COUNT_OF(VARIABLES); i++) {
-        const char *root = environment(VARIABLES[i]);
-        if (!root)
-            continue;
-        if (access(path_join(ctx, root, file), R_OK) != 0)
-            fail(ctx, "the cuda target needs %s, which is not in %s ('%s'). %s", file, VARIABLES[i], root,
-                 ADVICE);
-        return path_join(ctx, root, file);
-    }
+    const char *variable = toolkit_variable();
     /* The last is where Debian's nvidia-cuda-toolkit keeps libdevice. */
-    const char *roots[] = {toolkit_on_path(ctx), "/usr/local/cuda", "/usr/lib/cuda"};
-    for (int i = 0; i < COUNT_OF(roots); i++)
+    const char *roots[] = {variable ? environment(variable) : toolkit_on_path(ctx), "/usr/local/cuda",
+                           "/usr/lib/cuda"};
+    for (int i = 0; i < (variable ? 1 : COUNT_OF(roots)); i++)
         if (roots[i] && access(path_join(ctx, roots[i], file), R_OK) == 0)
             return path_join(ctx, roots[i], file);
-    fail(ctx, "the cuda target needs %s, and no toolkit on PATH or in /usr/local/cuda has it. %s", file,
-         ADVICE);
+    return NULL;
+}
+
+static const char *require_in_toolkit(Context *ctx, const char *file)
+{
+    const char *path = find_in_toolkit(ctx, file);
+    const char *variable = toolkit_variable();
+    if (!path)
+        fail(ctx,
+             "the cuda target needs %s, which is not in %s. Install the CUDA Toolkit (its cuda-nvcc package "
+             "is "
+             "enough) and set CUDA_HOME to its folder, or use --target cpu",
+             file,
+             variable ? arena_printf(&ctx->arena, "%s ('%s')", variable, environment(variable))
+                      : "a toolkit on PATH or in /usr/local/cuda");
+    return path;
+}
+
+bool machine_has_toolkit(Context *ctx)
+{
+    return find_in_toolkit(ctx, LIBDEVICE);
 }
 
 const char *machine_ptxas(Context *ctx)
 {
-    return find_in_toolkit(ctx, "bin/ptxas");
+    return require_in_toolkit(ctx, PTXAS);
 }
 
 const char *machine_libdevice(Context *ctx)
 {
-    return find_in_toolkit(ctx, "nvvm/libdevice/libdevice.10.bc");
+    return require_in_toolkit(ctx, LIBDEVICE);
 }

@@ -10,6 +10,8 @@
  */
 Target machine_target(Context *ctx, WantedTarget wanted, const char *arch);
 
+bool machine_has_toolkit(Context *ctx);
+
 /* These return a path, or fail with what to install. */
 const char *machine_ptxas(Context *ctx);
 const char *machine_libdevice(Context *ctx);

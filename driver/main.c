@@ -6,28 +6,11 @@
 
 #include "driver/build.h"
 #include "driver/cache.h"
+#include "driver/dump.h"
+#include "driver/explain.h"
 #include "driver/interpret.h"
-#include "driver/link.h"
-#include "driver/machine.h"
 #include "driver/system.h"
 #include "driver/verify.h"
-
-static void choose_target(Session *session, WantedTarget instead_of_auto)
-{
-    const Options *options = &session->options;
-    WantedTarget wanted = options->target == WANT_AUTO ? instead_of_auto : options->target;
-    session->unit.target = machine_target(&session->ctx, wanted, options->arch);
-}
-
-/* For text that should be the same on every machine: `auto` looks at no hardware. */
-static void choose_portable_target(Session *session)
-{
-    const Options *options = &session->options;
-    if (options->target == WANT_AUTO && !options->arch)
-        target_init(&session->unit.target, TARGET_CPU, NULL);
-    else
-        choose_target(session, WANT_AUTO);
-}
 
 static void print_result(Session *session, const char *text)
 {
@@ -40,31 +23,9 @@ static void print_result(Session *session, const char *text)
     }
 }
 
-static const char *code_text(Session *session, Stage stage)
-{
-    BackendOptions options = {.target = session->unit.target, .symbol = EXECUTABLE_SYMBOL};
-    if (options.target.kind == TARGET_CUDA)
-        options.libdevice = machine_libdevice(&session->ctx);
-    const char *text =
-        (stage == STAGE_PTX ? backend_ptx_text : backend_llvm_text)(session->unit.plan, &options);
-    session_lap(session, "backend");
-    return text;
-}
-
-static void dump(Session *session)
-{
-    Stage stage = session->options.stage;
-    if (stage <= STAGE_PRIMS)
-        choose_portable_target(session);
-    else
-        choose_target(session, stage == STAGE_PTX ? WANT_CUDA : WANT_AUTO);
-    session_run_to(session, stage < STAGE_PLAN ? stage : STAGE_PLAN);
-    print_result(session, stage <= STAGE_PLAN ? unit_text(&session->unit) : code_text(session, stage));
-}
-
 static void optimize(Session *session)
 {
-    choose_portable_target(session);
+    session_choose_portable_target(session);
     VEC_EACH (name, session->options.passes)
         session_run_pass(session, pass_find(*name));
     print_result(session, unit_text(&session->unit));
@@ -81,7 +42,7 @@ static int run(Session *session)
         argv[i] = (char *)options->forwarded.items[i - 1];
     if (options->interpret)
         return interpret_main(session, argc, argv);
-    choose_target(session, WANT_AUTO);
+    session_choose_target(session, WANT_AUTO);
     if (options->verify)
         return verify_main(session, argc, argv);
     const char *executable = cache_executable(session);
@@ -99,7 +60,7 @@ static int execute(Session *session)
     session_load(session);
     switch (session->options.command) {
     case COMMAND_BUILD:
-        choose_target(session, WANT_AUTO);
+        session_choose_target(session, WANT_AUTO);
         build_outputs(session);
         break;
     case COMMAND_RUN:
@@ -107,10 +68,14 @@ static int execute(Session *session)
     case COMMAND_CHECK:
         break;
     case COMMAND_DUMP:
-        dump(session);
+        print_result(session, dump_text(session));
         break;
     case COMMAND_OPT:
         optimize(session);
+        break;
+    case COMMAND_EXPLAIN:
+        session_choose_target(session, WANT_AUTO);
+        print_result(session, explain_text(session));
         break;
     }
     return EXIT_SUCCESS;
@@ -118,7 +83,7 @@ static int execute(Session *session)
 
 int main(int argc, char **argv)
 {
-    Session session = {.ctx.errors = stderr};
+    Session session = {.ctx = {.errors = stderr, .has_colour = wants_colour(stderr)}};
     int status;
     if (options_parse(&session.ctx.arena, argc, argv, &session.options, &status))
         status = execute(&session);

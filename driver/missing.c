@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "backend/backend.h"
+#include "driver/explain.h"
 #include "driver/interpret.h"
 #include "driver/verify.h"
 #include "ir/base/embedded.h"
@@ -20,13 +21,17 @@ const char *backend_ptx_text(const Plan *plan, const BackendOptions *options)
 {
     fail(plan->module->ctx, "this build has no back end");
 }
-int verify_main(Session *session, int argc, char **argv)
-{
-    fail(&session->ctx, "this build has no back end");
-}
 #endif
 #ifdef NO_RUNTIME
-const EmbeddedFile RUNTIME_FILES[1];
+const EmbeddedFile CARRIED_FILES[1];
+const char *explain_text(Session *session)
+{
+    fail(&session->ctx, "this build has no runtime");
+}
+int verify_main(Session *session, int argc, char **argv)
+{
+    fail(&session->ctx, "this build has no runtime");
+}
 int interpret_main(Session *session, int argc, char **argv)
 {
     fail(&session->ctx, "this build has no runtime or no interpreter");

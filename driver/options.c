@@ -8,18 +8,19 @@
 #include "ir/base/text.h"
 #include "passes/pipeline.h"
 
-static const char *const COMMANDS[] = {"build", "run", "check", "dump", "opt", NULL};
+static const char *const COMMANDS[] = {"build", "run", "check", "dump", "opt", "explain", NULL};
 static const char *const EMITS[] = {"exe", "shared", "object", NULL};
 static const char *const TARGETS[] = {"auto", "cuda", "cuda-sim", "cpu", NULL};
 static const char *const STAGES[] = {"aten", "core", "prims", "fused", "plan", "llvm", "ptx", NULL};
-static const char *const FORMATS[] = {"text", NULL};
+static const char *const FORMATS[] = {"text", "dot", "html", NULL};
 
 enum {
     FOR_BUILD = 1 << COMMAND_BUILD,
     FOR_RUN = 1 << COMMAND_RUN,
     FOR_DUMP = 1 << COMMAND_DUMP,
     FOR_OPT = 1 << COMMAND_OPT,
-    FOR_ALL = FOR_BUILD | FOR_RUN | FOR_DUMP | FOR_OPT | 1 << COMMAND_CHECK
+    FOR_EXPLAIN = 1 << COMMAND_EXPLAIN,
+    FOR_ALL = FOR_BUILD | FOR_RUN | FOR_DUMP | FOR_OPT | FOR_EXPLAIN | 1 << COMMAND_CHECK
 };
 
 /* Those up to OPTION_PASSES take a value. */
@@ -31,6 +32,7 @@ typedef enum {
     OPTION_EMIT,
     OPTION_STAGE,
     OPTION_FORMAT,
+    OPTION_DIM,
     OPTION_PASSES,
     OPTION_NO_FUSION,
     OPTION_PRINT_AFTER_ALL,
@@ -45,13 +47,14 @@ static const struct {
     int commands;
     const char *const *choices; /* the values it may have, or NULL for any */
 } OPTIONS[OPTION_COUNT] = {
-    [OPTION_OUTPUT] = {"-o", FOR_BUILD | FOR_DUMP | FOR_OPT, NULL},
+    [OPTION_OUTPUT] = {"-o", FOR_BUILD | FOR_DUMP | FOR_OPT | FOR_EXPLAIN, NULL},
     [OPTION_DEFINE] = {"-D", FOR_ALL, NULL},
     [OPTION_TARGET] = {"--target", FOR_ALL, TARGETS},
     [OPTION_ARCH] = {"--arch", FOR_ALL, NULL},
     [OPTION_EMIT] = {"--emit", FOR_BUILD, EMITS},
     [OPTION_STAGE] = {"--stage", FOR_DUMP, STAGES},
     [OPTION_FORMAT] = {"--format", FOR_DUMP, FORMATS},
+    [OPTION_DIM] = {"--dim", FOR_EXPLAIN, NULL},
     [OPTION_PASSES] = {"--passes", FOR_OPT, NULL},
     [OPTION_NO_FUSION] = {"--no-fusion", FOR_ALL, NULL},
     [OPTION_PRINT_AFTER_ALL] = {"--print-after-all", FOR_ALL, NULL},
@@ -118,6 +121,13 @@ static bool add_passes(Parser *parser, const char *list)
     return true;
 }
 
+static bool add_setting(Parser *parser, Option option, Strings *settings, const char *value)
+{
+    VEC_PUSH(parser->arena, *settings, value);
+    return (*value != '=' && strchr(value, '=')) ||
+           usage_error("%s takes NAME=VALUE, not '%s'", OPTIONS[option].name, value);
+}
+
 static bool set_value(Parser *parser, Option option, const char *value)
 {
     Options *options = parser->options;
@@ -130,8 +140,9 @@ static bool set_value(Parser *parser, Option option, const char *value)
         options->output = value;
         return *value || usage_error("-o needs a path");
     case OPTION_DEFINE:
-        VEC_PUSH(parser->arena, options->defines, value);
-        return (*value != '=' && strchr(value, '=')) || usage_error("-D takes NAME=VALUE, not '%s'", value);
+        return add_setting(parser, option, &options->defines, value);
+    case OPTION_DIM:
+        return add_setting(parser, option, &options->dims, value);
     case OPTION_TARGET:
         options->target = (WantedTarget)choice;
         return true;
@@ -144,10 +155,13 @@ static bool set_value(Parser *parser, Option option, const char *value)
     case OPTION_STAGE:
         options->stage = (Stage)choice;
         return true;
+    case OPTION_FORMAT:
+        options->format = (Format)choice;
+        return true;
     case OPTION_PASSES:
         return add_passes(parser, value);
     default:
-        return true;
+        UNREACHABLE();
     }
 }
 
@@ -197,9 +211,9 @@ static bool parse_word(Parser *parser, const char *word)
 {
     const char *attached = NULL;
     Option option = find_option(word, &attached);
-    if (option != OPTION_COUNT)
-        return parse_option(parser, option, attached);
     bool is_run = parser->options->command == COMMAND_RUN;
+    if (option != OPTION_COUNT && !(is_run && option == OPTION_DIM))
+        return parse_option(parser, option, attached);
     if (word[0] == '-' && !(is_run && parser->options->source))
         return usage_error("unknown option '%s'%s", word,
                            is_run ? "; the program's own arguments go after its file" : "");
@@ -211,8 +225,10 @@ static bool check_complete(const Parser *parser)
     const Options *options = parser->options;
     if (!options->source)
         return usage_error("'tgc %s' needs a .tg file", COMMANDS[options->command]);
-    if (options->command == COMMAND_DUMP && !parser->given[OPTION_STAGE])
+    if (options->command == COMMAND_DUMP && !options->has_stage && options->format != FORMAT_HTML)
         return usage_error("'tgc dump' needs --stage, which is %s", list_choices(parser->arena, STAGES));
+    if (options->format == FORMAT_DOT && options->stage > STAGE_PLAN)
+        return usage_error("--format dot draws the stages from aten to plan, not %s", STAGES[options->stage]);
     if (options->command == COMMAND_OPT && !parser->given[OPTION_PASSES])
         return usage_error("'tgc opt' needs --passes");
     if (options->interpret && options->verify)
@@ -237,6 +253,7 @@ static bool parse_command(Parser *parser)
         else if (!(only_operands ? parse_operand(parser, word) : parse_word(parser, word)))
             return false;
     }
+    options->has_stage = parser->given[OPTION_STAGE];
     options->no_fusion = parser->given[OPTION_NO_FUSION];
     options->print_after_all = parser->given[OPTION_PRINT_AFTER_ALL];
     options->time_passes = parser->given[OPTION_TIME_PASSES];

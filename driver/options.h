@@ -9,10 +9,18 @@
 enum { EXIT_USAGE = 2 };
 
 /* Each of these enumerations is in the order of its spellings in options.c. */
-typedef enum { COMMAND_BUILD, COMMAND_RUN, COMMAND_CHECK, COMMAND_DUMP, COMMAND_OPT } Command;
+typedef enum {
+    COMMAND_BUILD,
+    COMMAND_RUN,
+    COMMAND_CHECK,
+    COMMAND_DUMP,
+    COMMAND_OPT,
+    COMMAND_EXPLAIN
+} Command;
 typedef enum { EMIT_EXE, EMIT_SHARED, EMIT_OBJECT } Emit;
 typedef enum { WANT_AUTO, WANT_CUDA, WANT_CUDA_SIM, WANT_CPU } WantedTarget;
 typedef enum { STAGE_ATEN, STAGE_CORE, STAGE_PRIMS, STAGE_FUSED, STAGE_PLAN, STAGE_LLVM, STAGE_PTX } Stage;
+typedef enum { FORMAT_TEXT, FORMAT_DOT, FORMAT_HTML } Format;
 
 typedef VEC(const char *) Strings;
 
@@ -24,9 +32,11 @@ typedef struct {
     WantedTarget target;
     Emit emit;
     Stage stage;
+    Format format;
     Strings defines, passes;
+    Strings dims;      /* each NAME=VALUE, for `explain` */
     Strings forwarded; /* the arguments that `run` gives to the program */
-    bool no_fusion, print_after_all, time_passes, interpret, verify;
+    bool has_stage, no_fusion, print_after_all, time_passes, interpret, verify;
 } Options;
 
 /* Returns false, with the exit status in `status`, when it has printed the help, the version or an error. */

@@ -5,8 +5,13 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
+#include "driver/machine.h"
 #include "driver/system.h"
+
+/* A terminal hears of each step that takes longer. */
+static const double LONG_STEP_SECONDS = 2;
 
 static double now(void)
 {
@@ -19,6 +24,8 @@ void session_lap(Session *session, const char *name)
 {
     double end = now();
     VEC_PUSH(&session->ctx.arena, session->timings, (Timing){name, end - session->lap_start});
+    if (end - session->lap_start > LONG_STEP_SECONDS && isatty(STDERR_FILENO))
+        fprintf(stderr, "tgc: %s done, in %.1f s\n", name, end - session->lap_start);
     session->lap_start = end;
 }
 
@@ -42,6 +49,22 @@ void session_load(Session *session)
     finish_step(session, "frontend");
 }
 
+void session_choose_target(Session *session, WantedTarget instead_of_auto)
+{
+    const Options *options = &session->options;
+    WantedTarget wanted = options->target == WANT_AUTO ? instead_of_auto : options->target;
+    session->unit.target = machine_target(&session->ctx, wanted, options->arch);
+}
+
+void session_choose_portable_target(Session *session)
+{
+    const Options *options = &session->options;
+    if (options->target == WANT_AUTO && !options->arch)
+        target_init(&session->unit.target, TARGET_CPU, NULL);
+    else
+        session_choose_target(session, WANT_AUTO);
+}
+
 void session_run_pass(Session *session, const Pass *pass)
 {
     pass_run(pass, &session->unit);
@@ -61,8 +84,8 @@ static const Pass *last_pass_of(Stage stage)
 void session_run_to(Session *session, Stage stage)
 {
     const Pass *last = last_pass_of(stage);
-    for (const Pass *pass = PIPELINE; last && pass <= last; pass++)
-        session_run_pass(session, pass);
+    while (last && &PIPELINE[session->passes_run] <= last)
+        session_run_pass(session, &PIPELINE[session->passes_run++]);
 }
 
 const char *session_scratch(Session *session, const char *name)

@@ -16,6 +16,7 @@ typedef struct {
     Options options;
     Program program;
     Unit unit;
+    int passes_run;      /* of the pipeline */
     const char *scratch; /* NULL until it is needed */
     VEC(Timing) timings;
     double lap_start;
@@ -24,9 +25,15 @@ typedef struct {
 /* Evaluates the source into `program` and `unit`. */
 void session_load(Session *session);
 
+/* Sets the unit's target from the options. */
+void session_choose_target(Session *session, WantedTarget instead_of_auto);
+
+/* For text that should be the same on every machine: `auto` looks at no hardware. */
+void session_choose_portable_target(Session *session);
+
 void session_run_pass(Session *session, const Pass *pass);
 
-/* Runs the pipeline from its start up to a stage no later than STAGE_PLAN. */
+/* Runs the pipeline on to a stage no later than STAGE_PLAN. */
 void session_run_to(Session *session, Stage stage);
 
 /* Books the time since the last lap to the step of that name. */

@@ -19,6 +19,12 @@ const char *environment(const char *name)
     return value && *value ? value : NULL;
 }
 
+bool wants_colour(FILE *stream)
+{
+    const char *terminal = environment("TERM");
+    return isatty(fileno(stream)) && terminal && strcmp(terminal, "dumb") != 0 && !environment("NO_COLOR");
+}
+
 char *path_join(Context *ctx, const char *folder, const char *name)
 {
     return arena_printf(&ctx->arena, "%s/%s", folder, name);

@@ -13,6 +13,9 @@ enum { MODE_DATA = 0666, MODE_PROGRAM = 0777, MODE_PRIVATE = 0700 };
 /* NULL if the variable is unset or empty. */
 const char *environment(const char *name);
 
+/* Whether the stream is a terminal that shows colour, and NO_COLOR is not set. */
+bool wants_colour(FILE *stream);
+
 char *path_join(Context *ctx, const char *folder, const char *name);
 
 /* What follows the last slash. */

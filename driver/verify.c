@@ -2,7 +2,6 @@
  * the buffers that it read. Errors therefore never add up, and the first kernel that differs is at fault. */
 #include "driver/verify.h"
 
-#include <dlfcn.h>
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -212,11 +211,7 @@ static TgStatus after_launch(void *user, TgContext *context, const TgEntry *entr
 int verify_main(Session *session, int argc, char **argv)
 {
     Context *ctx = &session->ctx;
-    session_run_to(session, STAGE_PLAN);
-    void *library = dlopen(link_program(session, EMIT_SHARED, EXECUTABLE_SYMBOL), RTLD_NOW | RTLD_LOCAL);
-    const TgProgram *program = library ? dlsym(library, EXECUTABLE_SYMBOL) : NULL;
-    if (!program)
-        fail(ctx, "cannot load the compiled program: %s", dlerror());
+    const TgProgram *program = link_into_process(session);
     Verifier verifier = {.plan = session->unit.plan, .image = program->image};
     verifier.globals = call_globals(&ctx->arena, program->image);
     verifier.constants = NEW_ARRAY(&ctx->arena, void *, program->image->buffers.count);

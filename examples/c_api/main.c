@@ -1,13 +1,13 @@
 /* Calls a compiled model from C.
  *
- *   tgc build smooth.tg -o libsmooth.so --emit shared
- *   cc main.c -I. -L. -lsmooth -Wl,-rpath,'$ORIGIN' -o smooth
+ *   tgc build smooth.tg --emit object      # writes smooth.o and smooth.h
+ *   cc main.c smooth.o -I. -lmvec -lm -pthread -ldl -o smooth
  *
  * The tensors here are on the host, which serves every target: on cuda the call copies them. */
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "libsmooth.h"
+#include "smooth.h"
 
 enum { CHANNELS = 3, SAMPLES = 2, STEPS = 3 };
 

@@ -5,6 +5,9 @@
 
 enum { MAX_NOTES = 8, MAX_COLUMNS_SHOWN = 160 };
 
+/* As ANSI terminals number them. */
+typedef enum { RED = 31, GREEN = 32, CYAN = 36 } Colour;
+
 static bool is_users(const Frame *frame)
 {
     return frame->loc.source && !frame->loc.source->is_prelude;
@@ -45,6 +48,11 @@ static bool continues_character(char byte)
     return ((unsigned char)byte & 0xc0) == 0x80;
 }
 
+static const char *coloured(Context *ctx, Colour colour, const char *text)
+{
+    return ctx->has_colour ? arena_printf(&ctx->arena, "\033[1;%dm%s\033[0m", (int)colour, text) : text;
+}
+
 static void print_caret(Context *ctx, Loc loc)
 {
     const char *line = loc_line(ctx, loc);
@@ -60,26 +68,27 @@ static void print_caret(Context *ctx, Loc loc)
     for (int i = first; i < caret; i++)
         if (!continues_character(line[i]))
             fputc(line[i] == '\t' ? '\t' : ' ', ctx->errors);
-    fputs("^\n", ctx->errors);
+    fprintf(ctx->errors, "%s\n", coloured(ctx, GREEN, "^"));
 }
 
-static void print_place(Context *ctx, Loc loc, const char *severity)
+static void print_place(Context *ctx, Loc loc, Colour colour, const char *severity)
 {
-    fprintf(ctx->errors, "%s:%d:%d: %s: ", loc.source->path, loc.line, loc.column, severity);
+    fprintf(ctx->errors, "%s:%d:%d: %s: ", loc.source->path, loc.line, loc.column,
+            coloured(ctx, colour, severity));
 }
 
 static void print_notes(Context *ctx, const Frame *blamed)
 {
     const Frame *innermost = ctx->frame;
     if (innermost != blamed && innermost->loc.source && innermost->function) {
-        print_place(ctx, innermost->loc, "note");
+        print_place(ctx, innermost->loc, CYAN, "note");
         fprintf(ctx->errors, "raised in the library's '%s'\n", innermost->function);
     }
     int notes = 0;
     for (const Frame *frame = blamed; frame->caller && notes < MAX_NOTES; frame = frame->caller) {
         if (!frame->function || !is_users(frame->caller))
             continue;
-        print_place(ctx, frame->caller->loc, "note");
+        print_place(ctx, frame->caller->loc, CYAN, "note");
         fprintf(ctx->errors, "in the call to '%s'\n", frame->function);
         print_caret(ctx, frame->caller->loc);
         notes++;
@@ -92,12 +101,12 @@ static _Noreturn void report(Context *ctx, const char *message)
     if (!blamed && ctx->frame && ctx->frame->loc.source)
         blamed = ctx->frame;
     if (blamed) {
-        print_place(ctx, blamed->loc, "error");
+        print_place(ctx, blamed->loc, RED, "error");
         fprintf(ctx->errors, "%s\n", message);
         print_caret(ctx, blamed->loc);
         print_notes(ctx, blamed);
     } else {
-        fprintf(ctx->errors, "tgc: error: %s\n", message);
+        fprintf(ctx->errors, "tgc: %s: %s\n", coloured(ctx, RED, "error"), message);
     }
     ctx->frame = NULL;
     longjmp(*ctx->on_error, 1);

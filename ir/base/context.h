@@ -34,6 +34,7 @@ typedef struct {
     Arena arena;
     const Frame *frame; /* the innermost */
     FILE *errors;
+    bool has_colour;                  /* `errors` is a terminal that shows it */
     jmp_buf *on_error;                /* where `fail` lands, after it has printed */
     Map exprs, types, scalars, calls; /* what is interned or cached, each owned by the file of that name */
 } Context;

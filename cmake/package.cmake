@@ -1,0 +1,21 @@
+# `cmake --install` and `cpack`. The compiler is one file, since it carries its prelude and its runtime.
+include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+
+set(config_folder "${CMAKE_INSTALL_DATADIR}/cmake/tgc")
+set(version_file "${PROJECT_BINARY_DIR}/tgc-config-version.cmake")
+write_basic_package_version_file("${version_file}" COMPATIBILITY AnyNewerVersion ARCH_INDEPENDENT)
+install(TARGETS tgc EXPORT tgc-targets)
+install(EXPORT tgc-targets NAMESPACE tgc:: DESTINATION "${config_folder}")
+install(FILES cmake/tgc-config.cmake cmake/tgc-add-model.cmake "${version_file}" DESTINATION "${config_folder}")
+install(DIRECTORY docs examples DESTINATION "${CMAKE_INSTALL_DOCDIR}" PATTERN __pycache__ EXCLUDE)
+
+set(CPACK_GENERATOR DEB)
+set(CPACK_STRIP_FILES ON)
+set(CPACK_PACKAGE_CONTACT "The tgc developers")
+set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "Ahead-of-time tensor compiler for NVIDIA GPUs and x86-64")
+set(CPACK_DEBIAN_PACKAGE_DESCRIPTION "tgc compiles tensor programs (.tg) to standalone executables and libraries.")
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+set(CPACK_DEBIAN_PACKAGE_DEPENDS "gcc, libc6-dev, binutils, libdlpack-dev")
+include(CPack)

@@ -1,0 +1,268 @@
+/* Reads the figures off the compiled program, with the runtime's own arithmetic, so they are those of a call.
+ */
+#include "driver/explain.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "driver/cubin.h"
+#include "driver/link.h"
+#include "driver/roofline.h"
+#include "runtime/layout.h"
+#include "runtime/sizes.h"
+
+typedef struct {
+    Context *ctx;
+    const Target *target;
+    const Roofline *roofline;
+    const TgProgram *program;
+    const TgImage *image;
+    int64_t *dims;
+    const int64_t *sizes; /* of the entry being described */
+    Text text;
+} Explainer;
+
+/* Launches of one description, as the layers of a model make them. */
+typedef struct {
+    const char *name, *description;
+    int count;
+} Repeated;
+
+static void set_dim(Explainer *self, const char *setting)
+{
+    int length = (int)strcspn(setting, "=");
+    for (uint32_t i = 0; i < self->image->dims.count; i++) {
+        const char *name = tg_string(self->image, tg_dim(self->image, i)->name);
+        if (strncmp(name, setting, (size_t)length) != 0 || name[length])
+            continue;
+        char *end;
+        errno = 0;
+        self->dims[i] = strtoll(setting + length + 1, &end, 10);
+        if (errno || *end || end == setting + length + 1)
+            fail(self->ctx, "--dim %s: the value must be a whole number", setting);
+        TgError error;
+        if (tg_check_dim(self->image, (int)i, self->dims[i], &error) != TG_OK)
+            fail(self->ctx, "%s", error.message);
+        return;
+    }
+    fail(self->ctx, "--dim %s: the program has no dim named '%.*s'", setting, length, setting);
+}
+
+static const char *quantity(const Explainer *self, double value, const char *unit)
+{
+    static const char *const PREFIXES[] = {"", "k", "M", "G", "T", "P", "E"};
+    int prefix = 0;
+    for (; value >= 999.5 && prefix + 1 < COUNT_OF(PREFIXES); prefix++)
+        value /= 1000;
+    return arena_printf(&self->ctx->arena, "%.3g %s%s", value, PREFIXES[prefix], unit);
+}
+
+static const char *operation_name(Scalar s)
+{
+    switch (s->kind) {
+    case SCALAR_APPLY:
+    case SCALAR_REDUCE:
+        return prim_info(s->prim)->name;
+    case SCALAR_CHECK_INDEX:
+        return "index";
+    case SCALAR_SCAN:
+        return "scan";
+    case SCALAR_SORT:
+        return "argsort";
+    case SCALAR_PRODUCT:
+        return "matmul";
+    case SCALAR_ATTENTION:
+        return "attention";
+    default:
+        return NULL;
+    }
+}
+
+static void describe_operations(const Explainer *self, Text *text, const Kernel *kernel)
+{
+    Map seen = {0};
+    text_puts(text, "  fuses      ");
+    VEC_EACH (s, kernel->scalars) {
+        const char *name = operation_name(*s);
+        if (name && (*s)->kind == SCALAR_REDUCE)
+            name = arena_printf(&self->ctx->arena, "reduce(%s)", name);
+        if (!name || map_get_string(&seen, name))
+            continue;
+        text_printf(text, "%s%s", seen.count ? ", " : "", name);
+        map_put_string(&self->ctx->arena, &seen, name, name);
+    }
+    text_puts(text, seen.count ? "\n" : "only moves data\n");
+}
+
+static void describe_launch(const Explainer *self, Text *text, const TgStep *launch)
+{
+    const TgKernel *kernel = tg_kernel(self->image, launch->kernel);
+    text_printf(text, "  grid       %" PRId64 " blocks", self->sizes[launch->blocks]);
+    if (self->target->is_gpu)
+        text_printf(text, " of %d threads", kernel->threads);
+    if (kernel->cluster > 1)
+        text_printf(text, ", in clusters of %d", kernel->cluster);
+    text_puts(text, "\n");
+    KernelResources used;
+    if (!kernel->cubin.count ||
+        !cubin_resources(tg_span(self->image, kernel->cubin), tg_string(self->image, kernel->name), &used))
+        return;
+    int shared = used.shared_bytes + kernel->shared_bytes;
+    Occupancy occupancy = roofline_occupancy(self->roofline, kernel->threads, used.registers, shared);
+    text_printf(text, "  resources  %d registers, %d bytes of spills and stack, %s of shared memory\n",
+                used.registers, used.local_bytes, quantity(self, shared, "B"));
+    text_printf(text, "  occupancy  %d%%: %d a multiprocessor, limited by %s\n", occupancy.percent,
+                occupancy.blocks, occupancy.limit);
+}
+
+static bool multiplies_16_bit_floats(const Kernel *kernel)
+{
+    VEC_EACH (s, kernel->scalars)
+        if ((*s)->kind == SCALAR_PRODUCT)
+            return (*s)->operands[0]->dtype == DTYPE_F16 || (*s)->operands[0]->dtype == DTYPE_BF16;
+    return false;
+}
+
+static void describe_work(const Explainer *self, Text *text, const TgStep *launch, const Kernel *kernel)
+{
+    const Roofline *peak = self->roofline;
+    double bytes = (double)self->sizes[launch->bytes], flops = (double)self->sizes[launch->flops];
+    double moving = bytes / peak->bytes_per_second;
+    double computing =
+        flops / (multiplies_16_bit_floats(kernel) ? peak->tensor_flops_per_second : peak->flops_per_second);
+    text_printf(text, "  work       %s, ", quantity(self, bytes, "B"));
+    text_printf(text, "%s; bound by %s, at least %.1f us\n", quantity(self, flops, "FLOPs"),
+                computing > moving ? "arithmetic" : "memory",
+                1e6 * (computing > moving ? computing : moving));
+}
+
+static const char *describe_step(const Explainer *self, const TgStep *launch, const Step *step)
+{
+    Text text = {.arena = &self->ctx->arena};
+    VEC_EACH (loc, step->sources) {
+        const char *line = loc_line(self->ctx, *loc);
+        if (loc->source)
+            text_printf(&text, "  %s:%d: %s\n", loc->source->path, loc->line, line + strspn(line, " \t"));
+    }
+    describe_operations(self, &text, step->kernel);
+    describe_launch(self, &text, launch);
+    describe_work(self, &text, launch, step->kernel);
+    return text_string(&text);
+}
+
+static void describe_steps(Explainer *self, const TgEntry *entry, const Schedule *schedule)
+{
+    Arena *arena = &self->ctx->arena;
+    VEC(Repeated *) distinct = {0};
+    Map found = {0};
+    for (uint32_t i = 0; i < entry->steps.count; i++) {
+        const TgStep *launch = tg_step(self->image, entry, i);
+        if (self->sizes[launch->blocks] == 0)
+            continue;
+        const char *name = tg_string(self->image, tg_kernel(self->image, launch->kernel)->name);
+        const char *description = describe_step(self, launch, &schedule->steps.items[launch->origin]);
+        const char *key = arena_printf(arena, "%s %s", name, description);
+        Repeated *repeated = map_get_string(&found, key);
+        if (!repeated) {
+            repeated = arena_copy(arena, &(Repeated){name, description, 0}, sizeof *repeated);
+            map_put_string(arena, &found, key, repeated);
+            VEC_PUSH(arena, distinct, repeated);
+        }
+        repeated->count++;
+    }
+    VEC_EACH (each, distinct)
+        text_printf(&self->text, "\nkernel %s, %d %s\n%s", (*each)->name, (*each)->count,
+                    (*each)->count == 1 ? "launch" : "launches", (*each)->description);
+}
+
+static double bytes_of(const Explainer *self, TgSpan buffers)
+{
+    double bytes = 0;
+    for (uint32_t i = 0; i < buffers.count; i++)
+        bytes += (double)self->sizes[tg_buffer(self->image, tg_index_at(self->image, buffers, i))->bytes];
+    return bytes;
+}
+
+static void describe_memory(Explainer *self, const TgEntry *entry, int64_t workspace)
+{
+    double weights = 0, state = 0;
+    for (uint32_t i = 0; i < self->image->buffers.count; i++) {
+        const TgBuffer *buffer = tg_buffer(self->image, i);
+        bool stays = !buffer->load_only || entry == &self->image->load;
+        if ((buffer->kind == TG_BUFFER_WEIGHT && stays) || buffer->kind == TG_BUFFER_DERIVED)
+            weights += (double)self->sizes[buffer->bytes];
+        else if (buffer->kind == TG_BUFFER_STATE)
+            state += (double)self->sizes[buffer->bytes];
+    }
+    const struct {
+        const char *name;
+        double bytes;
+    } parts[] = {{"weights", weights},
+                 {"state", state},
+                 {"inputs", bytes_of(self, entry->inputs)},
+                 {"outputs", bytes_of(self, entry->outputs)},
+                 {"workspace", (double)workspace}};
+    double total = 0;
+    for (int i = 0; i < COUNT_OF(parts); i++)
+        total += parts[i].bytes;
+    text_printf(&self->text, "\npeak memory %s\n", quantity(self, total, "B"));
+    for (int i = 0; i < COUNT_OF(parts); i++)
+        text_printf(&self->text, "  %-10s %s\n", parts[i].name, quantity(self, parts[i].bytes, "B"));
+}
+
+static void describe_entry(Explainer *self, const TgEntry *entry, const Schedule *schedule)
+{
+    const TgImage *image = self->image;
+    Arena *arena = &self->ctx->arena;
+    TgTensor *inputs = NEW_ARRAY(arena, TgTensor, entry->inputs.count);
+    for (uint32_t i = 0; i < entry->inputs.count; i++)
+        inputs[i] =
+            tg_declared_tensor(image, tg_buffer(image, tg_index_at(image, entry->inputs, i)), self->dims);
+    TgDevice device = {.program = self->program, .processors = self->target->processors};
+    TgLayoutCache cache = {0};
+    const TgLayout *layout;
+    TgError error;
+    if (tg_layout_find(&cache, &device, entry, inputs, &layout, &error) != TG_OK) {
+        tg_layout_cache_free(&cache);
+        fail(self->ctx, "%s; choose other sizes with --dim", error.message);
+    }
+    self->sizes = layout->sizes;
+    if (entry == &image->load)
+        text_puts(&self->text, "\n== once, when the weights load");
+    else
+        text_printf(&self->text, "\n== entry %s", tg_string(image, entry->name));
+    for (uint32_t i = 0; i < entry->dims.count; i++) {
+        int dim = tg_index_at(image, entry->dims, i);
+        text_printf(&self->text, "%s%s=%" PRId64, i ? ", " : ", with ",
+                    tg_string(image, tg_dim(image, dim)->name), self->dims[dim]);
+    }
+    text_puts(&self->text, "\n");
+    describe_steps(self, entry, schedule);
+    describe_memory(self, entry, layout->workspace_bytes);
+    tg_layout_cache_free(&cache);
+}
+
+const char *explain_text(Session *session)
+{
+    Context *ctx = &session->ctx;
+    Explainer self = {.ctx = ctx, .target = &session->unit.target, .text = {.arena = &ctx->arena}};
+    self.roofline = roofline_of(self.target);
+    self.program = link_into_process(session);
+    self.image = self.program->image;
+    self.dims = NEW_ARRAY(&ctx->arena, int64_t, self.image->dims.count);
+    for (uint32_t i = 0; i < self.image->dims.count; i++)
+        self.dims[i] = tg_dim(self.image, i)->max;
+    VEC_EACH (setting, session->options.dims)
+        set_dim(&self, *setting);
+
+    text_printf(&self.text, "Built for %s. Bounds and times are estimates for %s.\n", self.target->arch,
+                self.roofline->name);
+    const Plan *plan = session->unit.plan;
+    if (self.image->load.steps.count)
+        describe_entry(&self, &self.image->load, &plan->load);
+    for (int i = 0; i < plan->entries.count; i++)
+        describe_entry(&self, tg_entry(self.image, i), &plan->entries.items[i]);
+    return text_string(&self.text);
+}

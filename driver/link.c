@@ -68,8 +68,9 @@ const char *link_program(Session *session, Emit emit, const char *symbol)
     static const char *const FLAGS[] = {
         [EMIT_EXE] = "-s -Wl,--gc-sections,-z,noexecstack,-z,relro,-z,now",
         [EMIT_SHARED] =
-            "-shared -s -Wl,--gc-sections,-z,noexecstack,-z,relro,-z,now,-z,defs,-Bsymbolic,-u,tg_run",
-        [EMIT_OBJECT] = "-r -nostdlib -Wl,-u,tg_run"};
+            "-shared -s "
+            "-Wl,--gc-sections,-z,noexecstack,-z,relro,-z,now,-z,defs,-Bsymbolic,-u,tg_run,-u,tg_state_read",
+        [EMIT_OBJECT] = "-r -nostdlib -Wl,-u,tg_run,-u,tg_state_read"};
     Context *ctx = &session->ctx;
     session_run_to(session, STAGE_PLAN);
     ObjectList objects = generate_objects(session, symbol);

@@ -1,0 +1,71 @@
+/* One thread's state and workspace. The functions here expect that the device has been entered. */
+#ifndef TG_RUNTIME_CONTEXT_H
+#define TG_RUNTIME_CONTEXT_H
+
+#include "runtime/layout.h"
+#include "runtime/model.h"
+
+/* An input or output of the current call. */
+typedef struct {
+    TgExtent extent;
+    int64_t staging; /* the offset in the workspace of the copy that kernels use in its place, or TG_NONE */
+} TgBinding;
+
+typedef struct TgWorkspace {
+    char *address;
+    int64_t bytes;
+    bool is_captured;          /* a caller's CUDA graph may refer to it, so it outlives its replacement */
+    struct TgWorkspace *older; /* one that had to be kept */
+} TgWorkspace;
+
+struct TgContext {
+    TgModel *model;
+    const TgImage *image;
+    TgDevice *device;
+    TgSlot *slots; /* for each buffer; the context owns only state and counters */
+    int32_t *states;
+    uint32_t state_count;
+    TgWorkspace *workspace;
+    TgFault *faults;
+    bool has_unchecked_call;
+    bool has_mixed_calls; /* those whose faults are not collected yet differ in their dims */
+
+    TgLayoutCache layouts;
+    const TgLayout *layout; /* of the current call */
+    TgTensor *tensors;      /* its inputs, then its outputs */
+    TgBinding *bindings;    /* parallel to `tensors` */
+    uint64_t *words;        /* room for the arguments of any step */
+    uint32_t most_arguments;
+    void *launcher; /* the device's own */
+};
+
+TgStatus tg_context_open(TgModel *model, bool has_state, TgContext **context, TgError *error);
+void tg_context_close(TgContext *context);
+
+/* Gives every state its first value. */
+TgStatus tg_context_reset(TgContext *context, void *stream, TgError *error);
+
+/* Makes the workspace at least this large. Its contents and address may change. */
+TgStatus tg_context_reserve(TgContext *context, int64_t bytes, void *stream, TgError *error);
+
+/* Checks and binds the tensors of a call, and enqueues its work. */
+TgStatus tg_context_call(TgContext *context, const TgEntry *entry, const DLTensor *inputs,
+                         const DLTensor *outputs, void *stream, TgError *error);
+
+/* Calls `visit` for each of these steps of the bound call, as its turn comes. */
+typedef TgStatus (*TgVisitor)(void *user, TgContext *context, int step, void *stream, TgError *error);
+TgStatus tg_context_walk(TgContext *context, int first, int count, TgVisitor visit, void *user, void *stream,
+                         TgError *error);
+
+/* Runs the bound call under the model's hooks. */
+TgStatus tg_context_observe(TgContext *context, void *stream, TgError *error);
+
+/* Waits for the stream, then reports and clears the first fault. */
+TgStatus tg_context_finish(TgContext *context, void *stream, TgError *error);
+bool tg_context_has_fault(const TgContext *context);
+
+/* Fills `words` with the arguments of a step of the bound call. That of a tensor map is left to the device.
+ */
+void tg_context_arguments(TgContext *context, const TgStep *step);
+
+#endif

@@ -1,0 +1,115 @@
+/* The CPU as a device: kernels are host functions, and a pool of threads runs their blocks. */
+#include "runtime/context.h"
+#include "runtime/cpu/pool.h"
+#include "runtime/error.h"
+#include "runtime/host.h"
+
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/platform/x86.h>
+#include <unistd.h>
+
+enum { MOST_THREADS = 1024, QUOTA_LINE_BYTES = 64 };
+
+typedef struct {
+    TgDevice base;
+    TgPool *pool;
+} Cpu;
+
+/* The highest n for which the processor and the system support x86-64-vn. */
+static int processor_level(void)
+{
+    if (!(CPU_FEATURE_ACTIVE(SSE4_2) && CPU_FEATURE_ACTIVE(SSSE3) && CPU_FEATURE_ACTIVE(POPCNT)))
+        return 1;
+    if (!(CPU_FEATURE_ACTIVE(AVX2) && CPU_FEATURE_ACTIVE(FMA) && CPU_FEATURE_ACTIVE(BMI2) &&
+          CPU_FEATURE_ACTIVE(F16C) && CPU_FEATURE_ACTIVE(MOVBE) && CPU_FEATURE_ACTIVE(LZCNT)))
+        return 2;
+    if (!(CPU_FEATURE_ACTIVE(AVX512F) && CPU_FEATURE_ACTIVE(AVX512BW) && CPU_FEATURE_ACTIVE(AVX512CD) &&
+          CPU_FEATURE_ACTIVE(AVX512DQ) && CPU_FEATURE_ACTIVE(AVX512VL)))
+        return 3;
+    return 4;
+}
+
+static TgStatus check_arch(const char *arch, TgError *error)
+{
+    static const char prefix[] = "x86-64-v";
+    int level = processor_level();
+    if (strncmp(arch, prefix, sizeof prefix - 1) != 0 || arch[sizeof prefix - 1] - '0' <= level)
+        return TG_OK;
+    tg_say(error, "this program was built for %s, whose instructions this processor lacks", arch);
+    if (level > 1)
+        tg_say_more(error, "; build it with --arch %s%d", prefix, level);
+    return TG_ERROR_DEVICE;
+}
+
+/* The processors' worth of time that a container allows, or 0 for no limit. */
+static int64_t quota_threads(void)
+{
+    FILE *file = fopen("/sys/fs/cgroup/cpu.max", "re");
+    if (!file)
+        return 0;
+    char line[QUOTA_LINE_BYTES];
+    char *rest = fgets(line, sizeof line, file);
+    fclose(file);
+    if (!rest)
+        return 0;
+    int64_t quota = strtoll(line, &rest, 10);
+    int64_t period = strtoll(rest, NULL, 10);
+    return quota > 0 && period > 0 ? (quota - 1) / period + 1 : 0;
+}
+
+static int64_t default_threads(void)
+{
+    cpu_set_t allowed;
+    int64_t count = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed)
+                                                                        : sysconf(_SC_NPROCESSORS_ONLN);
+    int64_t quota = quota_threads();
+    if (quota && quota < count)
+        count = quota;
+    if (count > MOST_THREADS)
+        return MOST_THREADS;
+    return count < 1 ? 1 : count;
+}
+
+static TgStatus open_cpu(const TgProgram *program, int number, TgDevice **device, TgError *error)
+{
+    TG_TRY(tg_host_check_number(number, error));
+    TG_TRY(check_arch(tg_string(program->image, program->image->arch), error));
+    int64_t threads = default_threads();
+    TG_TRY(tg_host_setting("TG_NUM_THREADS", 1, MOST_THREADS, &threads, error));
+    Cpu *cpu = malloc(sizeof *cpu);
+    TgPool *pool = cpu ? tg_pool_create((int)threads) : NULL;
+    if (!pool) {
+        free(cpu);
+        return TG_NO_MEMORY(error);
+    }
+    *cpu = (Cpu){{.ops = program->device, .program = program, .gpu = TG_NONE, .processors = threads}, pool};
+    snprintf(cpu->base.name, sizeof cpu->base.name, "the CPU with %d thread%s", (int)threads,
+             threads > 1 ? "s" : "");
+    *device = &cpu->base;
+    return TG_OK;
+}
+
+static void close_cpu(TgDevice *device)
+{
+    tg_pool_free(((Cpu *)device)->pool);
+    free(device);
+}
+
+static TgStatus launch(TgContext *context, int first, int count, void *stream, TgError *error)
+{
+    (void)stream;
+    (void)error;
+    Cpu *cpu = (Cpu *)context->device;
+    for (int i = first; i < first + count; i++) {
+        const TgStep *step = tg_step(context->image, context->layout->entry, i);
+        tg_context_arguments(context, step);
+        tg_pool_run(cpu->pool, cpu->base.program->host_kernels[step->kernel], context->words,
+                    tg_context_size(context, step->blocks));
+    }
+    return TG_OK;
+}
+
+const TgDeviceOps tg_cpu_device = {TG_HOST_OPS, .open = open_cpu, .close = close_cpu, .launch = launch};

@@ -1,0 +1,125 @@
+/* The part of the CUDA driver API that the runtime uses, declared here so that building needs no Toolkit.
+ * The layouts and numbers are those of CUDA 12.0's cuda.h, which later drivers keep. */
+#ifndef TG_RUNTIME_CUDA_DRIVER_H
+#define TG_RUNTIME_CUDA_DRIVER_H
+
+#include "runtime/tg.h"
+
+#include <stddef.h>
+
+/* Every handle is a pointer, and a device address is passed as one. */
+typedef void *TgCuHandle;
+
+enum {
+    TG_CU_SUCCESS = 0,
+    TG_CU_OUT_OF_MEMORY = 2,
+    TG_CU_STUB_LIBRARY = 34,
+    TG_CU_NO_DEVICE = 100,
+    TG_CU_INVALID_IMAGE = 200,
+    TG_CU_NO_BINARY_FOR_GPU = 209,
+    TG_CU_INVALID_PTX = 218,
+    TG_CU_UNSUPPORTED_PTX_VERSION = 222,
+    TG_CU_INVALID_SOURCE = 300,
+};
+
+enum {
+    TG_CU_DEVICE_KILOHERTZ = 13,
+    TG_CU_DEVICE_PROCESSORS = 16,
+    TG_CU_DEVICE_MEMORY_KILOHERTZ = 36,
+    TG_CU_DEVICE_MEMORY_BUS_BITS = 37,
+    TG_CU_DEVICE_MAJOR = 75,
+    TG_CU_DEVICE_MINOR = 76,
+    TG_CU_DEVICE_MOST_SHARED_BYTES = 97,
+};
+
+enum { TG_CU_FUNCTION_DYNAMIC_SHARED_BYTES = 8, TG_CU_FUNCTION_LARGE_CLUSTERS = 14 };
+enum { TG_CU_LAUNCH_CLUSTER = 4, TG_CU_LAUNCH_STARTS_EARLY = 6 };
+enum { TG_CU_HOST_PORTABLE = 1, TG_CU_HOST_MAPPED = 2 };
+enum { TG_CU_STREAM_NON_BLOCKING = 1, TG_CU_CAPTURE_RELAXED = 2 };
+enum { TG_CU_MAP_U8 = 0, TG_CU_MAP_U16 = 1, TG_CU_MAP_U32 = 2, TG_CU_MAP_U64 = 4 };
+enum { TG_CU_SWIZZLE_NONE, TG_CU_SWIZZLE_32, TG_CU_SWIZZLE_64, TG_CU_SWIZZLE_128 };
+enum { TG_CU_INTERLEAVE_NONE = 0, TG_CU_L2_PROMOTION_128 = 2, TG_CU_FILL_ZERO = 0 };
+
+typedef struct {
+    _Alignas(128) uint64_t opaque[16];
+} TgCuTensorMap;
+
+typedef struct {
+    int id;
+    _Alignas(8) unsigned value[16];
+} TgCuLaunchAttribute;
+
+typedef struct {
+    unsigned grid[3], block[3];
+    unsigned shared_bytes;
+    TgCuHandle stream;
+    TgCuLaunchAttribute *attributes;
+    unsigned attribute_count;
+} TgCuLaunch;
+
+/* X(name, the suffix of its symbol, parameters). Each returns a CUresult. */
+/* clang-format off */
+#define TG_CUDA_FUNCTIONS(X) \
+    X(cuInit, , (unsigned flags)) \
+    X(cuGetErrorName, , (int result, const char **name)) \
+    X(cuGetErrorString, , (int result, const char **text)) \
+    X(cuDeviceGetCount, , (int *count)) \
+    X(cuDeviceGet, , (int *device, int number)) \
+    X(cuDeviceGetName, , (char *name, int bytes, int device)) \
+    X(cuDeviceGetAttribute, , (int *value, int attribute, int device)) \
+    X(cuDevicePrimaryCtxRetain, , (TgCuHandle *context, int device)) \
+    X(cuDevicePrimaryCtxRelease, _v2, (int device)) \
+    X(cuCtxPushCurrent, _v2, (TgCuHandle context)) \
+    X(cuCtxPopCurrent, _v2, (TgCuHandle *context)) \
+    X(cuThreadExchangeStreamCaptureMode, , (int *mode)) \
+    X(cuModuleLoadData, , (TgCuHandle *module, const void *image)) \
+    X(cuModuleUnload, , (TgCuHandle module)) \
+    X(cuModuleGetFunction, , (TgCuHandle *function, TgCuHandle module, const char *name)) \
+    X(cuFuncSetAttribute, , (TgCuHandle function, int attribute, int value)) \
+    X(cuMemAlloc, _v2, (void **address, size_t bytes)) \
+    X(cuMemFree, _v2, (void *address)) \
+    X(cuMemHostAlloc, , (void **address, size_t bytes, unsigned flags)) \
+    X(cuMemFreeHost, , (void *address)) \
+    X(cuMemcpyHtoDAsync, _v2, (void *target, const void *source, size_t bytes, TgCuHandle stream)) \
+    X(cuMemcpyDtoHAsync, _v2, (void *target, const void *source, size_t bytes, TgCuHandle stream)) \
+    X(cuMemcpyDtoDAsync, _v2, (void *target, const void *source, size_t bytes, TgCuHandle stream)) \
+    X(cuMemsetD8Async, , (void *target, unsigned char value, size_t bytes, TgCuHandle stream)) \
+    X(cuTensorMapEncodeTiled, , (TgCuTensorMap *map, int type, uint32_t rank, void *address, \
+                                 const uint64_t *sizes, const uint64_t *strides, const uint32_t *box, \
+                                 const uint32_t *steps, int interleave, int swizzle, int promotion, int fill)) \
+    X(cuLaunchKernelEx, , (const TgCuLaunch *launch, TgCuHandle function, void **parameters, void **extra)) \
+    X(cuStreamCreate, , (TgCuHandle *stream, unsigned flags)) \
+    X(cuStreamDestroy, _v2, (TgCuHandle stream)) \
+    X(cuStreamSynchronize, , (TgCuHandle stream)) \
+    X(cuStreamIsCapturing, , (TgCuHandle stream, int *status)) \
+    X(cuStreamBeginCapture, _v2, (TgCuHandle stream, int mode)) \
+    X(cuStreamEndCapture, , (TgCuHandle stream, TgCuHandle *graph)) \
+    X(cuGraphInstantiateWithFlags, , (TgCuHandle *executable, TgCuHandle graph, unsigned long long flags)) \
+    X(cuGraphLaunch, , (TgCuHandle executable, TgCuHandle stream)) \
+    X(cuGraphDestroy, , (TgCuHandle graph)) \
+    X(cuGraphExecDestroy, , (TgCuHandle executable)) \
+    X(cuEventCreate, , (TgCuHandle *event, unsigned flags)) \
+    X(cuEventRecord, , (TgCuHandle event, TgCuHandle stream)) \
+    X(cuEventElapsedTime, , (float *milliseconds, TgCuHandle start, TgCuHandle end)) \
+    X(cuEventDestroy, _v2, (TgCuHandle event))
+/* clang-format on */
+
+typedef struct {
+    void *library;
+/* NOLINTNEXTLINE(bugprone-macro-parentheses) */
+#define TG_DECLARE(name, suffix, parameters) int(*name) parameters;
+    TG_CUDA_FUNCTIONS(TG_DECLARE)
+#undef TG_DECLARE
+} TgCudaDriver;
+
+/* Loads and initializes the driver. Close it whether or not that succeeded. */
+TgStatus tg_cuda_driver_open(TgCudaDriver *driver, TgError *error);
+void tg_cuda_driver_close(TgCudaDriver *driver);
+
+TgStatus tg_cuda_check(const TgCudaDriver *driver, int result, const char *function, TgError *error);
+
+/* Calls a function of the driver, and gives a TgStatus. Only those that release something are called
+ * directly, since their failure leaves nothing to do. */
+#define TG_CUDA(driver, error, name, ...) tg_cuda_check(driver, (driver)->name(__VA_ARGS__), #name, error)
+
+#endif

@@ -1,0 +1,87 @@
+/* Loads an image's kernels onto a GPU: from their cubins if those fit it, else from their PTX. */
+#include "runtime/cuda/gpu.h"
+
+#include "runtime/error.h"
+
+#include <stdlib.h>
+
+enum { PORTABLE_CLUSTER = 8 };
+
+static bool is_for_another_gpu(int result)
+{
+    return result == TG_CU_NO_BINARY_FOR_GPU || result == TG_CU_INVALID_IMAGE ||
+           result == TG_CU_INVALID_SOURCE || result == TG_CU_INVALID_PTX;
+}
+
+static TgStatus fail_arch(const TgGpu *gpu, TgError *error)
+{
+    const TgImage *image = gpu->base.program->image;
+    return TG_FAIL(error, TG_ERROR_DEVICE,
+                   "this program was built for %s and can't be loaded on %s; build it with --arch sm_%d%d%s",
+                   tg_string(image, image->arch), gpu->base.name, gpu->major, gpu->minor,
+                   gpu->major == TG_HOPPER_MAJOR ? "a" : "");
+}
+
+static TgStatus load_module(const TgGpu *gpu, const TgKernel *kernel, TgCuHandle *module, TgError *error)
+{
+    const TgImage *image = gpu->base.program->image;
+    int result = TG_CU_NO_BINARY_FOR_GPU;
+    if (kernel->cubin.count)
+        result = gpu->driver.cuModuleLoadData(module, tg_span(image, kernel->cubin));
+    if (is_for_another_gpu(result) && kernel->ptx.count)
+        result = gpu->driver.cuModuleLoadData(module, tg_span(image, kernel->ptx));
+    if (result == TG_CU_UNSUPPORTED_PTX_VERSION)
+        return TG_FAIL(error, TG_ERROR_DEVICE,
+                       "the NVIDIA driver is too old for this program's PTX; update it");
+    if (!is_for_another_gpu(result))
+        return tg_cuda_check(&gpu->driver, result, "cuModuleLoadData", error);
+    return fail_arch(gpu, error);
+}
+
+static TgStatus configure(const TgGpu *gpu, const TgKernel *kernel, TgCuHandle function, TgError *error)
+{
+    const TgCudaDriver *driver = &gpu->driver;
+    if (kernel->shared_bytes > gpu->most_shared_bytes)
+        return fail_arch(gpu, error);
+    if (kernel->shared_bytes)
+        TG_TRY(TG_CUDA(driver, error, cuFuncSetAttribute, function, TG_CU_FUNCTION_DYNAMIC_SHARED_BYTES,
+                       kernel->shared_bytes));
+    if (kernel->cluster > PORTABLE_CLUSTER)
+        TG_TRY(TG_CUDA(driver, error, cuFuncSetAttribute, function, TG_CU_FUNCTION_LARGE_CLUSTERS, 1));
+    return TG_OK;
+}
+
+static bool share_a_module(const TgKernel *a, const TgKernel *b)
+{
+    return a->cubin.count ? a->cubin.offset == b->cubin.offset : a->ptx.offset == b->ptx.offset;
+}
+
+TgStatus tg_gpu_load_kernels(TgGpu *gpu, TgError *error)
+{
+    const TgImage *image = gpu->base.program->image;
+    gpu->kernels = calloc(image->kernels.count + 1, sizeof *gpu->kernels);
+    if (!gpu->kernels)
+        return TG_NO_MEMORY(error);
+    TgCuHandle module = NULL;
+    for (uint32_t i = 0; i < image->kernels.count; i++) {
+        const TgKernel *kernel = tg_kernel(image, i);
+        TgGpuKernel *loaded = &gpu->kernels[i];
+        if (i == 0 || !share_a_module(kernel, kernel - 1)) {
+            TG_TRY(load_module(gpu, kernel, &module, error));
+            loaded->module = module;
+        }
+        TG_TRY(TG_CUDA(&gpu->driver, error, cuModuleGetFunction, &loaded->function, module,
+                       tg_string(image, kernel->name)));
+        TG_TRY(configure(gpu, kernel, loaded->function, error));
+    }
+    return TG_OK;
+}
+
+void tg_gpu_unload_kernels(TgGpu *gpu)
+{
+    for (uint32_t i = 0; i < gpu->base.program->image->kernels.count; i++)
+        if (gpu->kernels[i].module)
+            gpu->driver.cuModuleUnload(gpu->kernels[i].module);
+    if (gpu->gather.module)
+        gpu->driver.cuModuleUnload(gpu->gather.module);
+}

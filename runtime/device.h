@@ -1,0 +1,83 @@
+/* What the runtime asks of a device: the CPU, a GPU, or a simulated one. */
+#ifndef TG_RUNTIME_DEVICE_H
+#define TG_RUNTIME_DEVICE_H
+
+#include "runtime/tensor.h"
+
+/* Changes whenever the image or this file's structures do, so that mixed libraries refuse each other. */
+enum { TG_RUNTIME_VERSION = 1 };
+
+/* Every allocation, and every temporary in a workspace, starts at a multiple of this. */
+enum { TG_ALLOCATION_ALIGNMENT = 256 };
+
+enum { TG_DEVICE_NAME_BYTES = 128 };
+
+/* The start of each kind of device's own structure. It serves one model, and any thread. */
+typedef struct {
+    const TgDeviceOps *ops;
+    const TgProgram *program;
+    int gpu; /* its number, or TG_NONE when the device's memory is the host's */
+    int64_t processors;
+    double peak_bytes_per_second; /* 0 if unknown */
+    double peak_flops;            /* of dense 16-bit matmul; 0 if unknown */
+    char name[TG_DEVICE_NAME_BYTES];
+} TgDevice;
+
+typedef enum {
+    TG_MEMORY_DEVICE,
+    TG_MEMORY_COHERENT /* the host and kernels reach it at the same address */
+} TgMemory;
+
+typedef enum { TG_HOST_TO_DEVICE, TG_DEVICE_TO_HOST, TG_DEVICE_TO_DEVICE } TgDirection;
+
+/* A moment in a stream's work. It starts as zeros. */
+typedef struct {
+    void *event;
+    double seconds;
+} TgMark;
+
+/* Every operation but `open` and `close` is called between `enter` and `leave`. Those with a stream take
+ * effect in its order, and are done with host memory when they return. */
+struct TgDeviceOps {
+    int version;
+    TgStatus (*open)(const TgProgram *program, int number, TgDevice **device, TgError *error);
+    void (*close)(TgDevice *device);
+
+    /* Makes the device the calling thread's. `saved` carries what `leave` restores. */
+    TgStatus (*enter)(TgDevice *device, int *saved, TgError *error);
+    void (*leave)(TgDevice *device, int saved);
+
+    /* The address is never NULL, even for no bytes. */
+    TgStatus (*allocate)(TgDevice *device, TgMemory memory, size_t bytes, void **address, TgError *error);
+    void (*release)(TgDevice *device, TgMemory memory, void *address);
+    TgStatus (*copy)(TgDevice *device, TgDirection direction, void *target, const void *source, size_t bytes,
+                     void *stream, TgError *error);
+    TgStatus (*zero)(TgDevice *device, void *target, size_t bytes, void *stream, TgError *error);
+    /* Makes a contiguous copy of a tensor that is `on_gpu`. Only a GPU has this. */
+    TgStatus (*gather)(TgDevice *device, void *target, const TgTensor *source, void *stream, TgError *error);
+
+    /* Runs steps of the call that the context has bound. It may keep a cache in the context's `launcher`. */
+    TgStatus (*launch)(TgContext *context, int first, int count, void *stream, TgError *error);
+    void (*free_launcher)(TgContext *context);
+    TgStatus (*wait)(TgDevice *device, void *stream, TgError *error);
+    TgStatus (*is_capturing)(TgDevice *device, void *stream, bool *capturing, TgError *error);
+
+    TgStatus (*mark)(TgDevice *device, TgMark *mark, void *stream, TgError *error);
+    TgStatus (*elapsed)(TgDevice *device, const TgMark *from, const TgMark *to, double *seconds,
+                        TgError *error);
+    void (*free_mark)(TgDevice *device, TgMark *mark);
+};
+
+/* Whether kernels can use the tensor where it lies. */
+bool tg_device_can_use(const TgDevice *device, const TgTensor *tensor);
+
+/* Fills the device's memory at `target` with the elements of `source`, as contiguous elements of type `to`.
+ * A message about the tensor lacks a subject. */
+TgStatus tg_transfer(TgDevice *device, void *target, TgElement to, const TgTensor *source, void *stream,
+                     TgError *error);
+
+/* Copies the device's memory at `source` into a contiguous tensor, wherever that is. */
+TgStatus tg_transfer_back(TgDevice *device, const TgTensor *target, const void *source, void *stream,
+                          TgError *error);
+
+#endif

@@ -1,0 +1,20 @@
+/* The readers of each format. Their messages continue a sentence whose subject is the file. */
+#ifndef TG_RUNTIME_FILES_FORMATS_H
+#define TG_RUNTIME_FILES_FORMATS_H
+
+#include "runtime/files/archive.h"
+
+/* The limit of the safetensors library, which also serves for an index of shards. */
+enum { TG_MOST_HEADER_BYTES = 100000000 };
+
+#define TG_NPY_MAGIC "\x93NUMPY"
+
+struct json_t;
+
+/* The caller releases the result with json_decref. */
+TgStatus tg_parse_json(const char *text, size_t bytes, struct json_t **json, TgError *error);
+
+TgStatus tg_parse_safetensors(TgArchive *archive, const TgFile *file, TgError *error);
+TgStatus tg_parse_npy(TgTensor *tensor, const TgFile *file, TgError *error);
+
+#endif

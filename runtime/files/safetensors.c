@@ -1,0 +1,122 @@
+/* Reads .safetensors: the length of a JSON header in 8 bytes, the header, then the elements. */
+#include "runtime/files/formats.h"
+
+#include "runtime/error.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <jansson.h>
+#include <string.h>
+
+static const char METADATA[] = "__metadata__";
+
+TgStatus tg_parse_json(const char *text, size_t bytes, json_t **json, TgError *error)
+{
+    if (bytes > TG_MOST_HEADER_BYTES)
+        return TG_FAIL(error, TG_ERROR_FILE, "has %zu bytes of JSON; the limit is %d", bytes,
+                       TG_MOST_HEADER_BYTES);
+    json_error_t cause;
+    errno = 0;
+    *json = json_loadb(text, bytes, JSON_REJECT_DUPLICATES, &cause);
+    if (errno == ENOMEM) {
+        json_decref(*json);
+        return TG_NO_MEMORY(error);
+    }
+    return *json ? TG_OK
+                 : TG_FAIL(error, TG_ERROR_FILE, "has malformed JSON at byte %d: %s", cause.position,
+                           cause.text);
+}
+
+static TgElement element_named(const char *name)
+{
+    TgElement element = 0;
+    while (element < TG_ELEMENT_UNSUPPORTED && strcmp(tg_element(element)->safetensors_name, name) != 0)
+        element++;
+    return element;
+}
+
+static bool take_numbers(const json_t *array, size_t most, int64_t *numbers)
+{
+    if (!json_is_array(array) || json_array_size(array) > most)
+        return false;
+    for (size_t i = 0; i < json_array_size(array); i++) {
+        numbers[i] = json_integer_value(json_array_get(array, i));
+        if (!json_is_integer(json_array_get(array, i)) || numbers[i] < 0)
+            return false;
+    }
+    return true;
+}
+
+/* A tensor of an unsupported type is no fault until a program wants it. */
+static TgStatus parse_tensor(TgTensor *tensor, const char *name, const json_t *fields, const TgFile *body,
+                             TgError *error)
+{
+    const char *type = json_string_value(json_object_get(fields, "dtype"));
+    const json_t *shape = json_object_get(fields, "shape");
+    int64_t range[2] = {-1, -1};
+    if (json_array_size(shape) > TG_MAX_RANK)
+        return TG_FAIL(error, TG_ERROR_FILE, "gives tensor '%s' %zu axes; the limit is %d", name,
+                       json_array_size(shape), TG_MAX_RANK);
+    *tensor = (TgTensor){.ndim = (int)json_array_size(shape), .is_mapped = body->is_mapped};
+    if (!type || !take_numbers(shape, TG_MAX_RANK, tensor->shape) ||
+        !take_numbers(json_object_get(fields, "data_offsets"), 2, range) || range[1] < 0 ||
+        range[0] > range[1])
+        return TG_FAIL(error, TG_ERROR_FILE, "lacks a valid dtype, shape or data_offsets for tensor '%s'",
+                       name);
+    if ((uint64_t)range[1] > body->bytes)
+        return TG_FAIL(error, TG_ERROR_FILE, "is cut short: tensor '%s' ends %" PRIu64 " bytes past its end",
+                       name, (uint64_t)range[1] - body->bytes);
+    tensor->element = element_named(type);
+    tensor->data = body->data + range[0];
+    if (!tg_tensor_pack(tensor) || (tensor->element != TG_ELEMENT_UNSUPPORTED &&
+                                    tg_tensor_bytes(tensor) != (size_t)(range[1] - range[0])))
+        return TG_FAIL(error, TG_ERROR_FILE,
+                       "gives tensor '%s' %" PRId64 " bytes, which do not fit its shape", name,
+                       range[1] - range[0]);
+    return TG_OK;
+}
+
+/* safetensors.torch.save_model stores a tied weight once, and notes `"dropped name": "kept name"`. */
+static TgStatus add_tied(TgArchive *archive, json_t *header, TgError *error)
+{
+    json_t *notes = json_object_get(header, METADATA);
+    for (void *each = json_object_iter(notes); each; each = json_object_iter_next(notes, each)) {
+        const char *name = json_object_iter_key(each);
+        const char *kept = json_string_value(json_object_iter_value(each));
+        const TgTensor *tensor =
+            kept && json_object_get(header, kept) ? tg_archive_find(archive, kept) : NULL;
+        if (tensor && !json_object_get(header, name))
+            TG_TRY(tg_archive_add(archive, name, tensor, error));
+    }
+    return TG_OK;
+}
+
+static TgStatus add_tensors(TgArchive *archive, json_t *header, const TgFile *body, TgError *error)
+{
+    for (void *each = json_object_iter(header); each; each = json_object_iter_next(header, each)) {
+        const char *name = json_object_iter_key(each);
+        if (strcmp(name, METADATA) == 0)
+            continue;
+        TgTensor tensor;
+        TG_TRY(parse_tensor(&tensor, name, json_object_iter_value(each), body, error));
+        TG_TRY(tg_archive_add(archive, name, &tensor, error));
+    }
+    return add_tied(archive, header, error);
+}
+
+TgStatus tg_parse_safetensors(TgArchive *archive, const TgFile *file, TgError *error)
+{
+    uint64_t length;
+    if (file->bytes <= sizeof length || file->data[sizeof length] != '{')
+        return TG_FAIL(error, TG_ERROR_FILE, "is no .safetensors file");
+    memcpy(&length, file->data, sizeof length);
+    if (length > file->bytes - sizeof length)
+        return TG_FAIL(error, TG_ERROR_FILE, "is cut short: its header alone has %" PRIu64 " bytes", length);
+    json_t *header;
+    TG_TRY(tg_parse_json(file->data + sizeof length, length, &header, error));
+    size_t start = sizeof length + length;
+    TgFile body = {.data = file->data + start, .bytes = file->bytes - start, .is_mapped = file->is_mapped};
+    TgStatus status = add_tensors(archive, header, &body, error);
+    json_decref(header);
+    return status;
+}

@@ -1,0 +1,60 @@
+/* Typed access to the tables of an image. */
+#ifndef TG_RUNTIME_IMAGE_H
+#define TG_RUNTIME_IMAGE_H
+
+#include "runtime/hooks.h"
+
+#define TG_TABLE(Type, image, span) ((const Type *)tg_span(image, span))
+
+/* Element `index` of a span of int32_t, such as an entry's inputs or a buffer's shape. */
+static inline int32_t tg_index_at(const TgImage *image, TgSpan span, uint32_t index)
+{
+    return TG_TABLE(int32_t, image, span)[index];
+}
+
+static inline const TgBuffer *tg_buffer(const TgImage *image, int64_t index)
+{
+    return &TG_TABLE(TgBuffer, image, image->buffers)[index];
+}
+
+static inline const TgKernel *tg_kernel(const TgImage *image, int64_t index)
+{
+    return &TG_TABLE(TgKernel, image, image->kernels)[index];
+}
+
+static inline const TgDim *tg_dim(const TgImage *image, int64_t index)
+{
+    return &TG_TABLE(TgDim, image, image->dims)[index];
+}
+
+static inline const TgStep *tg_step(const TgImage *image, const TgEntry *entry, int64_t index)
+{
+    return &TG_TABLE(TgStep, image, entry->steps)[index];
+}
+
+static inline const char *tg_step_name(const TgImage *image, const TgStep *step)
+{
+    return tg_string(image, tg_kernel(image, step->kernel)->name);
+}
+
+/* The tensors of a call are its inputs, then its outputs. */
+static inline uint32_t tg_call_tensors(const TgEntry *entry)
+{
+    return entry->inputs.count + entry->outputs.count;
+}
+
+static inline int32_t tg_call_buffer(const TgImage *image, const TgEntry *entry, uint32_t tensor)
+{
+    return tensor < entry->inputs.count ? tg_index_at(image, entry->inputs, tensor)
+                                        : tg_index_at(image, entry->outputs, tensor - entry->inputs.count);
+}
+
+/* NULL if there is no such entry. */
+static inline const TgEntry *tg_entry(const TgImage *image, int index)
+{
+    return index >= 0 && (uint32_t)index < image->entries.count
+               ? &TG_TABLE(TgEntry, image, image->entries)[index]
+               : NULL;
+}
+
+#endif

@@ -1,0 +1,54 @@
+/* --describe: a program's interface, in the words of its source. */
+#include "runtime/main/job.h"
+
+#include "runtime/sizes.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+static void print_signature(const TgImage *image, TgSpan buffers)
+{
+    putchar('(');
+    for (uint32_t i = 0; i < buffers.count; i++) {
+        const TgBuffer *buffer = tg_buffer(image, tg_index_at(image, buffers, i));
+        printf("%s%s: %s", i ? ", " : "", tg_string(image, buffer->name), tg_string(image, buffer->type));
+    }
+    putchar(')');
+}
+
+static void print_globals(const TgImage *image, TgBufferKind kind, const char *keyword)
+{
+    int count = 0;
+    double bytes = 0;
+    for (uint32_t i = 0; i < image->buffers.count; i++) {
+        const TgBuffer *buffer = tg_buffer(image, i);
+        if (buffer->kind != (int)kind)
+            continue;
+        printf("%s %s: %s\n", keyword, tg_string(image, buffer->name), tg_string(image, buffer->type));
+        count++;
+        bytes += (double)tg_declared_size(image, buffer->bytes, NULL);
+    }
+    if (count > 1)
+        printf("# %d %s tensors, %.1f MB\n", count, keyword, bytes / 1e6);
+}
+
+void tg_describe(const TgImage *image)
+{
+    static const char *const TARGETS[] = {
+        [TG_TARGET_CPU] = "cpu", [TG_TARGET_CUDA] = "cuda", [TG_TARGET_CUDA_SIM] = "cuda-sim"};
+    printf("# target %s (%s), %u kernel%s\n", TARGETS[image->target], tg_string(image, image->arch),
+           image->kernels.count, image->kernels.count == 1 ? "" : "s");
+    for (uint32_t i = 0; i < image->dims.count; i++) {
+        const TgDim *dim = tg_dim(image, i);
+        printf("dim %s in %" PRId64 "..%" PRId64 "\n", tg_string(image, dim->name), dim->min, dim->max);
+    }
+    print_globals(image, TG_BUFFER_WEIGHT, "weight");
+    print_globals(image, TG_BUFFER_STATE, "state");
+    for (int i = 0; tg_entry(image, i); i++) {
+        printf("export def %s", tg_string(image, tg_entry(image, i)->name));
+        print_signature(image, tg_entry(image, i)->inputs);
+        printf(" -> ");
+        print_signature(image, tg_entry(image, i)->outputs);
+        putchar('\n');
+    }
+}

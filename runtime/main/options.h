@@ -1,0 +1,34 @@
+/* The command line of a compiled executable. */
+#ifndef TG_RUNTIME_MAIN_OPTIONS_H
+#define TG_RUNTIME_MAIN_OPTIONS_H
+
+#include "runtime/tg.h"
+
+#include <stdbool.h>
+
+/* The values of an option that may be repeated. */
+typedef struct {
+    const char **items;
+    int count;
+} TgWords;
+
+/* Starts as zeros. */
+typedef struct {
+    const char *entry; /* NULL for the first */
+    TgWords weights, inputs, outputs, dims;
+    const char *save_state, *trace;
+    int64_t seed, repeat, device;
+    bool random, describe, bench, profile, check_nan, help;
+} TgOptions;
+
+/* Wrong usage is TG_ERROR_ARGUMENT. Free the options in either case. */
+TgStatus tg_options_parse(TgOptions *options, int argc, char **argv, TgError *error);
+void tg_options_free(TgOptions *options);
+void tg_options_print_help(const char *command);
+
+bool tg_parse_integer(const char *text, int64_t *value);
+
+/* What follows the `=` in "name=value", if `word` starts with that name. Else NULL. */
+const char *tg_value_for(const char *word, const char *name);
+
+#endif

@@ -1,0 +1,100 @@
+/* A file is written beside its place and renamed into it. A device or a pipe is written as it is. */
+#include "runtime/main/write.h"
+
+#include "runtime/error.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { PERMISSIONS = 0777, NEW_FILE_PERMISSIONS = 0666 };
+
+typedef struct {
+    char target[PATH_MAX]; /* with links followed, so that a link stays one */
+    char folder[PATH_MAX];
+    bool is_special;
+    mode_t permissions;
+} Place;
+
+static TgStatus fail_write(const char *path, int cause, TgError *error)
+{
+    return TG_FAIL(error, TG_ERROR_FILE, "cannot write '%s': %s", path, strerror(cause));
+}
+
+static TgStatus locate(Place *place, const char *path, TgError *error)
+{
+    struct stat status;
+    bool exists = stat(path, &status) == 0;
+    if (exists && S_ISDIR(status.st_mode))
+        return fail_write(path, EISDIR, error);
+    if (!realpath(path, place->target) && snprintf(place->target, PATH_MAX, "%s", path) >= PATH_MAX)
+        return fail_write(path, ENAMETOOLONG, error);
+    const char *slash = strrchr(place->target, '/');
+    snprintf(place->folder, PATH_MAX, "%.*s", slash ? (int)(slash - place->target) + 1 : 2,
+             slash ? place->target : "./");
+    mode_t mask = umask(0);
+    umask(mask);
+    place->is_special = exists && !S_ISREG(status.st_mode);
+    place->permissions = exists ? status.st_mode & PERMISSIONS : NEW_FILE_PERMISSIONS & ~mask;
+    if ((exists && access(path, W_OK) != 0) || (!place->is_special && access(place->folder, W_OK) != 0))
+        return fail_write(path, errno, error);
+    return TG_OK;
+}
+
+TgStatus tg_check_writable(const char *path, TgError *error)
+{
+    Place place;
+    return locate(&place, path, error);
+}
+
+/* Closes the descriptor. */
+static TgStatus fill(int descriptor, const char *path, TgWriter writer, const void *user, TgError *error)
+{
+    FILE *stream = descriptor < 0 ? NULL : fdopen(descriptor, "w");
+    if (!stream) {
+        int cause = errno;
+        if (descriptor >= 0)
+            close(descriptor);
+        return fail_write(path, cause, error);
+    }
+    TgStatus status = writer(stream, user, error);
+    bool has_failed = fflush(stream) == EOF || ferror(stream) || (fsync(descriptor) != 0 && errno != EINVAL);
+    if (status == TG_OK && has_failed)
+        status = fail_write(path, errno, error);
+    if (fclose(stream) == EOF && status == TG_OK)
+        status = fail_write(path, errno, error);
+    return status;
+}
+
+TgStatus tg_write_file(const char *path, TgWriter writer, const void *user, TgError *error)
+{
+    static const char PATTERN[] = ".tg-partial-XXXXXX";
+    Place place;
+    TG_TRY(locate(&place, path, error));
+    if (place.is_special)
+        return fill(open(path, O_WRONLY | O_CLOEXEC), path, writer, user, error);
+    char partial[PATH_MAX + sizeof PATTERN];
+    snprintf(partial, sizeof partial, "%s%s", place.folder, PATTERN);
+    int descriptor = mkostemp(partial, O_CLOEXEC);
+    if (descriptor < 0)
+        return fail_write(path, errno, error);
+    fchmod(descriptor, place.permissions);
+    TgStatus status = fill(descriptor, path, writer, user, error);
+    if (status == TG_OK && rename(partial, place.target) != 0)
+        status = fail_write(path, errno, error);
+    if (status != TG_OK)
+        unlink(partial);
+    return status;
+}
+
+void tg_write_json_string(FILE *stream, const char *text)
+{
+    fputc('"', stream);
+    for (const unsigned char *c = (const unsigned char *)text; *c; c++)
+        fprintf(stream, *c < ' ' || *c == '"' || *c == '\\' ? "\\u%04x" : "%c", *c);
+    fputc('"', stream);
+}

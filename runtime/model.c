@@ -1,0 +1,188 @@
+/* Makes a model: opens the device, brings the weights there, and runs the work that depends on them alone. */
+#include "runtime/model.h"
+
+#include "runtime/context.h"
+#include "runtime/error.h"
+#include "runtime/program.h"
+#include "runtime/sizes.h"
+
+#include <stdlib.h>
+
+TgStatus tg_slot_allocate(TgSlot *slot, TgDevice *device, size_t bytes, TgError *error)
+{
+    TG_TRY(device->ops->allocate(device, TG_MEMORY_DEVICE, bytes, &slot->address, error));
+    slot->is_owned = true;
+    return TG_OK;
+}
+
+void tg_slot_release(TgSlot *slot, TgDevice *device)
+{
+    if (slot->is_owned)
+        device->ops->release(device, TG_MEMORY_DEVICE, slot->address);
+    *slot = (TgSlot){0};
+}
+
+TgStatus tg_invent(TgDevice *device, const TgTensor *target, TgInventor invent, const void *user,
+                   const char *name, TgError *error)
+{
+    if (device->gpu == TG_NONE) {
+        invent(user, name, target);
+        return TG_OK;
+    }
+    TgTensor host = *target;
+    host.on_gpu = false;
+    host.data = malloc(tg_tensor_bytes(&host) + 1);
+    if (!host.data)
+        return TG_NO_MEMORY(error);
+    invent(user, name, &host);
+    TgStatus status = tg_transfer(device, target->data, target->element, &host, NULL, error);
+    free(host.data);
+    return status;
+}
+
+static TgStatus fill_slot(TgModel *model, const TgWeightSource *source, uint32_t index, TgError *error)
+{
+    const TgImage *image = model->image;
+    const TgBuffer *buffer = tg_buffer(image, index);
+    TgSlot *slot = &model->slots[index];
+    bool is_weight = buffer->kind == TG_BUFFER_WEIGHT;
+    const TgTensor *given = NULL;
+    if (is_weight || buffer->kind == TG_BUFFER_STATE)
+        given = tg_archive_find(source->archive, tg_string(image, buffer->name));
+    if (!given && !is_weight && buffer->kind != TG_BUFFER_DERIVED)
+        return TG_OK;
+    if (is_weight && given && source->may_borrow && given->element == buffer->dtype &&
+        tg_device_can_use(model->device, given)) {
+        slot->address = given->data;
+        return TG_OK;
+    }
+    TG_TRY(
+        tg_slot_allocate(slot, model->device, (size_t)tg_declared_size(image, buffer->bytes, NULL), error));
+    if (given)
+        return tg_blame(image, buffer,
+                        tg_transfer(model->device, slot->address, buffer->dtype, given, NULL, error), error);
+    if (!is_weight)
+        return TG_OK;
+    TgTensor target = tg_declared_tensor(image, buffer, NULL);
+    target.data = slot->address;
+    return tg_invent(model->device, &target, source->invent, source->user, tg_string(image, buffer->name),
+                     error);
+}
+
+static TgStatus derive_weights(TgModel *model, TgError *error)
+{
+    TgContext *context;
+    TG_TRY(tg_context_open(model, false, &context, error));
+    TgStatus status = tg_context_call(context, &model->image->load, NULL, NULL, NULL, error);
+    if (status == TG_OK)
+        status = tg_context_finish(context, NULL, error);
+    tg_context_close(context);
+    return status;
+}
+
+static TgStatus fill(TgModel *model, const TgWeightSource *source, TgError *error)
+{
+    const TgImage *image = model->image;
+    for (uint32_t i = 0; i < image->buffers.count; i++)
+        TG_TRY(fill_slot(model, source, i, error));
+    TG_TRY(derive_weights(model, error));
+    for (uint32_t i = 0; i < image->buffers.count && !model->hooks; i++)
+        if (tg_buffer(image, i)->kind == TG_BUFFER_WEIGHT && tg_buffer(image, i)->load_only)
+            tg_slot_release(&model->slots[i], model->device);
+    return TG_OK;
+}
+
+static TgStatus build(TgModel *model, const TgProgram *program, int device, const TgWeightSource *source,
+                      TgError *error)
+{
+    model->slots = calloc(model->image->buffers.count + 1, sizeof *model->slots);
+    if (!model->slots)
+        return TG_NO_MEMORY(error);
+    TG_TRY(program->device->open(program, device, &model->device, error));
+    TG_TRY(tg_check_weights(model->image, source, error));
+    int saved;
+    TG_TRY(model->device->ops->enter(model->device, &saved, error));
+    TgStatus status = fill(model, source, error);
+    model->device->ops->leave(model->device, saved);
+    return status;
+}
+
+TgStatus tg_model_open(const TgProgram *program, int device, const TgWeightSource *source,
+                       const TgHooks *hooks, TgModel **model, TgError *error)
+{
+    *model = calloc(1, sizeof **model);
+    if (!*model)
+        return TG_NO_MEMORY(error);
+    **model = (TgModel){.image = program->image, .hooks = hooks};
+    TgStatus status = build(*model, program, device, source, error);
+    if (status != TG_OK) {
+        tg_model_free(*model);
+        *model = NULL;
+    }
+    return status;
+}
+
+TgStatus tg_model_load(const TgProgram *program, int device, const char *path, TgModel **model,
+                       TgError *error)
+{
+    *model = NULL;
+    TG_TRY(tg_check_program(program, error));
+    TgArchive archive = {0};
+    TgStatus status = path ? tg_read_checkpoint(&archive, path, error) : TG_OK;
+    TgWeightSource source = {.archive = &archive, .origin = path};
+    if (status == TG_OK)
+        status = tg_model_open(program, device, &source, NULL, model, error);
+    tg_archive_free(&archive);
+    return status;
+}
+
+static TgStatus collect(TgArchive *archive, const char *const *names, const DLTensor *tensors, int count,
+                        int gpu, TgError *error)
+{
+    for (int i = 0; i < count; i++) {
+        if (!names || !tensors || !names[i])
+            return TG_FAIL(error, TG_ERROR_ARGUMENT, "a name, or the array of names or tensors, is NULL");
+        TgTensor tensor;
+        if (tg_tensor_from_dlpack(&tensor, &tensors[i], gpu, error) != TG_OK) {
+            tg_say_first(error, "tensor '%s' ", names[i]);
+            return TG_ERROR_ARGUMENT;
+        }
+        TG_TRY(tg_archive_add(archive, names[i], &tensor, error));
+    }
+    return TG_OK;
+}
+
+TgStatus tg_model_create(const TgProgram *program, int device, const char *const *names,
+                         const DLTensor *tensors, int count, int flags, TgModel **model, TgError *error)
+{
+    *model = NULL;
+    TG_TRY(tg_check_program(program, error));
+    if (flags & ~TG_BORROW)
+        return TG_FAIL(error, TG_ERROR_ARGUMENT, "the flags %d are unknown", flags);
+    TgArchive archive = {0};
+    int gpu = tg_device_type(program) == kDLCUDA ? device : TG_NONE;
+    TgStatus status = collect(&archive, names, tensors, count, gpu, error);
+    TgWeightSource source = {
+        .archive = &archive, .origin = "the tensors given", .may_borrow = flags & TG_BORROW};
+    if (status == TG_OK)
+        status = tg_model_open(program, device, &source, NULL, model, error);
+    tg_archive_free(&archive);
+    return status;
+}
+
+void tg_model_free(TgModel *model)
+{
+    if (!model)
+        return;
+    TgDevice *device = model->device;
+    int saved;
+    if (device && device->ops->enter(device, &saved, NULL) == TG_OK) {
+        for (uint32_t i = 0; i < model->image->buffers.count; i++)
+            tg_slot_release(&model->slots[i], device);
+        device->ops->leave(device, saved);
+    }
+    if (device)
+        device->ops->close(device);
+    free(model->slots);
+    free(model);
+}

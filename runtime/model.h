@@ -1,0 +1,47 @@
+/* A program with its weights on a device. */
+#ifndef TG_RUNTIME_MODEL_H
+#define TG_RUNTIME_MODEL_H
+
+#include "runtime/device.h"
+#include "runtime/files/archive.h"
+#include "runtime/image.h"
+
+/* Where a buffer is, and whether it must be released with its holder. */
+typedef struct {
+    void *address;
+    bool is_owned;
+} TgSlot;
+
+struct TgModel {
+    const TgImage *image;
+    TgDevice *device;
+    const TgHooks *hooks; /* may be NULL */
+    TgSlot *slots;        /* for each buffer: weights, derived weights, and the first values of state */
+};
+
+/* Writes the elements of a contiguous host tensor. */
+typedef void (*TgInventor)(const void *user, const char *name, const TgTensor *tensor);
+
+/* Has `invent` fill a contiguous tensor in the device's memory. */
+TgStatus tg_invent(TgDevice *device, const TgTensor *target, TgInventor invent, const void *user,
+                   const char *name, TgError *error);
+
+typedef struct {
+    const TgArchive *archive;
+    const char *origin; /* names the archive in messages; NULL if none was given */
+    bool may_borrow;
+    TgInventor invent; /* unless NULL, makes up the weights that the archive lacks */
+    const void *user;
+} TgWeightSource;
+
+TgStatus tg_model_open(const TgProgram *program, int device, const TgWeightSource *source,
+                       const TgHooks *hooks, TgModel **model, TgError *error);
+
+/* Checks that the source has every weight, and that what it has fits. Touches no device. */
+TgStatus tg_check_weights(const TgImage *image, const TgWeightSource *source, TgError *error);
+
+/* Allocates a slot's memory, and releases it if the slot owns it. */
+TgStatus tg_slot_allocate(TgSlot *slot, TgDevice *device, size_t bytes, TgError *error);
+void tg_slot_release(TgSlot *slot, TgDevice *device);
+
+#endif

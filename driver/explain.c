@@ -59,43 +59,6 @@ static const char *quantity(const Explainer *self, double value, const char *uni
     return arena_printf(&self->ctx->arena, "%.3g %s%s", value, PREFIXES[prefix], unit);
 }
 
-static const char *operation_name(Scalar s)
-{
-    switch (s->kind) {
-    case SCALAR_APPLY:
-    case SCALAR_REDUCE:
-        return prim_info(s->prim)->name;
-    case SCALAR_CHECK_INDEX:
-        return "index";
-    case SCALAR_SCAN:
-        return "scan";
-    case SCALAR_SORT:
-        return "argsort";
-    case SCALAR_PRODUCT:
-        return "matmul";
-    case SCALAR_ATTENTION:
-        return "attention";
-    default:
-        return NULL;
-    }
-}
-
-static void describe_operations(const Explainer *self, Text *text, const Kernel *kernel)
-{
-    Map seen = {0};
-    text_puts(text, "  fuses      ");
-    VEC_EACH (s, kernel->scalars) {
-        const char *name = operation_name(*s);
-        if (name && (*s)->kind == SCALAR_REDUCE)
-            name = arena_printf(&self->ctx->arena, "reduce(%s)", name);
-        if (!name || map_get_string(&seen, name))
-            continue;
-        text_printf(text, "%s%s", seen.count ? ", " : "", name);
-        map_put_string(&self->ctx->arena, &seen, name, name);
-    }
-    text_puts(text, seen.count ? "\n" : "only moves data\n");
-}
-
 static void describe_launch(const Explainer *self, Text *text, const TgStep *launch)
 {
     const TgKernel *kernel = tg_kernel(self->image, launch->kernel);
@@ -146,7 +109,7 @@ static const char *describe_step(const Explainer *self, const TgStep *launch, co
         if (loc->source)
             text_printf(&text, "  %s:%d: %s\n", loc->source->path, loc->line, line + strspn(line, " \t"));
     }
-    describe_operations(self, &text, step->kernel);
+    text_printf(&text, "  fuses      %s\n  stops as   %s\n", step->operators, step->boundary);
     describe_launch(self, &text, launch);
     describe_work(self, &text, launch, step->kernel);
     return text_string(&text);

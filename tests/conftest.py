@@ -28,10 +28,13 @@ def has_gpu():
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run every case, not a seeded share")
+    parser.addoption("--require-gpu", action="store_true", help="stop, not skip, if there is no GPU")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
+    if config.getoption("require_gpu") and not has_gpu():
+        raise pytest.UsageError("no NVIDIA GPU was found")
 
 
 def pytest_collection_modifyitems(items):

@@ -8,7 +8,7 @@ write_basic_package_version_file("${version_file}" COMPATIBILITY AnyNewerVersion
 install(TARGETS tgc EXPORT tgc-targets)
 install(EXPORT tgc-targets NAMESPACE tgc:: DESTINATION "${config_folder}")
 install(FILES cmake/tgc-config.cmake cmake/tgc-add-model.cmake "${version_file}" DESTINATION "${config_folder}")
-install(DIRECTORY docs examples DESTINATION "${CMAKE_INSTALL_DOCDIR}" PATTERN __pycache__ EXCLUDE)
+install(DIRECTORY docs editors examples DESTINATION "${CMAKE_INSTALL_DOCDIR}" PATTERN __pycache__ EXCLUDE)
 
 set(CPACK_GENERATOR DEB)
 set(CPACK_STRIP_FILES ON)

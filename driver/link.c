@@ -16,6 +16,8 @@
 enum { MANY_KERNELS = 40 };
 
 static const char RESULT[] = "result";
+static const char FINAL_FLAGS[] =
+    "-s -Wl,--gc-sections,-z,noexecstack,-z,relro,-z,now,--as-needed -lmvec -lm -pthread -ldl";
 
 /* Adds each word of a constant string. */
 static void add_words(Session *session, Strings *words, const char *line)
@@ -65,12 +67,9 @@ static void hide_runtime(Session *session, const char *symbol)
 
 const char *link_program(Session *session, Emit emit, const char *symbol)
 {
-    static const char *const FLAGS[] = {
-        [EMIT_EXE] = "-s -Wl,--gc-sections,-z,noexecstack,-z,relro,-z,now",
-        [EMIT_SHARED] =
-            "-shared -s "
-            "-Wl,--gc-sections,-z,noexecstack,-z,relro,-z,now,-z,defs,-Bsymbolic,-u,tg_run,-u,tg_state_read",
-        [EMIT_OBJECT] = "-r -nostdlib -Wl,-u,tg_run,-u,tg_state_read"};
+    static const char *const FLAGS[] = {[EMIT_EXE] = "-pie",
+                                        [EMIT_SHARED] = "-shared -Wl,-z,defs,-Bsymbolic",
+                                        [EMIT_OBJECT] = "-r -nostdlib"};
     Context *ctx = &session->ctx;
     session_run_to(session, STAGE_PLAN);
     ObjectList objects = generate_objects(session, symbol);
@@ -86,9 +85,12 @@ const char *link_program(Session *session, Emit emit, const char *symbol)
     }
     if (emit == EMIT_EXE)
         add_archive(session, &words, "main.a");
+    else
+        add_words(session, &words,
+                  "-Wl,-u,tg_run,-u,tg_state_read"); /* these pull in the whole C interface */
     add_archive(session, &words, "runtime.a");
     if (emit != EMIT_OBJECT)
-        add_words(session, &words, "-Wl,--as-needed -lmvec -lm -pthread -ldl");
+        add_words(session, &words, FINAL_FLAGS);
     run_tool(ctx, session_scratch(session, NULL), words, "gcc libc6-dev");
     if (emit == EMIT_OBJECT)
         hide_runtime(session, symbol);

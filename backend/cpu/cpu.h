@@ -1,10 +1,15 @@
-/* Kernels for the CPU. */
+/* Kernels for the CPU. Each function adds the launches that compute the kernel. */
 #ifndef TG_BACKEND_CPU_CPU_H
 #define TG_BACKEND_CPU_CPU_H
 
 #include "backend/emit/launch.h"
 
-/* Adds the launches that compute the kernel. */
 void cpu_lower(Lowering *lowering);
+
+void cpu_pointwise(Lowering *lowering);
+void cpu_reduce(Lowering *lowering);
+void cpu_scan(Lowering *lowering);
+void cpu_sort(Lowering *lowering);
+void cpu_matmul(Lowering *lowering);
 
 #endif

@@ -1,0 +1,176 @@
+/* Matrix products. A block owns a tile of the result. For each slab of the inner role it packs both operands,
+ * and a micro-kernel multiplies a few lines of one by a panel of the other in registers. The order of each
+ * sum depends on the slabs alone, so the tiles can suit the number of threads. */
+#include "backend/cpu/cpu.h"
+#include "backend/cpu/pack.h"
+#include "backend/emit/collective.h"
+#include "backend/emit/split.h"
+
+enum {
+    PANEL_VECTORS = 2,
+    MAX_MICRO_LINES = 12,
+    SLAB_BYTES = 1024, /* so that a panel stays in the first cache */
+    TILE_LINES = 144,  /* and all that is packed in the second */
+    TILE_LINE_BYTES = 512,
+    CACHE_LINE_BYTES = 64,
+    TILES_PER_THREAD = 2
+};
+
+typedef struct {
+    Role tall, wide; /* lanes lie along the wide one */
+    Form vector;
+    int micro_lines, panel, slab;
+    Packed a, b;
+    Range lines, positions; /* of the block's tile */
+} Tile;
+
+static Role wide_role(const Lowering *lowering)
+{
+    const Kernel *kernel = lowering->kernel;
+    int merit = 0;
+    VEC_EACH (store, kernel->stores)
+        merit += index_runs_along(lowering->ctx, kernel, store->index, ROLE_COLUMN, 2) -
+                 index_runs_along(lowering->ctx, kernel, store->index, ROLE_ROW, 2);
+    return merit >= 0 ? ROLE_COLUMN : ROLE_ROW;
+}
+
+/* The size of equal parts of `extent`, each a multiple of `unit` and at most `most`, and `wanted` at least.
+ */
+static Expr even_part(Context *ctx, Expr extent, int unit, int most, Expr wanted)
+{
+    Expr parts = expr_max(ctx, expr_ceil_div(ctx, extent, expr_int(ctx, most)), wanted);
+    Expr units = expr_ceil_div(ctx, extent, expr_scale(ctx, parts, unit));
+    return expr_scale(ctx, expr_max(ctx, units, expr_int(ctx, 1)), unit);
+}
+
+static Tile tile_begin(Emitter *e, Lane lane, Grid *grid)
+{
+    Context *ctx = e->ctx;
+    const Expr *extents = e->kernel->extents;
+    int bytes = lane_bytes(lane), vector_bytes = e->lowering->target.vector_bytes;
+    Tile t = {.wide = wide_role(e->lowering), .vector = {lane, vector_bytes / bytes}};
+    t.tall = t.wide == ROLE_COLUMN ? ROLE_ROW : ROLE_COLUMN;
+    t.micro_lines = vector_bytes == CACHE_LINE_BYTES ? MAX_MICRO_LINES : MAX_MICRO_LINES / 2;
+    t.panel = PANEL_VECTORS * t.vector.width;
+    t.slab = SLAB_BYTES / bytes;
+    int length = TILE_LINE_BYTES / bytes, pitch = t.slab + CACHE_LINE_BYTES / bytes;
+    t.a = packed_new(e->g, (Packed){NULL, t.vector, ROLE_INNER, t.tall, t.slab, pitch, TILE_LINES}, 1);
+    t.b = packed_new(e->g, (Packed){NULL, t.vector, t.wide, ROLE_INNER, t.panel, t.panel, t.slab + 1},
+                     length / t.panel);
+
+    Expr one = expr_int(ctx, 1);
+    /* Three vectors of lines are also whole micro-kernels. */
+    Expr height = even_part(ctx, extents[t.tall], 3 * t.vector.width, TILE_LINES, one);
+    Expr others = expr_mul(ctx, extents[ROLE_BATCH], expr_ceil_div(ctx, extents[t.tall], height));
+    Expr tiles = expr_scale(ctx, size_processors(ctx), TILES_PER_THREAD);
+    Expr wanted = expr_ceil_div(ctx, tiles, expr_max(ctx, others, one));
+    t.lines = grid_cut(e, grid, t.tall, height);
+    t.positions = grid_cut(e, grid, t.wide, even_part(ctx, extents[t.wide], t.panel, length, wanted));
+    return t;
+}
+
+static Value vector_address(Gen *g, const Tile *t, Value start, int elements)
+{
+    return gen_address(g, start, gen_int(g, elements), lane_bytes(t->vector.lane));
+}
+
+/* Adds the product of some lines of A and a panel of B to the sums. */
+static void micro_kernel(Gen *g, const Tile *t, const Packed *sums, Value line, Value position, Value depth)
+{
+    int bytes = lane_bytes(t->vector.lane), width = t->vector.width, count = t->micro_lines * PANEL_VECTORS;
+    Value zero = gen_integer(g, LANE_I64, 0);
+    Value a_start = packed_address(g, &t->a, line, zero), b_start = packed_address(g, &t->b, zero, position);
+    Variable totals[MAX_MICRO_LINES * PANEL_VECTORS];
+    for (int i = 0; i < count; i++)
+        totals[i] = gen_variable(g, "total", gen_zero(g, t->vector));
+    GEN_FOR (g, k, zero, depth, gen_integer(g, LANE_I64, 1)) {
+        Value a_at = gen_address(g, a_start, k, bytes), b_at = gen_address(g, b_start, k, t->b.pitch * bytes);
+        Value b[PANEL_VECTORS];
+        for (int j = 0; j < PANEL_VECTORS; j++)
+            b[j] = gen_load(g, t->vector, vector_address(g, t, b_at, j * width), width * bytes);
+        for (int i = 0; i < t->micro_lines; i++) {
+            Value a =
+                gen_load(g, (Form){t->vector.lane, 1}, vector_address(g, t, a_at, i * t->a.pitch), bytes);
+            a = gen_splat(g, a, width);
+            for (int j = 0; j < PANEL_VECTORS; j++) {
+                Variable total = totals[i * PANEL_VECTORS + j];
+                gen_set(g, total, product_step(g, a, b[j], gen_get(g, total)));
+            }
+        }
+    }
+    Value start = packed_address(g, sums, line, position);
+    for (int i = 0; i < count; i++) {
+        Value address = vector_address(g, t, start, i * width);
+        Value before = gen_load(g, t->vector, address, width * bytes);
+        gen_store(g, address, gen_add(g, before, gen_get(g, totals[i])), width * bytes);
+    }
+}
+
+static void clear(Gen *g, const Packed *packed, Range lines, Value length)
+{
+    Value zero = gen_integer(g, LANE_I64, 0), one = gen_integer(g, LANE_I64, 1);
+    Value zeros = gen_zero(g, (Form){packed->vector.lane, packed->panel_length});
+    GEN_FOR (g, position, zero, length, gen_integer(g, LANE_I64, packed->panel_length))
+        GEN_FOR (g, line, lines.first, lines.end, one)
+            gen_store(g, packed_address(g, packed, line, position), zeros, lane_bytes(packed->vector.lane));
+}
+
+static Packed multiply(Emitter *e, const Tile *t, Point batch, Scalar product)
+{
+    Gen *g = e->g;
+    Value zero = gen_integer(g, LANE_I64, 0);
+    Value height = gen_sub(g, t->lines.end, t->lines.first);
+    Value length = gen_sub(g, t->positions.end, t->positions.first);
+    Value padded = gen_opi(g, OP_UDIV, gen_opi(g, OP_ADD, height, t->micro_lines - 1), t->micro_lines);
+    padded = gen_opi(g, OP_MUL, padded, t->micro_lines);
+    Packed sums = packed_new(g, (Packed){NULL, t->vector, t->wide, t->tall, t->panel, t->panel, TILE_LINES},
+                             TILE_LINE_BYTES / lane_bytes(t->vector.lane) / t->panel);
+    clear(g, &sums, (Range){zero, padded}, length);
+    /* What the stack held could be subnormal, and slow. */
+    clear(g, &t->a, (Range){height, padded}, gen_integer(g, LANE_I64, 1));
+
+    Value inner = range_whole(e, ROLE_INNER).end;
+    GEN_FOR (g, first, zero, inner, gen_integer(g, LANE_I64, t->slab)) {
+        Range slab = {first, gen_op(g, OP_MIN, gen_opi(g, OP_ADD, first, t->slab), inner)};
+        pack_operand(e, batch, product, t->tall != ROLE_ROW, &t->a, t->lines, slab);
+        pack_operand(e, batch, product, t->tall == ROLE_ROW, &t->b, slab, t->positions);
+        Value depth = gen_sub(g, slab.end, first);
+        GEN_FOR (g, position, zero, length, gen_integer(g, LANE_I64, t->panel))
+            GEN_FOR (g, line, zero, height, gen_integer(g, LANE_I64, t->micro_lines))
+                micro_kernel(g, t, &sums, line, position, depth);
+    }
+    return sums;
+}
+
+static void finish(Emitter *e, const Tile *t, Point batch, ScalarList products, const Packed *sums)
+{
+    Gen *g = e->g;
+    WALK (e, line, batch, t->tall, t->lines, 1) {
+        Value at = gen_sub(g, line.position, t->lines.first);
+        WALK (e, run, line.point, t->wide, t->positions, t->vector.width) {
+            Value position = gen_sub(g, run.position, t->positions.first);
+            for (int i = 0; i < products.count; i++) {
+                Value address = packed_address(g, &sums[i], at, position);
+                Value sum = gen_load(g, sums[i].vector, address, lane_bytes(sums[i].vector.lane));
+                product_define(e, &run.point, products.items[i], sum);
+            }
+            emit_stores(e, &run.point, 1, STORES_BY_POINT);
+        }
+    }
+}
+
+void cpu_matmul(Lowering *lowering)
+{
+    Context *ctx = lowering->ctx;
+    ScalarList products = kernel_find(ctx, lowering->kernel, SCALAR_PRODUCT);
+    Emitter *e = launch_begin(lowering, 1);
+    Grid grid = grid_begin(e);
+    Tile tile = tile_begin(e, product_lane(products.items[0]), &grid);
+    Packed *sums = NEW_ARRAY(&ctx->arena, Packed, products.count);
+    WALK (e, batch, point_origin(e), ROLE_BATCH, grid_cut(e, &grid, ROLE_BATCH, expr_int(ctx, 1)), 1) {
+        for (int i = 0; i < products.count; i++)
+            sums[i] = multiply(e, &tile, batch.point, products.items[i]);
+        finish(e, &tile, batch.point, products, sums);
+    }
+    launch_end(e, grid.blocks);
+}

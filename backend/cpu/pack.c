@@ -1,0 +1,73 @@
+#include "backend/cpu/pack.h"
+
+#include "backend/emit/collective.h"
+#include "backend/emit/split.h"
+
+enum { MAX_LANES = 16 };
+
+Packed packed_new(Gen *g, Packed shape, int panels)
+{
+    shape.base = gen_stack(g, (int64_t)panels * shape.lines * shape.pitch * lane_bytes(shape.vector.lane));
+    return shape;
+}
+
+Value packed_address(Gen *g, const Packed *packed, Value line, Value position)
+{
+    Value panel = gen_opi(g, OP_UDIV, position, packed->panel_length);
+    Value within = gen_opi(g, OP_UREM, position, packed->panel_length);
+    Value index = gen_mad(g, gen_mad(g, panel, packed->lines, line), packed->pitch, within);
+    return gen_address(g, packed->base, index, lane_bytes(packed->vector.lane));
+}
+
+/* Each round exchanges the blocks that lie off the diagonal, of half the size of the round before. */
+static void transpose(Gen *g, Value *vectors, int width)
+{
+    for (int size = width / 2; size > 0; size /= 2) {
+        int low[MAX_LANES], high[MAX_LANES];
+        for (int lane = 0; lane < width; lane++) {
+            low[lane] = lane & size ? width + lane - size : lane;
+            high[lane] = low[lane] + size;
+        }
+        for (int i = 0; i < width; i++) {
+            if (i & size)
+                continue;
+            Value a = vectors[i], b = vectors[i + size];
+            vectors[i] = gen_shuffle(g, a, b, low, width);
+            vectors[i + size] = gen_shuffle(g, a, b, high, width);
+        }
+    }
+}
+
+void pack_operand(Emitter *e, Point point, Scalar product, int number, const Packed *packed, Range lines,
+                  Range positions)
+{
+    Gen *g = e->g;
+    int width = packed->vector.width, bytes = width * lane_bytes(packed->vector.lane);
+    ScalarList parts = scalar_parts(e->ctx, product->operands[number], false);
+    if (loads_along(e->ctx, e->kernel, parts, packed->along, 0) >=
+        loads_along(e->ctx, e->kernel, parts, packed->across, ROLE_BIT(packed->along))) {
+        WALK (e, line, point, packed->across, lines, 1) {
+            Value at = gen_sub(g, line.position, lines.first);
+            WALK (e, run, line.point, packed->along, positions, width) {
+                Value address = packed_address(g, packed, at, gen_sub(g, run.position, positions.first));
+                gen_store(g, address, product_operand(e, &run.point, product, number), bytes);
+            }
+        }
+        return;
+    }
+    WALK (e, run, point, packed->along, positions, width) {
+        Value position = gen_sub(g, run.position, positions.first);
+        WALK (e, group, point, packed->across, lines, width) {
+            Value square[MAX_LANES];
+            for (int i = 0; i < width; i++) {
+                Point source = walk_lane(&run, i, group.point);
+                square[i] = product_operand(e, &source, product, number);
+            }
+            transpose(g, square, width);
+            Value at = gen_sub(g, group.position, lines.first);
+            for (int i = 0; i < width; i++)
+                gen_store(g, packed_address(g, packed, gen_opi(g, OP_ADD, at, i), position), square[i],
+                          bytes);
+        }
+    }
+}

@@ -1,0 +1,23 @@
+/* Copies part of a product's operand into the order in which the micro-kernel reads it. */
+#ifndef TG_BACKEND_CPU_PACK_H
+#define TG_BACKEND_CPU_PACK_H
+
+#include "backend/cpu/loops.h"
+
+/* A matrix on the stack, as panels side by side. The lines of a panel lie `pitch` elements apart. */
+typedef struct {
+    Value base;
+    Form vector;
+    Role along, across; /* a line, and the lines */
+    int panel_length;   /* of a line: a multiple of the vector's width */
+    int pitch, lines;
+} Packed;
+
+Packed packed_new(Gen *g, Packed shape, int panels);
+Value packed_address(Gen *g, const Packed *packed, Value line, Value position);
+
+/* Both ranges start at a multiple of the vector's width. */
+void pack_operand(Emitter *e, Point point, Scalar product, int number, const Packed *packed, Range lines,
+                  Range positions);
+
+#endif

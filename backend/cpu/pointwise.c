@@ -1,0 +1,41 @@
+/* Pointwise kernels: vectors along the innermost run, and blocks of whole runs or of parts of one. */
+#include "backend/cpu/cpu.h"
+#include "backend/cpu/loops.h"
+#include "backend/emit/split.h"
+
+static bool scatters(const Kernel *kernel)
+{
+    VEC_EACH (store, kernel->stores)
+        if (store->combiner != PRIM_COPY || store->index->has_value)
+            return true;
+    return false;
+}
+
+/* Updates may meet, so they are made one at a time, in order. */
+static void lower_scatter(Lowering *lowering)
+{
+    Emitter *e = launch_begin(lowering, 1);
+    Range runs = range_whole(e, ROLE_BATCH), run = range_whole(e, ROLE_ROW);
+    WALK (e, outer, point_origin(e), ROLE_BATCH, runs, 1)
+        WALK (e, inner, outer.point, ROLE_ROW, run, 1)
+            emit_stores(e, &inner.point, 1, STORES_BY_POINT);
+    launch_end(e, expr_int(e->ctx, 1));
+}
+
+void cpu_pointwise(Lowering *lowering)
+{
+    Context *ctx = lowering->ctx;
+    lowering->kernel = kernel_split(ctx, lowering->kernel, ROLE_ROW, ROLE_BATCH, SHORTEST_RUN);
+    if (scatters(lowering->kernel)) {
+        lower_scatter(lowering);
+        return;
+    }
+    Emitter *e = launch_begin(lowering, 1);
+    Grid grid = grid_begin(e);
+    Range run = grid_cut(e, &grid, ROLE_ROW, expr_int(ctx, BLOCK_POINTS));
+    Range runs = grid_cut(e, &grid, ROLE_BATCH, items_per_block(ctx, e->kernel->extents[ROLE_ROW], 1));
+    WALK (e, outer, point_origin(e), ROLE_BATCH, runs, 1)
+        WALK (e, inner, outer.point, ROLE_ROW, run, vector_width(lowering, ROLE_ROW, 1))
+            emit_stores(e, &inner.point, 1, STORES_BY_POINT);
+    launch_end(e, grid.blocks);
+}

@@ -1,0 +1,102 @@
+/* Reductions: one pass over a row for each round of them that depends on the one before, and one to store.
+ * Rows are split into batch and row, and columns into key and column. */
+#include "backend/cpu/cpu.h"
+#include "backend/cpu/loops.h"
+#include "backend/emit/split.h"
+
+/* Two registers hide the latency of combining. */
+enum { REGISTERS = 2 };
+
+typedef struct {
+    Scalar reduction;
+    DType dtype;
+    Variable lanes;
+} Total;
+
+typedef VEC(Total) Totals;
+
+/* Sums and products of f32 run in f64, which keeps them accurate at any length. */
+static DType total_type(Scalar reduction)
+{
+    bool rounds = reduction->prim == PRIM_ADD || reduction->prim == PRIM_MUL;
+    return rounds && reduction->dtype == DTYPE_F32 ? DTYPE_F64 : reduction->dtype;
+}
+
+static bool is_ready(Context *ctx, Scalar reduction, const Map *done)
+{
+    ScalarList parts = scalar_parts(ctx, reduction->operands[0], true);
+    VEC_EACH (part, parts)
+        if (scalar_is_collective(*part) && !map_get(done, *part))
+            return false;
+    return !map_get(done, reduction);
+}
+
+static Totals next_round(Emitter *e, const Map *done, int width)
+{
+    Totals totals = {0};
+    ScalarList reductions = kernel_find(e->ctx, e->kernel, SCALAR_REDUCE);
+    VEC_EACH (reduction, reductions) {
+        if (!is_ready(e->ctx, *reduction, done))
+            continue;
+        DType dtype = total_type(*reduction);
+        Value identity = emit_number(e->g, dtype, number_identity((*reduction)->prim, dtype));
+        Variable lanes = gen_variable(e->g, "total", gen_splat(e->g, identity, width));
+        VEC_PUSH(&e->ctx->arena, totals, (Total){*reduction, dtype, lanes});
+    }
+    return totals;
+}
+
+static void accumulate(Emitter *e, const Point *point, const Total *total)
+{
+    Gen *g = e->g;
+    Scalar reduction = total->reduction;
+    Value x = emit_convert(g, emit_scalar(e, point, reduction->operands[0]), reduction->dtype, total->dtype);
+    Value before = gen_get(g, total->lanes);
+    Value after = emit_combine(g, reduction->prim, total->dtype, before, gen_splat(g, x, point->width));
+    gen_set(g, total->lanes, gen_select(g, point->inside[ROLE_COLUMN], after, before));
+}
+
+static bool stores_by_point(const Kernel *kernel)
+{
+    VEC_EACH (store, kernel->stores)
+        if (!store->is_by_row)
+            return true;
+    return false;
+}
+
+static void reduce_rows(Emitter *e, const Point *rows)
+{
+    Gen *g = e->g;
+    int width = rows->width > 1 ? 1 : vector_width(e->lowering, ROLE_COLUMN, REGISTERS);
+    Range runs = range_whole(e, ROLE_KEY), run = range_whole(e, ROLE_COLUMN);
+    Map done = {0};
+    for (Totals totals; (totals = next_round(e, &done, width * rows->width)).count;) {
+        WALK (e, outer, *rows, ROLE_KEY, runs, 1)
+            WALK (e, columns, outer.point, ROLE_COLUMN, run, width)
+                VEC_EACH (total, totals)
+                    accumulate(e, &columns.point, total);
+        VEC_EACH (total, totals) {
+            Scalar reduction = total->reduction;
+            Value result = gen_get(g, total->lanes);
+            if (width > 1)
+                result = emit_fold_lanes(g, reduction->prim, total->dtype, result);
+            emit_define(e, rows, reduction, emit_convert(g, result, total->dtype, reduction->dtype));
+            map_put(&e->ctx->arena, &done, reduction, reduction);
+        }
+    }
+    if (stores_by_point(e->kernel))
+        WALK (e, outer, *rows, ROLE_KEY, runs, 1)
+            WALK (e, columns, outer.point, ROLE_COLUMN, run, width)
+                emit_stores(e, &columns.point, 1, STORES_BY_POINT);
+    emit_stores(e, rows, 1, STORES_BY_ROW);
+}
+
+void cpu_reduce(Lowering *lowering)
+{
+    Context *ctx = lowering->ctx;
+    lowering->kernel = kernel_split(ctx, lowering->kernel, ROLE_ROW, ROLE_BATCH, SHORTEST_RUN);
+    lowering->kernel = kernel_split(ctx, lowering->kernel, ROLE_COLUMN, ROLE_KEY, 2);
+    int width = lanes_hold_rows(lowering) ? vector_width(lowering, ROLE_ROW, REGISTERS) : 1;
+    Emitter *e = launch_begin(lowering, 1);
+    launch_end(e, walk_rows(e, width, reduce_rows));
+}

@@ -1,0 +1,129 @@
+#include "backend/emit/split.h"
+
+#include "ir/access.h"
+
+typedef struct {
+    Context *ctx;
+    Role role, outer;
+    Expr var;
+    int least;
+    Expr run;      /* its length */
+    Expr position; /* what replaces the variable */
+    Map rewritten;
+} Splitter;
+
+static void consider_divisor(void *data, Expr part)
+{
+    Splitter *splitter = data;
+    if ((part->kind != EXPR_DIV && part->kind != EXPR_MOD) || part->a != splitter->var || part->b->vars)
+        return;
+    if (part->b->max >= splitter->least && expr_exact_div(splitter->ctx, splitter->run, part->b))
+        splitter->run = part->b;
+}
+
+static void consider_index(Splitter *splitter, Expr index)
+{
+    if (index)
+        expr_visit(index, consider_divisor, splitter);
+}
+
+static Scalar split_scalar(Splitter *splitter, Scalar s);
+
+static Expr split_leaf(void *data, Expr leaf)
+{
+    Splitter *splitter = data;
+    if (leaf->kind == EXPR_VALUE)
+        return scalar_value(splitter->ctx, split_scalar(splitter, leaf->payload), leaf->a);
+    return leaf == splitter->var ? splitter->position : leaf;
+}
+
+static Expr split_index(Splitter *splitter, Expr index)
+{
+    return index ? expr_rewrite(splitter->ctx, index, split_leaf, splitter) : NULL;
+}
+
+static Scalar split_scalar(Splitter *splitter, Scalar s)
+{
+    Context *ctx = splitter->ctx;
+    Scalar known = map_get(&splitter->rewritten, s);
+    if (known)
+        return known;
+    struct ScalarNode node = *s;
+    Scalar *operands = NEW_ARRAY(&ctx->arena, Scalar, s->count);
+    for (int i = 0; i < s->count; i++)
+        operands[i] = split_scalar(splitter, s->operands[i]);
+    node.operands = operands;
+    node.index = split_index(splitter, s->index);
+    node.mask = split_index(splitter, s->mask);
+    if (s->roles & ROLE_BIT(splitter->role))
+        node.roles |= ROLE_BIT(splitter->outer);
+    Scalar made = scalar_intern(ctx, node);
+    map_put(&ctx->arena, &splitter->rewritten, s, made);
+    return made;
+}
+
+static void split_stores(Splitter *splitter, const Kernel *from, Kernel *to)
+{
+    Context *ctx = splitter->ctx;
+    ScalarWalk walk = {.ctx = ctx};
+    to->stores.items = arena_copy(&ctx->arena, from->stores.items, from->stores.count * sizeof(Store));
+    to->stores.capacity = to->stores.count;
+    VEC_EACH (store, to->stores) {
+        store->value = split_scalar(splitter, store->value);
+        store->index = split_index(splitter, store->index);
+        store->mask = split_index(splitter, store->mask);
+        walk_scalar(&walk, store->value);
+        walk_index(&walk, store->index);
+        walk_index(&walk, store->mask);
+    }
+    to->scalars = walk.found;
+}
+
+const Kernel *kernel_split(Context *ctx, const Kernel *kernel, Role role, Role outer, int least)
+{
+    ASSERT(expr_is(kernel->extents[outer], 1));
+    Expr extent = kernel->extents[role];
+    Splitter splitter = {ctx, role, outer, kernel_var(ctx, kernel, role), least, .run = extent};
+    VEC_EACH (s, kernel->scalars) {
+        consider_index(&splitter, (*s)->index);
+        consider_index(&splitter, (*s)->mask);
+    }
+    VEC_EACH (store, kernel->stores)
+        consider_index(&splitter, store->index);
+    Expr runs = expr_exact_div(ctx, extent, splitter.run);
+    if (splitter.run == extent || !runs)
+        return kernel;
+    Kernel *split = arena_copy(&ctx->arena, kernel, sizeof *kernel);
+    split->extents[role] = splitter.run;
+    split->extents[outer] = runs;
+    Expr start = expr_mul(ctx, kernel_var(ctx, split, outer), splitter.run);
+    splitter.position = expr_add(ctx, start, kernel_var(ctx, split, role));
+    split_stores(&splitter, kernel, split);
+    return split;
+}
+
+bool index_runs_along(Context *ctx, const Kernel *kernel, Expr index, Role role, int width)
+{
+    Access access = access_along(ctx, index, NULL, kernel_var(ctx, kernel, role), width);
+    return access == ACCESS_ALIGNED || access == ACCESS_CONTIGUOUS;
+}
+
+int loads_along(Context *ctx, const Kernel *kernel, ScalarList scalars, Role role, uint64_t roles)
+{
+    int count = 0;
+    VEC_EACH (item, scalars) {
+        Scalar s = *item;
+        if (s->kind != SCALAR_LOAD || (s->roles & roles) != roles)
+            continue;
+        /* An axis of odd length hides from vectors, but shows as a remainder of stride 1. */
+        Terms terms = expr_terms(s->index);
+        bool runs = index_runs_along(ctx, kernel, s->index, role, 2);
+        for (int i = 0; i < terms.count; i++) {
+            Term term = term_at(&terms, i);
+            runs |= term.coefficient == 1 && term.factor->kind == EXPR_MOD &&
+                    term.factor->a == kernel_var(ctx, kernel, role);
+        }
+        count += runs;
+    }
+    return count;
+}

@@ -1,0 +1,18 @@
+/* A role that stands for several axes shows in the indices as quotients and remainders. Splitting it in two
+ * removes them, so that vectors fit along the inner part whatever its size. */
+#ifndef TG_BACKEND_EMIT_SPLIT_H
+#define TG_BACKEND_EMIT_SPLIT_H
+
+#include "ir/plan.h"
+
+/* The same kernel, with `role` counting within its innermost run that can have `least` elements, and `outer`,
+ * which the kernel must lack, counting the runs. */
+const Kernel *kernel_split(Context *ctx, const Kernel *kernel, Role role, Role outer, int least);
+
+/* Whether `width` lanes along `role` touch neighbours. */
+bool index_runs_along(Context *ctx, const Kernel *kernel, Expr index, Role role, int width);
+
+/* How many of `scalars` are loads that run along `role`, and depend on all of `roles`. */
+int loads_along(Context *ctx, const Kernel *kernel, ScalarList scalars, Role role, uint64_t roles);
+
+#endif

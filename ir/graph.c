@@ -200,6 +200,14 @@ void node_key(Text *key, const Node *node)
         key_int(key, node->operands[i]->id);
 }
 
+bool graph_reads(const Graph *graph, const Global *global)
+{
+    VEC_EACH (function, graph->functions)
+        if (graph_reads(*function, global))
+            return true;
+    return map_get(&graph->globals, global);
+}
+
 const char *node_name(const Node *node)
 {
     return node->op ? node->op->name : prim_info(node->prim)->name;

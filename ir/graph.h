@@ -33,7 +33,7 @@ typedef enum {
     ARG_DTYPE,
     ARG_LIST,
     ARG_TENSOR,
-    ARG_GRAPH /* a function that uses only its own inputs */
+    ARG_GRAPH /* a function of its own inputs and, once passes have run, of weights */
 } ArgKind;
 
 /* An argument of a node, or the structure of its results. */
@@ -123,7 +123,12 @@ struct Graph {
     NodeList nodes;
     NodeList inputs, outputs; /* those of `nodes` */
     int tensor_count;
-    Map globals; /* from a Global to the tensor that reads it */
+    Map globals;                  /* from a Global to the tensor that reads it */
+    VEC(const Graph *) functions; /* those that its control primitives run */
+    /* Of a closure while it is built. */
+    Graph *parent;
+    VEC(Tensor *) captures; /* the outer tensors that its last inputs stand for */
+    Map captured;           /* from each of them to that input */
 };
 
 struct Module {
@@ -170,6 +175,9 @@ void arg_key(Text *key, Arg arg);
 
 /* Likewise for a node: its operator, its arguments and the ids of its operands. */
 void node_key(Text *key, const Node *node);
+
+/* Whether the graph, or a function that it runs, reads the global. */
+bool graph_reads(const Graph *graph, const Global *global);
 
 /* Of the operator or the primitive. */
 const char *node_name(const Node *node);

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "ir/control.h"
+
 /* Fails with a message that begins with the primitive's name. */
 #define REJECT(ctx, node, format, ...) fail((ctx), "prim.%s " format, node_name(node), __VA_ARGS__)
 
@@ -468,6 +470,13 @@ static const Type *infer_attend(Context *ctx, const Node *node)
     return product_type(ctx, node, scores, v);
 }
 
+int infer_result_count(Context *ctx, const Node *node)
+{
+    if (node_is(node, FAMILY_CONTROL))
+        return control_check(ctx, node);
+    return node->prim == PRIM_SCAN && node->operand_count ? node->operand_count : 1;
+}
+
 const Type *infer_type(Context *ctx, const Node *node, int result)
 {
     switch (prim_info(node->prim)->family) {
@@ -491,6 +500,8 @@ const Type *infer_type(Context *ctx, const Node *node, int result)
         return infer_argsort(ctx, node);
     case FAMILY_CONTRACT:
         return node->prim == PRIM_ATTEND ? infer_attend(ctx, node) : infer_matmul(ctx, node);
+    case FAMILY_CONTROL:
+        return control_type(ctx, node, result);
     }
     UNREACHABLE();
 }

@@ -18,7 +18,8 @@ typedef enum {
     FAMILY_REDUCE,
     FAMILY_SCAN,
     FAMILY_SORT,
-    FAMILY_CONTRACT
+    FAMILY_CONTRACT,
+    FAMILY_CONTROL /* runs functions, on contiguous arguments, as often as the data decide */
 } Family;
 
 /* The kinds of element that a primitive accepts. */
@@ -140,7 +141,15 @@ enum {
     /* attend(scores, product, v, zero_masked) is the softmax of the f32 scores along their last axis,       \
      * rounded to the type of v, times v. The scores are a pointwise function of `product`, a matmul. With   \
      * `zero_masked` a row of -inf gives 0, else NaN. Only passes make it. */                                \
-    X(ATTEND, attend, CONTRACT, ON_FLOAT, "tttb")
+    X(ATTEND, attend, CONTRACT, ON_FLOAT, "tttb")                                                            \
+    /* Each gives a list. A function takes tensors one by one, ending with those of the list after it.       \
+     * cond(test, f, xs, g, ys) is f(*xs) if the bool of rank 0 holds, else g(*ys).                          \
+     * while_loop(go, carried, f, xs) repeats go, *carried = f(*carried, *xs) while go; it gives carried.    \
+     * scan_loop(carried, stacks, f, xs) does *carried, *ys = f(*carried, *rows, *xs) for each position      \
+     * along the first axis of the stacks; it gives carried, and then each y stacked. */                                 \
+    X(COND, cond, CONTROL, ON_ANY, "tgTgT")                                                                  \
+    X(WHILE_LOOP, while_loop, CONTROL, ON_ANY, "tTgT")                                                       \
+    X(SCAN_LOOP, scan_loop, CONTROL, ON_ANY, "TTgT")
 
 typedef enum {
 #define X(tag, name, family, accepts, signature) PRIM_##tag,

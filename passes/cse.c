@@ -8,9 +8,7 @@ static void make_key(Rewriter *r, NodeSet *set, const Node *node)
 {
     Node copy = *node;
     copy.args = rewrite_args(r, node);
-    copy.operands = NEW_ARRAY(&r->ctx->arena, Tensor *, node->operand_count);
-    for (int i = 0; i < node->operand_count; i++)
-        copy.operands[i] = rewrite_get(r, node->operands[i]);
+    copy.operands = rewrite_operands(r, node);
     set->key.arena = &r->ctx->arena;
     set->key.length = 0;
     node_key(&set->key, &copy);
@@ -24,12 +22,10 @@ void cse_copy(Rewriter *r, NodeSet *set, const Node *node)
     }
     make_key(r, set, node);
     const Node *equal = map_get_bytes(&set->nodes, set->key.data, set->key.length);
-    if (!equal) {
+    if (equal)
+        rewrite_results(r, node, equal->results);
+    else
         map_put_bytes(&r->ctx->arena, &set->nodes, set->key.data, set->key.length, rewrite_copy(r, node));
-        return;
-    }
-    for (int i = 0; i < node->result_count; i++)
-        rewrite_set(r, node->results[i], equal->results[i]);
 }
 
 static void copy_if_new(Rewriter *r, const Node *node)
@@ -41,5 +37,5 @@ static void copy_if_new(Rewriter *r, const Node *node)
 
 void pass_cse(Unit *unit)
 {
-    rewrite_module_and_functions(unit->module, copy_if_new, NULL);
+    rewrite_module(unit->module, copy_if_new, NULL);
 }

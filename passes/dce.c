@@ -5,11 +5,9 @@
 
 static bool is_read(const Module *module, const Global *global)
 {
-    VEC_EACH (entry, module->entries) {
-        const Tensor *value = map_get(&(*entry)->globals, global);
-        if (value)
+    VEC_EACH (entry, module->entries)
+        if (graph_reads(*entry, global))
             return true;
-    }
     return false;
 }
 
@@ -49,7 +47,7 @@ void pass_dce(Unit *unit)
 {
     Module *module = unit->module;
     /* The load step is rewritten last, and so sees what the new entries read. */
-    rewrite_module_and_functions(module, copy_if_live, module);
+    rewrite_module(module, copy_if_live, module);
     int kept = 0;
     VEC_EACH (global, module->globals)
         if ((*global)->kind != GLOBAL_DERIVED || is_read(module, *global))

@@ -28,7 +28,7 @@ static void lower_to(Module *module, Level level)
     if (module->level >= level)
         return;
     module->level = level;
-    rewrite_module_and_functions(module, decompose_node, module);
+    rewrite_module(module, decompose_node, module);
 }
 
 void pass_decompose_aten(Unit *unit)

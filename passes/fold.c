@@ -69,5 +69,5 @@ static void copy_or_fold(Rewriter *r, const Node *node)
 
 void pass_fold(Unit *unit)
 {
-    rewrite_module_and_functions(unit->module, copy_or_fold, NULL);
+    rewrite_module(unit->module, copy_or_fold, NULL);
 }

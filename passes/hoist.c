@@ -25,9 +25,14 @@ typedef struct {
     Map derived; /* from a tensor of the load step to its Global */
     Map values;  /* and back */
     int next_key;
-    Facts *facts;       /* of the current entry, by node id */
-    Rewriter into_load; /* from the current entry */
 } Hoister;
+
+/* An entry, or a function that one runs. */
+typedef struct {
+    Hoister *hoister;
+    Facts *facts; /* by node id */
+    Rewriter into_load;
+} Caller;
 
 static double bytes_of(Context *ctx, const Tensor *tensor)
 {
@@ -106,8 +111,9 @@ static void copy_old_load(Rewriter *r, const Node *node)
 
 static void copy_into_load(Rewriter *r, const Node *node)
 {
-    Hoister *h = r->data;
-    if (!h->facts[node->id].in_load)
+    const Caller *caller = r->data;
+    Hoister *h = caller->hoister;
+    if (!caller->facts[node->id].in_load)
         return;
     if (node->kind == NODE_GLOBAL && node->global->kind == GLOBAL_DERIVED)
         rewrite_set(r, node->results[0], map_get(&h->values, node->global));
@@ -134,20 +140,40 @@ static const Global *derived_weight(Hoister *h, Tensor *value)
     return global;
 }
 
+static Graph *hoist_from(Hoister *h, const Graph *graph);
+
+static Arg hoist_leaf(void *data, Arg leaf)
+{
+    const Rewriter *r = data;
+    const Caller *caller = r->data;
+    return leaf.kind == ARG_TENSOR ? arg_tensor(rewrite_get(r, leaf.tensor))
+                                   : arg_graph(hoist_from(caller->hoister, leaf.graph));
+}
+
 static void copy_into_entry(Rewriter *r, const Node *node)
 {
-    Hoister *h = r->data;
-    const Facts *facts = &h->facts[node->id];
+    const Caller *caller = r->data;
+    const Facts *facts = &caller->facts[node->id];
     if (!facts->in_entry)
         return;
-    if (!facts->is_kept) {
+    if (node_is(node, FAMILY_CONTROL)) {
+        Arg args = arg_map(r->ctx, arg_list(r->ctx, node->args, node->arg_count), hoist_leaf, r);
+        rewrite_results(r, node, build_like(r->to, node, args.items)->results);
+    } else if (!facts->is_kept) {
         rewrite_copy(r, node);
-        return;
     }
-    for (int i = 0; i < node->result_count; i++) {
-        const Global *global = derived_weight(h, rewrite_get(&h->into_load, node->results[i]));
+    for (int i = 0; facts->is_kept && i < node->result_count; i++) {
+        const Global *global =
+            derived_weight(caller->hoister, rewrite_get(&caller->into_load, node->results[i]));
         rewrite_set(r, node->results[i], build_global(r->to, global));
     }
+}
+
+static Graph *hoist_from(Hoister *h, const Graph *graph)
+{
+    Caller caller = {.hoister = h, .facts = analyze(graph)};
+    caller.into_load = rewrite_into(h->load, graph, copy_into_load, &caller);
+    return rewrite_into(graph_like(graph), graph, copy_into_entry, &caller).to;
 }
 
 void pass_hoist(Unit *unit)
@@ -156,10 +182,7 @@ void pass_hoist(Unit *unit)
     Hoister h = {.module = module, .load = graph_new(module->ctx, "load")};
     if (module->load)
         rewrite_into(h.load, module->load, copy_old_load, &h);
-    VEC_EACH (entry, module->entries) {
-        h.facts = analyze(*entry);
-        h.into_load = rewrite_into(h.load, *entry, copy_into_load, &h);
-        *entry = rewrite_graph(*entry, copy_into_entry, &h);
-    }
+    VEC_EACH (entry, module->entries)
+        *entry = hoist_from(&h, *entry);
     module->load = h.load->outputs.count ? h.load : NULL;
 }

@@ -88,10 +88,7 @@ static Tensor *legal_form(Rewriter *r, const Node *node)
                                     rewrite_get(r, node->operands[1]));
     if (node->prim != PRIM_CAT || node->operand_count <= MAX_PIECES)
         return NULL;
-    Tensor **pieces = NEW_ARRAY(&r->ctx->arena, Tensor *, node->operand_count);
-    for (int i = 0; i < node->operand_count; i++)
-        pieces[i] = rewrite_get(r, node->operands[i]);
-    return nested_cat(r->to, pieces, node->operand_count, arg_as_axis(node->args[1]));
+    return nested_cat(r->to, rewrite_operands(r, node), node->operand_count, arg_as_axis(node->args[1]));
 }
 
 static void copy_or_legalize(Rewriter *r, const Node *node)

@@ -16,6 +16,8 @@ const Pass PIPELINE[] = {
     {"simplify", pass_simplify, NULL},
     {"dce", pass_dce, NULL},
     {"cse", pass_cse, "prims"},
+    {"lower-scans", pass_lower_scans, NULL},
+    {"sink-weights", pass_sink_weights, NULL},
     {"attention", pass_attention, NULL},
     {"dce", pass_dce, NULL},
     {"fold-scales", pass_fold_scales, NULL},

@@ -1,6 +1,6 @@
 #include "passes/rewrite.h"
 
-static Rewriter begin(Graph *to, const Graph *from, RewriteHook hook, void *data)
+Rewriter rewrite_begin(Graph *to, const Graph *from, RewriteHook hook, void *data)
 {
     Context *ctx = from->ctx;
     Tensor **map = NEW_ARRAY(&ctx->arena, Tensor *, from->tensor_count);
@@ -19,44 +19,34 @@ static void run(Rewriter *r)
     r->ctx->frame = outer;
 }
 
-static Graph *rewrite_as_new(const Graph *from, RewriteHook hook, void *data, bool enters_functions)
+Graph *graph_like(const Graph *from)
 {
     Graph *to = graph_new(from->ctx, from->name);
     to->loc = from->loc;
-    Rewriter r = begin(to, from, hook, data);
-    r.enters_functions = enters_functions;
-    run(&r);
     return to;
 }
 
 Graph *rewrite_graph(const Graph *from, RewriteHook hook, void *data)
 {
-    return rewrite_as_new(from, hook, data, false);
+    Rewriter r = rewrite_begin(graph_like(from), from, hook, data);
+    r.enters_functions = true;
+    run(&r);
+    return r.to;
 }
 
 Rewriter rewrite_into(Graph *to, const Graph *from, RewriteHook hook, void *data)
 {
-    Rewriter r = begin(to, from, hook, data);
+    Rewriter r = rewrite_begin(to, from, hook, data);
     run(&r);
     return r;
 }
 
-static void rewrite_all(Module *module, RewriteHook hook, void *data, bool enters_functions)
-{
-    VEC_EACH (entry, module->entries)
-        *entry = rewrite_as_new(*entry, hook, data, enters_functions);
-    if (module->load)
-        module->load = rewrite_as_new(module->load, hook, data, enters_functions);
-}
-
 void rewrite_module(Module *module, RewriteHook hook, void *data)
 {
-    rewrite_all(module, hook, data, false);
-}
-
-void rewrite_module_and_functions(Module *module, RewriteHook hook, void *data)
-{
-    rewrite_all(module, hook, data, true);
+    VEC_EACH (entry, module->entries)
+        *entry = rewrite_graph(*entry, hook, data);
+    if (module->load)
+        module->load = rewrite_graph(module->load, hook, data);
 }
 
 Tensor *rewrite_get(const Rewriter *r, const Tensor *old)
@@ -77,7 +67,7 @@ static Arg map_leaf(void *data, Arg leaf)
     const Rewriter *r = data;
     if (leaf.kind == ARG_TENSOR)
         return arg_tensor(rewrite_get(r, leaf.tensor));
-    return r->enters_functions ? arg_graph(rewrite_as_new(leaf.graph, r->hook, r->data, true)) : leaf;
+    return r->enters_functions ? arg_graph(rewrite_graph(leaf.graph, r->hook, r->data)) : leaf;
 }
 
 const Arg *rewrite_args(Rewriter *r, const Node *node)
@@ -107,8 +97,7 @@ static Node *build_copy(Rewriter *r, const Node *node)
 Node *rewrite_copy(Rewriter *r, const Node *node)
 {
     Node *copy = build_copy(r, node);
-    for (int i = 0; i < node->result_count; i++)
-        rewrite_set(r, node->results[i], copy->results[i]);
+    rewrite_results(r, node, copy->results);
     return copy;
 }
 
@@ -129,16 +118,43 @@ Tensor *rewrite_on(Rewriter *r, const Node *node, Tensor *operand)
     return build_like(r->to, node, args)->results[0];
 }
 
-void rewrite_inline(Rewriter *r, const Node *node)
+Tensor **rewrite_call(const Rewriter *r, const Graph *body, Tensor *const *inputs, bool is_shared)
 {
-    const Graph *body = node->body;
-    Rewriter inner = begin(r->to, body, r->hook, r->data);
+    Rewriter inner = rewrite_begin(r->to, body, r->hook, r->data);
     inner.enters_functions = r->enters_functions;
-    for (int i = 0; i < node->operand_count; i++)
-        rewrite_set(&inner, body->inputs.items[i]->results[0], rewrite_get(r, node->operands[i]));
-    VEC_EACH (each, body->nodes)
+    for (int i = 0; i < body->inputs.count; i++)
+        rewrite_set(&inner, body->inputs.items[i]->results[0], inputs[i]);
+    const Frame *outer = r->ctx->frame;
+    Frame frame = *outer;
+    r->ctx->frame = &frame;
+    VEC_EACH (each, body->nodes) {
+        if (!is_shared)
+            frame.loc = (*each)->loc;
         if ((*each)->kind != NODE_INPUT && (*each)->kind != NODE_OUTPUT)
             r->hook(&inner, *each);
+    }
+    r->ctx->frame = outer;
+    Tensor **outputs = NEW_ARRAY(&r->ctx->arena, Tensor *, body->outputs.count);
+    for (int i = 0; i < body->outputs.count; i++)
+        outputs[i] = rewrite_get(&inner, body->outputs.items[i]->operands[0]);
+    return outputs;
+}
+
+Tensor **rewrite_operands(const Rewriter *r, const Node *node)
+{
+    Tensor **operands = NEW_ARRAY(&r->ctx->arena, Tensor *, node->operand_count);
+    for (int i = 0; i < node->operand_count; i++)
+        operands[i] = rewrite_get(r, node->operands[i]);
+    return operands;
+}
+
+void rewrite_results(Rewriter *r, const Node *node, Tensor *const *results)
+{
     for (int i = 0; i < node->result_count; i++)
-        rewrite_set(r, node->results[i], rewrite_get(&inner, body->outputs.items[i]->operands[0]));
+        rewrite_set(r, node->results[i], results[i]);
+}
+
+void rewrite_inline(Rewriter *r, const Node *node)
+{
+    rewrite_results(r, node, rewrite_call(r, node->body, rewrite_operands(r, node), true));
 }

@@ -22,18 +22,26 @@ struct Rewriter {
     bool enters_functions; /* whether the functions among a node's arguments go through the hook too */
 };
 
+/* An empty graph of the same name and place. */
+Graph *graph_like(const Graph *from);
+
+/* The functions among the nodes' arguments are rewritten too. */
 Graph *rewrite_graph(const Graph *from, RewriteHook hook, void *data);
 
-/* Adds to a graph that exists. The result still answers rewrite_get. */
+/* One that has copied nothing yet. */
+Rewriter rewrite_begin(Graph *to, const Graph *from, RewriteHook hook, void *data);
+
+/* Adds to a graph that exists, and leaves functions as they are. The result still answers rewrite_get. */
 Rewriter rewrite_into(Graph *to, const Graph *from, RewriteHook hook, void *data);
 
 /* Replaces each entry, and then the load step. */
 void rewrite_module(Module *module, RewriteHook hook, void *data);
-void rewrite_module_and_functions(Module *module, RewriteHook hook, void *data);
 
 /* The new tensor for an old one. They may differ in strides only. */
 Tensor *rewrite_get(const Rewriter *r, const Tensor *old);
 void rewrite_set(Rewriter *r, const Tensor *old, Tensor *replacement);
+Tensor **rewrite_operands(const Rewriter *r, const Node *node);
+void rewrite_results(Rewriter *r, const Node *node, Tensor *const *results);
 
 /* The node's arguments, with new tensors. */
 const Arg *rewrite_args(Rewriter *r, const Node *node);
@@ -47,7 +55,11 @@ Tensor *rewrite_early(Rewriter *r, const Tensor *old);
 /* The primitive `node` of the old graph, on `operand` in place of its first one. */
 Tensor *rewrite_on(Rewriter *r, const Node *node, Tensor *operand);
 
-/* Sends the nodes of an operator's body through the hook, and sets the operator's results. */
+/* Sends the nodes of a function through the hook, on new tensors for its inputs. Gives its outputs.
+ * The nodes of a body that `is_shared` between calls take the place of the call. */
+Tensor **rewrite_call(const Rewriter *r, const Graph *body, Tensor *const *inputs, bool is_shared);
+
+/* Likewise for an operator's body, and sets the operator's results. */
 void rewrite_inline(Rewriter *r, const Node *node);
 
 #endif

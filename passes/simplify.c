@@ -375,5 +375,5 @@ static void copy_and_simplify(Rewriter *r, const Node *node)
 
 void pass_simplify(Unit *unit)
 {
-    rewrite_module_and_functions(unit->module, copy_and_simplify, NULL);
+    rewrite_module(unit->module, copy_and_simplify, NULL);
 }

@@ -91,18 +91,17 @@ static void release_if_dead(Run *run, const Tensor *tensor)
 
 static bool run_nodes(Run *run);
 
-static bool run_operator(const Step *step)
+bool step_call(const Step *step, const Graph *body, const Array *inputs, Array *outputs)
 {
-    const Graph *body = step->node->body;
     Run run = {.graph = body, .dims = step->dims, .fault = step->fault};
     run_begin(&run);
     for (int i = 0; i < body->inputs.count; i++)
-        define(&run, body->inputs.items[i]->results[0], array_share(&step->operands[i]));
+        define(&run, body->inputs.items[i]->results[0], array_share(&inputs[i]));
     VEC_EACH (output, body->outputs)
         run.slots[(*output)->operands[0]->id].uses_left++;
     bool ok = run_nodes(&run);
     for (int i = 0; ok && i < body->outputs.count; i++)
-        step->results[i] = array_share(&run.slots[body->outputs.items[i]->operands[0]->id].array);
+        outputs[i] = array_share(&run.slots[body->outputs.items[i]->operands[0]->id].array);
     run_end(&run);
     return ok;
 }
@@ -118,7 +117,7 @@ static bool run_node(Run *run, const Node *node)
         results[i] = array_of_type(node->results[i]->type, run->dims);
     Step step = {
         .node = node, .operands = operands, .results = results, .dims = run->dims, .fault = run->fault};
-    bool ok = node->kind == NODE_OPERATOR ? run_operator(&step) : step_run(&step);
+    bool ok = node->kind == NODE_OPERATOR ? step_call(&step, node->body, operands, results) : step_run(&step);
     for (int i = 0; i < node->result_count; i++) {
         define(run, node->results[i], results[i]);
         release_if_dead(run, node->results[i]);
@@ -140,7 +139,9 @@ static bool run_nodes(Run *run)
                 run->slots[nodes->items[id]->operands[i]->id].uses_left++;
     VEC_EACH (node, *nodes) {
         if (is_needed(run, *node) && !run_node(run, *node)) {
-            run->fault->loc = (*node)->loc; /* bodies are shared, so the outermost call has the last word */
+            /* An operator's body is shared, so the outermost call has the last word. */
+            if (!node_is(*node, FAMILY_CONTROL))
+                run->fault->loc = (*node)->loc;
             return false;
         }
     }

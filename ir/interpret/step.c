@@ -181,6 +181,8 @@ bool step_run(const Step *step)
 {
     if (node_is(step->node, FAMILY_VIEW))
         return run_view(step);
+    if (node_is(step->node, FAMILY_CONTROL))
+        return step_control(step);
     for (int i = 0; i < step->node->result_count; i++)
         if (!array_allocate(&step->results[i]))
             return step_out_of_memory(step);

@@ -35,6 +35,12 @@ bool step_argsort(const Step *step);
 bool step_matmul(const Step *step);
 bool step_attend(const Step *step);
 
+/* Evaluates a function or an operator's body. The outputs are new references, unless it fails. */
+bool step_call(const Step *step, const Graph *body, const Array *inputs, Array *outputs);
+
+/* In control.c. */
+bool step_control(const Step *step);
+
 /* Reads the next element of each index of a gather or a scatter, and finds that offset in `x`. */
 bool step_locate(const Step *step, Cursor *indices, const Array *x, int64_t *offset);
 

@@ -20,6 +20,7 @@ static char *add_chunk(Arena *arena, size_t bytes)
     }
     chunk->next = arena->chunks;
     arena->chunks = chunk;
+    arena->size += bytes;
     return chunk->data;
 }
 

@@ -11,6 +11,7 @@ typedef struct ArenaChunk ArenaChunk;
 typedef struct {
     ArenaChunk *chunks;
     char *next, *end;
+    size_t size; /* of all its chunks */
 } Arena;
 
 /* Returns zeroed memory. Ends the process with a message when there is none. */

@@ -1,0 +1,30 @@
+/* The functions and constants that are written in C. */
+#ifndef TG_FRONTEND_BUILTINS_BUILTINS_H
+#define TG_FRONTEND_BUILTINS_BUILTINS_H
+
+#include "frontend/eval/evaluator.h"
+
+/* Gets the function that was called, and a value for each parameter: unset for one that was left out. */
+typedef Value (*BuiltinFn)(Evaluator *ev, Value self, const Value *args);
+
+/* `parameters` are separated by spaces. "name?" may be left out, and "*name" takes the rest as a list. */
+typedef struct {
+    const char *name, *parameters;
+    BuiltinFn run;
+    int variant; /* for a function that serves several names */
+} BuiltinSpec;
+
+struct Builtin {
+    Signature signature;
+    int required_count;
+    BuiltinFn run;
+    int variant;
+};
+
+/* Each ends with a NULL name. */
+extern const BuiltinSpec SEQUENCE_BUILTINS[], NUMBER_BUILTINS[], QUERY_BUILTINS[];
+
+Value builtin_new(Evaluator *ev, const BuiltinSpec *spec);
+void builtins_declare(Evaluator *ev);
+
+#endif

@@ -1,0 +1,55 @@
+/* Keeps evaluation within bounds, so that a runaway program is refused quickly. */
+#include <inttypes.h>
+
+#include "frontend/eval/evaluator.h"
+
+enum { MEBIBYTE = 1 << 20 };
+
+void spend(Evaluator *ev, int64_t steps)
+{
+    if (ev->is_finished)
+        return;
+    ev->steps += steps;
+    if (ev->steps > MAX_STEPS)
+        fail(ev->ctx, "evaluation takes more than %d steps; loops and calls are unrolled at compile time",
+             MAX_STEPS);
+    if (ev->arena->size > (size_t)MAX_MEBIBYTES * MEBIBYTE)
+        fail(ev->ctx, "evaluation needs more than %d MiB of memory", MAX_MEBIBYTES);
+    if (ev->trace && ev->trace->graph->nodes.count > MAX_NODES)
+        fail(ev->ctx, "the graph has more than %d nodes; loops are unrolled, so use scan or while_loop",
+             MAX_NODES);
+}
+
+void check_item_count(Evaluator *ev, int64_t count)
+{
+    if (count > MAX_ITEMS)
+        fail(ev->ctx, "a list or a string has at most %d items, not %" PRId64, MAX_ITEMS, count);
+}
+
+void nest(Evaluator *ev)
+{
+    spend(ev, 1);
+    if (++ev->nesting > MAX_NESTING)
+        fail(ev->ctx, "expressions, values or definitions are nested more than %d deep", MAX_NESTING);
+}
+
+void unnest(Evaluator *ev)
+{
+    ev->nesting--;
+}
+
+/* A pass may have put frames of its own in the context, so the evaluator's are told apart by depth. */
+void frame_enter(Evaluator *ev, Frame *frame, Loc loc, const char *function)
+{
+    if (++ev->call_depth > MAX_CALL_DEPTH)
+        fail(ev->ctx, "calls are nested more than %d deep; does '%s' call itself without end?",
+             MAX_CALL_DEPTH, function ? function : "a definition");
+    *frame = (Frame){.loc = loc, .function = function, .caller = ev->ctx->frame};
+    ev->ctx->frame = ev->frame = frame;
+}
+
+void frame_leave(Evaluator *ev, Frame *frame)
+{
+    ev->ctx->frame = frame->caller;
+    ev->frame = --ev->call_depth ? (Frame *)frame->caller : NULL;
+}

@@ -1,0 +1,162 @@
+/* Calls to operators and primitives, each of which makes one node. */
+#include <string.h>
+
+#include "frontend/eval/evaluator.h"
+
+/* What turning the values of one call into a node's arguments needs. */
+typedef struct {
+    Evaluator *ev;
+    const char *callee;
+    DType float_type; /* of the tensor that a float over dims becomes */
+} Conversion;
+
+static Arg to_arg(const Conversion *conversion, Value value)
+{
+    Evaluator *ev = conversion->ev;
+    switch (value.kind) {
+    case VALUE_NONE:
+        return arg_none();
+    case VALUE_BOOL:
+        if (!expr_is_constant(value.integer))
+            return arg_tensor(number_tensor(ev, value, DTYPE_BOOL));
+        return arg_bool(value.integer->constant);
+    case VALUE_INT:
+        return arg_size(value.integer);
+    case VALUE_FLOAT:
+        return arg_float(value.real);
+    case VALUE_FORMULA:
+        return arg_tensor(number_tensor(ev, value, conversion->float_type));
+    case VALUE_STRING:
+        return arg_string(value.string);
+    case VALUE_DTYPE:
+        return arg_dtype(value.dtype);
+    case VALUE_TENSOR:
+        return arg_tensor(tensor_of(ev, value));
+    case VALUE_LIST:
+        break;
+    default:
+        fail(ev->ctx, "'%s' can't take %s as an argument", conversion->callee, value_description(ev, value));
+    }
+    nest(ev);
+    spend(ev, value.count);
+    Arg *items = NEW_ARRAY(ev->arena, Arg, value.count);
+    for (int i = 0; i < value.count; i++)
+        items[i] = to_arg(conversion, value.items[i]);
+    unnest(ev);
+    return (Arg){.kind = ARG_LIST, .count = value.count, .items = items};
+}
+
+Value value_from_arg(Evaluator *ev, Arg arg)
+{
+    switch (arg.kind) {
+    case ARG_NONE:
+        return NONE_VALUE;
+    case ARG_BOOL:
+        return value_bool(ev, arg.boolean);
+    case ARG_INT:
+        return value_size(arg.size);
+    case ARG_FLOAT:
+        return value_float(arg.real);
+    case ARG_STRING:
+        return value_string(arg.string);
+    case ARG_DTYPE:
+        return (Value){.kind = VALUE_DTYPE, .dtype = arg.dtype};
+    case ARG_TENSOR:
+        return value_tensor(arg.tensor);
+    case ARG_LIST:
+        break;
+    case ARG_GRAPH:
+        UNREACHABLE();
+    }
+    Value *items, list = list_new(ev, arg.count, &items);
+    for (int i = 0; i < arg.count; i++)
+        items[i] = value_from_arg(ev, arg.items[i]);
+    return list;
+}
+
+const Function *operator_function(const Operator *op)
+{
+    return ((const Binding *)op->definition)->declaration->function;
+}
+
+static Arg expand(const Operator *op, Graph *graph, const Arg *args)
+{
+    Evaluator *ev = ((Binding *)op->definition)->ev;
+    Trace *outer = ev->trace;
+    Trace trace = {.graph = graph};
+    ev->trace = &trace;
+    Value values = value_from_arg(ev, (Arg){.kind = ARG_LIST, .count = op->parameter_count, .items = args});
+    Value result = run_function(ev, operator_function(op), NULL, values.items);
+    Arg arg = to_arg(&(Conversion){ev, op->name, DTYPE_F32},
+                     result.kind == VALUE_RECORD ? as_list(ev, result) : result);
+    ev->trace = outer;
+    return arg;
+}
+
+const Operator *operator_new(Evaluator *ev, Binding *binding)
+{
+    const Function *function = binding->declaration->function;
+    Parameter *parameters = NEW_ARRAY(ev->arena, Parameter, function->parameters.count);
+    Operator *op = NEW(ev->arena, Operator);
+    *op = (Operator){.name = function->signature.name,
+                     .level = strstr(function->loc.source->path, "/core/") ? LEVEL_CORE : LEVEL_ATEN,
+                     .parameters = parameters,
+                     .parameter_count = function->parameters.count,
+                     .expand = expand,
+                     .definition = binding};
+    for (int i = 0; i < op->parameter_count; i++) {
+        const Slot *slot = &function->parameters.items[i];
+        parameters[i] = (Parameter){.name = slot->name, .has_default = slot->fallback != NULL};
+        if (slot->fallback)
+            parameters[i].fallback = to_arg(&(Conversion){ev, op->name, DTYPE_F32}, eval(ev, slot->fallback));
+    }
+    return op;
+}
+
+/* A float over dims must not widen the other operands, nor lose their precision. */
+static DType float_type_for(const Value *values, int count)
+{
+    for (int i = 0; i < count; i++)
+        if ((values[i].kind == VALUE_TENSOR && tensor_type(values[i])->dtype == DTYPE_F64) ||
+            (values[i].kind == VALUE_DTYPE && values[i].dtype == DTYPE_F64))
+            return DTYPE_F64;
+    return DTYPE_F32;
+}
+
+Value call_operator(Evaluator *ev, const Operator *op, const Value *values)
+{
+    Conversion conversion = {ev, op->name, float_type_for(values, op->parameter_count)};
+    Arg *args = NEW_ARRAY(ev->arena, Arg, op->parameter_count);
+    for (int i = 0; i < op->parameter_count; i++)
+        args[i] = values[i].kind ? to_arg(&conversion, values[i]) : op->parameters[i].fallback;
+    return value_from_arg(ev, node_result(ev->ctx, build_operator(ev->trace->graph, op, args)));
+}
+
+/* The function takes an earlier element of each tensor, and then a later one of each. */
+static Arg combining_function(Evaluator *ev, Value function, Value tensors)
+{
+    expect_kind(ev, tensors, VALUE_LIST, "argument 2 of prim.scan");
+    Value *types, list = list_new(ev, 2 * (int64_t)tensors.count, &types);
+    for (int i = 0; i < list.count; i++) {
+        Value tensor = expect_kind(ev, tensors.items[i % tensors.count], VALUE_TENSOR, "what is scanned");
+        types[i] = value_type(type_contiguous(ev->ctx, tensor_type(tensor)->dtype, &(Shape){0}));
+    }
+    Value result;
+    Trace trace = trace_function(ev, function, list, &result);
+    if (trace.captures.count)
+        fail(ev->ctx, "a combining function may use only its own arguments, not a %s from outside",
+             type_text(ev->ctx, trace.captures.items[0]->type));
+    return arg_graph(trace.graph);
+}
+
+Value call_primitive(Evaluator *ev, Prim prim, const Value *values, int count)
+{
+    if (prim == PRIM_SCALAR && count == 2 && value_is_number(values[0]) && values[1].kind == VALUE_DTYPE)
+        return value_tensor(number_tensor(ev, values[0], values[1].dtype));
+    Conversion conversion = {ev, prim_info(prim)->name, float_type_for(values, count)};
+    Arg *args = NEW_ARRAY(ev->arena, Arg, count);
+    for (int i = 0; i < count; i++)
+        args[i] = prim == PRIM_SCAN && i == 0 && count > 1 ? combining_function(ev, values[0], values[1])
+                                                           : to_arg(&conversion, values[i]);
+    return value_from_arg(ev, node_result(ev->ctx, build_primitive(ev->trace->graph, prim, args, count)));
+}

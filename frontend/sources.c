@@ -1,0 +1,127 @@
+#include "frontend/sources.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "ir/base/text.h"
+
+enum { MAX_SOURCE_MEBIBYTES = 16, MAX_IMPORT_DEPTH = 200, READ_SIZE = 16384 };
+
+typedef struct {
+    const char *path;
+    bool is_open; /* its imports are being read */
+} File;
+
+typedef struct {
+    Context *ctx;
+    Program *program;
+    Map files; /* by device and inode */
+    VEC(const File *) open;
+    DeclarationList declarations;
+} Loader;
+
+static _Noreturn void fail_reading(Context *ctx, Loc import, const char *path, const char *reason)
+{
+    fail_at(ctx, import, "cannot read '%s': %s", path, reason);
+}
+
+static Text read_bytes(Context *ctx, Loc import, const char *path)
+{
+    static const size_t LIMIT = (size_t)MAX_SOURCE_MEBIBYTES << 20;
+    FILE *file = fopen(path, "rbe");
+    if (!file)
+        fail_reading(ctx, import, path, strerror(errno));
+    Text text = {.arena = &ctx->arena};
+    char block[READ_SIZE];
+    for (size_t size; text.length <= LIMIT && (size = fread(block, 1, sizeof block, file));)
+        text_append(&text, block, size);
+    int error = ferror(file) ? errno : 0;
+    fclose(file);
+    if (error)
+        fail_reading(ctx, import, path, strerror(error));
+    if (text.length > LIMIT)
+        fail_at(ctx, import, "'%s' is larger than %d MiB, the most for a .tg file", path,
+                MAX_SOURCE_MEBIBYTES);
+    return text;
+}
+
+static const Source *read_source(Context *ctx, Loc import, const char *path)
+{
+    static const char BYTE_ORDER_MARK[] = "\xef\xbb\xbf";
+    Text bytes = read_bytes(ctx, import, path);
+    const char *text = text_string(&bytes);
+    if (strncmp(text, "\xff\xfe", 2) == 0 || strncmp(text, "\xfe\xff", 2) == 0)
+        fail_reading(ctx, import, path, "it is UTF-16 text; save it as UTF-8");
+    size_t skipped = strncmp(text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) ? 0 : strlen(BYTE_ORDER_MARK);
+    Source *source = NEW(&ctx->arena, Source);
+    *source = (Source){.path = path, .text = text + skipped, .size = bytes.length - skipped};
+    return source;
+}
+
+static const char *import_path(Context *ctx, const char *importer, const char *path)
+{
+    const char *slash = strrchr(importer, '/');
+    if (path[0] == '/' || !slash)
+        return path;
+    return arena_printf(&ctx->arena, "%.*s/%s", (int)(slash - importer), importer, path);
+}
+
+static _Noreturn void fail_cycle(const Loader *loader, Loc import, const File *file)
+{
+    Text chain = {.arena = &loader->ctx->arena};
+    VEC_EACH (open, loader->open)
+        if (chain.length || *open == file)
+            text_printf(&chain, "%s -> ", (*open)->path);
+    fail_at(loader->ctx, import, "the imports form a cycle: %s%s", text_string(&chain), file->path);
+}
+
+/* NULL if the file has been read already, by whatever path. */
+static File *open_file(Loader *loader, Loc import, const char *path)
+{
+    Context *ctx = loader->ctx;
+    struct stat status;
+    if (stat(path, &status) != 0)
+        fail_reading(ctx, import, path, strerror(errno));
+    if (import.source && !S_ISREG(status.st_mode))
+        fail_reading(ctx, import, path, "it is not a regular file");
+    uint64_t identity[] = {status.st_dev, status.st_ino};
+    File *file = map_get_bytes(&loader->files, identity, sizeof identity);
+    if (file && file->is_open)
+        fail_cycle(loader, import, file);
+    if (file)
+        return NULL;
+    if (loader->open.count == MAX_IMPORT_DEPTH)
+        fail_at(ctx, import, "imports are nested more than %d deep", MAX_IMPORT_DEPTH);
+    file = NEW(&ctx->arena, File);
+    *file = (File){.path = path, .is_open = true};
+    map_put_bytes(&ctx->arena, &loader->files, identity, sizeof identity, file);
+    return file;
+}
+
+static void load(Loader *loader, Loc import, const char *path)
+{
+    Context *ctx = loader->ctx;
+    File *file = open_file(loader, import, path);
+    if (!file)
+        return;
+    VEC_PUSH(&ctx->arena, loader->open, file);
+    const Source *source = read_source(ctx, import, path);
+    VEC_PUSH(&ctx->arena, loader->program->sources, source);
+    DeclarationList declarations = parse_file(ctx, source);
+    VEC_EACH (declaration, declarations) {
+        if (declaration->kind == DECLARATION_IMPORT)
+            load(loader, declaration->slot.loc, import_path(ctx, path, declaration->slot.name));
+        else
+            VEC_PUSH(&ctx->arena, loader->declarations, *declaration);
+    }
+    loader->open.count--;
+    file->is_open = false;
+}
+
+DeclarationList sources_read(Context *ctx, const char *path, Program *program)
+{
+    Loader loader = {.ctx = ctx, .program = program};
+    load(&loader, (Loc){0}, path);
+    return loader.declarations;
+}

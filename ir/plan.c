@@ -36,7 +36,8 @@ Expr kernel_bytes(Context *ctx, const Kernel *kernel)
         if ((*s)->kind == SCALAR_LOAD)
             touched[(*s)->number] = expr_add(ctx, touched[(*s)->number], points(ctx, kernel, (*s)->roles));
     VEC_EACH (store, kernel->stores)
-        touched[store->argument] = points(ctx, kernel, store->index->vars);
+        touched[store->argument] =
+            expr_add(ctx, touched[store->argument], points(ctx, kernel, store->index->vars));
     Expr bytes = expr_int(ctx, 0);
     for (int i = 0; i < kernel->arguments.count; i++) {
         Argument argument = kernel->arguments.items[i];

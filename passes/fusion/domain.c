@@ -9,14 +9,23 @@ typedef struct {
     const Anchors *anchors;
     const Group *group;
     Domain *domain;
+    Expr row;
     const Tensor *model; /* a tensor with an element for each point */
     Map lost;            /* tensors that this round could not place */
 } Placer;
 
-bool group_holds(const Group *group, const Tensor *tensor)
+bool tensors_hold(TensorList tensors, const Tensor *tensor)
 {
-    VEC_EACH (member, group->members)
-        if (*member == tensor)
+    VEC_EACH (each, tensors)
+        if (*each == tensor)
+            return true;
+    return false;
+}
+
+bool group_is_followed_by(const Group *group, const Tensor *tensor)
+{
+    VEC_EACH (follower, group->followers)
+        if (tensors_hold(follower->group->members, tensor))
             return true;
     return false;
 }
@@ -41,7 +50,7 @@ static const Place *place_of(const Placer *placer, const Tensor *tensor)
 
 static const Place *put(Placer *placer, const Tensor *tensor, Place place)
 {
-    if (group_holds(placer->group, tensor))
+    if (tensors_hold(placer->group->members, tensor))
         place.doubt = DOUBT_NONE;
     const Place *copy = arena_copy(&placer->ctx->arena, &place, sizeof place);
     map_put(&placer->ctx->arena, &placer->domain->places, tensor, copy);
@@ -50,12 +59,14 @@ static const Place *put(Placer *placer, const Tensor *tensor, Place place)
 
 static Expr role_var(const Placer *placer, Role role)
 {
+    if (role == ROLE_ROW && placer->row)
+        return placer->row;
     return expr_var(placer->ctx, (int)role, placer->domain->extents[role]);
 }
 
 static bool is_computed_here(const Placer *placer, const Tensor *tensor)
 {
-    return !placer->anchors->is_anchor[tensor->id] || group_holds(placer->group, tensor);
+    return !placer->anchors->is_anchor[tensor->id] || tensors_hold(placer->group->members, tensor);
 }
 
 static void spread_back(Placer *placer, const Tensor *tensor)
@@ -239,12 +250,12 @@ static void start(Placer *placer)
     }
 }
 
-bool group_domain(const Anchors *anchors, const Group *group, Domain *domain)
+bool group_domain(const Anchors *anchors, const Group *group, Expr row, Domain *domain)
 {
     *domain = (Domain){.kind = KERNEL_POINTWISE};
     for (int role = 0; role < ROLE_COUNT; role++)
         domain->extents[role] = expr_int(anchors->ctx, 1);
-    Placer placer = {.ctx = anchors->ctx, .anchors = anchors, .group = group, .domain = domain};
+    Placer placer = {.ctx = anchors->ctx, .anchors = anchors, .group = group, .domain = domain, .row = row};
     start(&placer);
     for (int placed = 0, before = -1; placed > before;) {
         before = placed;

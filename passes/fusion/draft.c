@@ -1,23 +1,26 @@
 /* Writes the scalars and the stores of a group's kernel. */
 #include "passes/fusion/group.h"
 
+enum { MAX_LANES = 2 };
+
 typedef struct {
     Inliner inliner;
     const Anchors *anchors;
     const Group *group;
-    Domain domain;
+    Domain lanes[MAX_LANES]; /* one for each row of the group that a row of the kernel does */
+    Expr rows[MAX_LANES];
+    int lane_count;
     Draft *draft;
+    TensorList stored; /* parallel to the kernel's stores */
     bool has_failed;
 } Drafter;
-
-static const uint64_t OUTPUT_ROLES = ROLE_BIT(ROLE_BATCH) | ROLE_BIT(ROLE_ROW) | ROLE_BIT(ROLE_COLUMN);
 
 static int add_argument(Drafter *drafter, const Tensor *tensor, const Type *layout, bool is_written)
 {
     Context *ctx = drafter->inliner.ctx;
     Draft *draft = drafter->draft;
-    for (int i = 0; i < draft->tensors.count && !is_written; i++)
-        if (draft->tensors.items[i] == tensor)
+    for (int i = 0; i < draft->tensors.count; i++)
+        if (draft->tensors.items[i] == tensor && draft->kernel.arguments.items[i].is_written == is_written)
             return i;
     const Global *global = tensor->node->kind == NODE_GLOBAL ? tensor->node->global : NULL;
     bool is_constant = !is_written && global && global->kind != GLOBAL_STATE;
@@ -27,27 +30,26 @@ static int add_argument(Drafter *drafter, const Tensor *tensor, const Type *layo
     return draft->tensors.count - 1;
 }
 
-static const Place *place_of(const Drafter *drafter, const Tensor *tensor)
+static const Place *place_in(const Domain *domain, const Tensor *tensor)
 {
-    return map_get(&drafter->domain.places, tensor);
+    return map_get(&domain->places, tensor);
 }
 
-static Scalar at_place(Drafter *drafter, const Tensor *tensor)
+static Scalar everywhere(Drafter *drafter, const Tensor *tensor, const Index *index)
 {
-    return inline_tensor(&drafter->inliner, tensor, &place_of(drafter, tensor)->index,
-                         expr_int(drafter->inliner.ctx, 1));
+    return inline_tensor(&drafter->inliner, tensor, index, expr_int(drafter->inliner.ctx, 1));
 }
 
 static Expr role_var(const Drafter *drafter, Role role)
 {
-    return expr_var(drafter->inliner.ctx, (int)role, drafter->domain.extents[role]);
+    return expr_var(drafter->inliner.ctx, (int)role, drafter->draft->kernel.extents[role]);
 }
 
 /* The element of a contraction's operand: `index` with the summed variable on one of the last two axes. */
 static Scalar factor(Drafter *drafter, const Tensor *matrix, Index index, int from_end, Role inner)
 {
     index.at[index.rank - from_end] = role_var(drafter, inner);
-    return inline_tensor(&drafter->inliner, matrix, &index, expr_int(drafter->inliner.ctx, 1));
+    return everywhere(drafter, matrix, &index);
 }
 
 static Scalar define_contraction(Drafter *drafter, const Node *node, const Index *index, Role columns)
@@ -68,31 +70,65 @@ static Scalar define_contraction(Drafter *drafter, const Node *node, const Index
                             .roles = ROLE_BIT(ROLE_BATCH) | ROLE_BIT(ROLE_ROW) | ROLE_BIT(columns)});
 }
 
-static Scalar define_along_rows(Drafter *drafter, const Tensor *tensor)
+static Scalar define_reduction(Drafter *drafter, const Node *node, const Index *index, uint64_t roles)
+{
+    Scalar operand = everywhere(drafter, node->operands[0], index);
+    inline_note_source(&drafter->inliner, node);
+    return scalar_intern(drafter->inliner.ctx, (struct ScalarNode){.kind = SCALAR_REDUCE,
+                                                                   .dtype = operand->dtype,
+                                                                   .prim = prim_combiner(node->prim),
+                                                                   .operands = &operand,
+                                                                   .count = 1,
+                                                                   .roles = roles});
+}
+
+/* Its result has one element, which is the same for every row of the kernel. */
+static Scalar repeat_reduction(Drafter *drafter, const Node *node)
+{
+    const Shape *shape = &node->operands[0]->type->shape;
+    Axes order = anchors_reading_order(drafter->anchors, node->operands[0]);
+    Index index = {0};
+    index_unflatten(drafter->inliner.ctx, role_var(drafter, ROLE_COLUMN), shape, &order, &index);
+    return define_reduction(drafter, node, &index, 0);
+}
+
+static Scalar define_along_rows(Drafter *drafter, const Domain *lane, const Tensor *tensor)
 {
     Context *ctx = drafter->inliner.ctx;
     const Node *node = tensor->node;
+    const Index *index = &place_in(lane, node->operands[0])->index;
+    if (node_is(node, FAMILY_REDUCE))
+        return define_reduction(drafter, node, index, ROLE_BIT(ROLE_ROW));
     Scalar *operands = NEW_ARRAY(&ctx->arena, Scalar, node->operand_count);
     for (int i = 0; i < node->operand_count; i++)
-        operands[i] = at_place(drafter, node->operands[i]);
+        operands[i] = everywhere(drafter, node->operands[i], index);
     inline_note_source(&drafter->inliner, node);
-    struct ScalarNode made = {.dtype = tensor->type->dtype,
-                              .operands = operands,
-                              .count = node->operand_count,
-                              .roles = OUTPUT_ROLES & ~ROLE_BIT(ROLE_BATCH)};
-    if (node->prim == PRIM_SCAN) {
-        made.kind = SCALAR_SCAN;
-        made.combine = node->args[0].graph;
-        made.number = tensor->id - node->results[0]->id;
-    } else if (node->prim == PRIM_ARGSORT) {
-        made.kind = SCALAR_SORT;
-        made.flag = node->args[2].boolean;
-    } else {
-        made.kind = SCALAR_REDUCE;
-        made.prim = prim_combiner(node->prim);
-        made.roles = ROLE_BIT(ROLE_ROW);
+    bool scans = node->prim == PRIM_SCAN;
+    return scalar_intern(ctx, (struct ScalarNode){.kind = scans ? SCALAR_SCAN : SCALAR_SORT,
+                                                  .dtype = tensor->type->dtype,
+                                                  .number = tensor->id - node->results[0]->id,
+                                                  .flag = !scans && node->args[2].boolean,
+                                                  .combine = scans ? node->args[0].graph : NULL,
+                                                  .operands = operands,
+                                                  .count = node->operand_count,
+                                                  .roles = ROLE_BIT(ROLE_ROW) | ROLE_BIT(ROLE_COLUMN)});
+}
+
+static Scalar fetch_member(Drafter *drafter, const Tensor *tensor, const Index *index, Expr mask)
+{
+    const Node *node = tensor->node;
+    for (const Domain *lane = drafter->lanes; lane < drafter->lanes + drafter->lane_count; lane++) {
+        if (!shape_equal(index, &place_in(lane, tensor)->index))
+            continue;
+        if (!expr_is(mask, 1))
+            return everywhere(drafter, tensor, index);
+        if (!node_is_collective(node))
+            return NULL;
+        return node_is(node, FAMILY_CONTRACT) ? define_contraction(drafter, node, index, ROLE_COLUMN)
+                                              : define_along_rows(drafter, lane, tensor);
     }
-    return scalar_intern(ctx, made);
+    drafter->has_failed = true;
+    return scalar_constant(drafter->inliner.ctx, tensor->type->dtype, (Number){0});
 }
 
 static Scalar fetch(Inliner *inliner, const Tensor *tensor, const Index *index, Expr mask)
@@ -101,47 +137,84 @@ static Scalar fetch(Inliner *inliner, const Tensor *tensor, const Index *index, 
     const Node *node = tensor->node;
     if (!drafter->anchors->is_anchor[tensor->id])
         return node_is_collective(node) ? define_contraction(drafter, node, index, ROLE_KEY) : NULL;
-    if (!group_holds(drafter->group, tensor)) {
-        const Type *layout = drafter->anchors->layout[tensor->id];
-        return inline_load(inliner->ctx, add_argument(drafter, tensor, layout, false), layout, index, mask);
+    if (tensors_hold(drafter->group->members, tensor))
+        return fetch_member(drafter, tensor, index, mask);
+    if (tensors_hold(drafter->group->repeated, tensor) || group_is_followed_by(drafter->group, tensor))
+        return node_is_collective(node) ? repeat_reduction(drafter, node) : NULL;
+    const Type *layout = drafter->anchors->layout[tensor->id];
+    return inline_load(inliner->ctx, add_argument(drafter, tensor, layout, false), layout, index, mask);
+}
+
+static void add_store(Drafter *drafter, const Tensor *tensor, Place place, Expr mask)
+{
+    Context *ctx = drafter->inliner.ctx;
+    const Node *node = tensor->node;
+    Store store = {.mask = mask, .combiner = PRIM_COPY, .is_by_row = place.is_by_row};
+    store.is_scattered = node->prim == PRIM_SCATTER && !drafter->group->copied;
+    store.value = inline_tensor(&drafter->inliner, store.is_scattered ? node->args[3].tensor : tensor,
+                                &place.index, mask);
+    if (store.is_scattered) {
+        store.combiner = prim_scatter_combiner(node->args[4].string);
+        place.index = inline_indices(&drafter->inliner, node, &place.index, mask, &store.mask);
+        inline_note_source(&drafter->inliner, node);
     }
-    if (!shape_equal(index, &place_of(drafter, tensor)->index)) {
+    store.index =
+        index_offset(ctx, &place.index, &group_layout(drafter->anchors, drafter->group, tensor)->strides);
+    VEC_PUSH(&ctx->arena, drafter->draft->kernel.stores, store);
+    VEC_PUSH(&ctx->arena, drafter->stored, tensor);
+}
+
+static void add_follower(Drafter *drafter, const Follower *follower, Expr row, const bool *is_stored)
+{
+    Context *ctx = drafter->inliner.ctx;
+    Expr point = expr_offset(ctx, row, -follower->start);
+    Domain domain;
+    if (!group_domain(drafter->anchors, follower->group, point, &domain)) {
         drafter->has_failed = true;
-        return scalar_constant(inliner->ctx, tensor->type->dtype, (Number){0});
+        return;
     }
-    if (!expr_is(mask, 1))
-        return at_place(drafter, tensor);
-    if (!node_is_collective(node))
-        return NULL;
-    return node_is(node, FAMILY_CONTRACT) ? define_contraction(drafter, node, index, ROLE_COLUMN)
-                                          : define_along_rows(drafter, tensor);
+    Expr has_started = expr_nonnegative(ctx, point);
+    Expr mask = expr_mul(ctx, has_started, expr_less(ctx, point, domain.extents[ROLE_ROW]));
+    VEC_EACH (member, follower->group->members)
+        if (!expr_is(mask, 0) && (!is_stored || is_stored[(*member)->id]))
+            add_store(drafter, *member,
+                      (Place){.index = place_in(&domain, *member)->index, .is_by_row = true}, mask);
 }
 
-static Store draft_scatter(Drafter *drafter, const Node *node, const Type *layout)
+static void add_lane(Drafter *drafter, int lane, const bool *is_stored)
 {
-    Context *ctx = drafter->inliner.ctx;
-    const Tensor *updates = node->args[3].tensor;
-    Store store = {.mask = expr_int(ctx, 1),
-                   .combiner = prim_scatter_combiner(node->args[4].string),
-                   .is_scattered = true};
-    store.value = at_place(drafter, updates);
-    Index target =
-        inline_indices(&drafter->inliner, node, &place_of(drafter, updates)->index, store.mask, &store.mask);
-    store.index = index_offset(ctx, &target, &layout->strides);
-    inline_note_source(&drafter->inliner, node);
-    return store;
+    const Group *group = drafter->group;
+    Expr always = expr_int(drafter->inliner.ctx, 1);
+    VEC_EACH (member, group->members)
+        if (!is_stored || is_stored[(*member)->id])
+            add_store(drafter, *member, *place_in(&drafter->lanes[lane], *member), always);
+    if (group->copied)
+        add_store(drafter, group->copied, *place_in(&drafter->lanes[lane], group->copied), always);
+    VEC_EACH (follower, group->followers)
+        add_follower(drafter, follower, drafter->rows[lane], is_stored);
 }
 
-static Store draft_store(Drafter *drafter, const Tensor *tensor, const Type *layout)
+static bool place_lanes(Drafter *drafter)
 {
     Context *ctx = drafter->inliner.ctx;
-    if (tensor->node->prim == PRIM_SCATTER && !drafter->group->copied)
-        return draft_scatter(drafter, tensor->node, layout);
-    const Place *place = place_of(drafter, tensor);
-    Store store = {.mask = expr_int(ctx, 1), .combiner = PRIM_COPY, .is_by_row = place->is_by_row};
-    store.value = at_place(drafter, tensor);
-    store.index = index_offset(ctx, &place->index, &layout->strides);
-    return store;
+    Kernel *kernel = &drafter->draft->kernel;
+    if (!group_domain(drafter->anchors, drafter->group, NULL, drafter->lanes))
+        return false;
+    kernel->kind = drafter->lanes->kind;
+    for (int role = 0; role < ROLE_COUNT; role++)
+        kernel->extents[role] = drafter->lanes->extents[role];
+    int64_t distance = drafter->group->pair_distance;
+    drafter->lane_count = distance ? MAX_LANES : 1;
+    kernel->extents[ROLE_ROW] = expr_div(ctx, kernel->extents[ROLE_ROW], expr_int(ctx, drafter->lane_count));
+    Expr row = drafter->rows[0] = role_var(drafter, ROLE_ROW);
+    for (int lane = 0; lane < MAX_LANES && distance; lane++) {
+        Expr within = expr_mod(ctx, row, expr_int(ctx, distance));
+        Expr block = expr_scale(ctx, expr_div(ctx, row, expr_int(ctx, distance)), MAX_LANES * distance);
+        drafter->rows[lane] = expr_offset(ctx, expr_add(ctx, block, within), lane * distance);
+        if (!group_domain(drafter->anchors, drafter->group, drafter->rows[lane], &drafter->lanes[lane]))
+            return false;
+    }
+    return true;
 }
 
 /* A product's operands are read at many points, so they can't hold another collective. */
@@ -163,25 +236,16 @@ bool group_draft(const Anchors *anchors, const Group *group, const bool *is_stor
     Context *ctx = anchors->ctx;
     Drafter drafter = {
         .inliner = {.ctx = ctx, .fetch = fetch}, .anchors = anchors, .group = group, .draft = draft};
-    if (!group_domain(anchors, group, &drafter.domain))
+    *draft = (Draft){0};
+    if (!place_lanes(&drafter))
         return false;
-    *draft = (Draft){.kernel.kind = drafter.domain.kind};
+    for (int lane = 0; lane < drafter.lane_count; lane++)
+        add_lane(&drafter, lane, is_stored);
     Kernel *kernel = &draft->kernel;
-    for (int role = 0; role < ROLE_COUNT; role++)
-        kernel->extents[role] = drafter.domain.extents[role];
-    TensorList stored = {0};
-    VEC_EACH (member, group->members)
-        if (!is_stored || is_stored[(*member)->id])
-            VEC_PUSH(&ctx->arena, stored, *member);
-    if (group->copied)
-        VEC_PUSH(&ctx->arena, stored, group->copied);
-    VEC_EACH (tensor, stored)
-        VEC_PUSH(&ctx->arena, kernel->stores,
-                 draft_store(&drafter, *tensor, group_layout(anchors, group, *tensor)));
     ScalarWalk walk = {.ctx = ctx};
-    for (int i = 0; i < stored.count; i++) {
+    for (int i = 0; i < kernel->stores.count; i++) {
         Store *store = &kernel->stores.items[i];
-        const Tensor *tensor = stored.items[i];
+        const Tensor *tensor = drafter.stored.items[i];
         store->argument = add_argument(&drafter, tensor, group_layout(anchors, group, tensor), true);
         walk_scalar(&walk, store->value);
         walk_index(&walk, store->index);

@@ -78,30 +78,43 @@ static bool uses_its_skeleton(const Kernel *kernel)
     return kernel->kind == KERNEL_POINTWISE;
 }
 
+static bool is_needed(const Fuser *fuser, const Group *group)
+{
+    VEC_EACH (member, group->members)
+        if (fuser->is_needed[(*member)->id])
+            return true;
+    VEC_EACH (follower, group->followers)
+        if (is_needed(fuser, follower->group))
+            return true;
+    return false;
+}
+
+static void start_scatters(Fuser *fuser, const Group *group)
+{
+    const Node *node = group_collective(group);
+    if (node && node->prim == PRIM_SCATTER && is_needed(fuser, group))
+        add_copy(fuser, node->operands[0], buffer_of(fuser, node->results[0]), "a scatter starts from it");
+    VEC_EACH (follower, group->followers)
+        start_scatters(fuser, follower->group);
+}
+
 static void add_group(Fuser *fuser, const Group *group)
 {
-    bool is_needed = false;
-    VEC_EACH (member, group->members)
-        is_needed |= fuser->is_needed[(*member)->id];
-    if (!is_needed)
+    if (!is_needed(fuser, group))
         return;
     Draft draft;
     bool is_drafted = group_draft(&fuser->anchors, group, fuser->is_needed, &draft);
     ASSERT(is_drafted);
-    if (!uses_its_skeleton(&draft.kernel)) {
-        for (int i = group->members.count - 1; i >= 0; i--)
-            add_group(fuser,
-                      &(Group){.members = {&group->members.items[i], 1, 1}, .boundary = group->boundary});
+    if (uses_its_skeleton(&draft.kernel)) {
+        if (!expr_is(draft.kernel.extents[ROLE_ROW], 0))
+            add_step(fuser, group, &draft, NULL);
+        start_scatters(fuser, group);
         return;
     }
-    const Node *node = group_collective(group);
-    if (!node || node->prim != PRIM_SCATTER) {
-        add_step(fuser, group, &draft, NULL);
-        return;
-    }
-    if (!expr_is(draft.kernel.extents[ROLE_ROW], 0))
-        add_step(fuser, group, &draft, NULL);
-    add_copy(fuser, node->operands[0], buffer_of(fuser, node->results[0]), "a scatter starts from it");
+    for (int i = group->followers.count - 1; i >= 0; i--)
+        add_group(fuser, group->followers.items[i].group);
+    for (int i = group->members.count - 1; i >= 0; i--)
+        add_group(fuser, &(Group){.members = {&group->members.items[i], 1, 1}, .boundary = group->boundary});
 }
 
 static bool is_state(const Tensor *tensor)
@@ -168,6 +181,8 @@ static Schedule schedule_graph(Fuser *fuser, const Graph *graph)
     fuser->anchors = anchors_choose(graph, fuser->unit->no_fusion);
     anchors_lay_out(&fuser->anchors, graph);
     GroupList groups = groups_form(&fuser->anchors, graph, fuser->unit);
+    if (!fuser->unit->no_fusion)
+        groups = groups_gather_small(&fuser->anchors, graph, groups);
     add_interface(fuser, graph);
     CopyList early = add_outputs(fuser, graph);
     for (int i = groups.count - 1; i >= 0; i--)

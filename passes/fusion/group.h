@@ -8,7 +8,15 @@
 
 typedef VEC(const Tensor *) TensorList;
 
+typedef struct Group Group;
+
+/* A group without a skeleton whose point p is computed along with row start + p of a reduction. */
 typedef struct {
+    const Group *group;
+    int64_t start;
+} Follower;
+
+struct Group {
     TensorList members; /* in the graph's order */
     TensorList reads;   /* the other anchors that they need */
     /* A group without members copies this tensor into memory with the layout `copy_layout`. */
@@ -16,12 +24,19 @@ typedef struct {
     const Type *copy_layout;
     int position;         /* kernels run in the order of this */
     const char *boundary; /* why the first of its readers is not a member */
-} Group;
+    /* Of a reduction. */
+    TensorList repeated; /* members of earlier groups, which it computes again */
+    VEC(Follower) followers;
+    int64_t pair_distance; /* unless 0, each row of the kernel does two of the reduction, this far apart */
+};
 
 typedef VEC(Group *) GroupList;
 
 /* Every anchor that a primitive computes, in groups, in the order that they run. */
 GroupList groups_form(const Anchors *anchors, const Graph *graph, const Unit *unit);
+
+/* Moves the small steps on either side of a reduction with many rows into it. */
+GroupList groups_gather_small(const Anchors *anchors, const Graph *graph, GroupList groups);
 
 /* The element of a tensor that goes with a point of the kernel's domain. */
 typedef struct {
@@ -36,8 +51,9 @@ typedef struct {
     Map places; /* of every member, and of the operands of reductions, scans and sorts */
 } Domain;
 
-/* Fails if some member's elements cannot be matched with the points of one domain. */
-bool group_domain(const Anchors *anchors, const Group *group, Domain *domain);
+/* Fails if some member's elements cannot be matched with the points of one domain. `row`, unless NULL, stands
+ * in for the variable of that role. */
+bool group_domain(const Anchors *anchors, const Group *group, Expr row, Domain *domain);
 
 typedef struct {
     Kernel kernel;
@@ -50,7 +66,8 @@ typedef struct {
  * one member needs another at a different point of the domain. */
 bool group_draft(const Anchors *anchors, const Group *group, const bool *is_stored, Draft *draft);
 
-bool group_holds(const Group *group, const Tensor *tensor);
+bool tensors_hold(TensorList tensors, const Tensor *tensor);
+bool group_is_followed_by(const Group *group, const Tensor *tensor);
 
 const Type *group_layout(const Anchors *anchors, const Group *group, const Tensor *stored);
 

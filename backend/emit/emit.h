@@ -36,8 +36,8 @@ Expr emit_leaf(Emitter *e, Value value, Expr extent);
 Value emit_index(Emitter *e, Expr index);
 Value emit_condition(Emitter *e, Expr condition); /* NULL if it always holds */
 
-/* Whether a leaf's value is below `limit`; NULL if `reach`, which no value attains, proves it. */
-Value emit_below(Emitter *e, Value value, Expr reach, Expr limit);
+/* Whether `value` is below `limit`; NULL if `bound`, which it is always below, proves that. `bound` may be NULL. */
+Value emit_below(Emitter *e, Value value, Expr bound, Expr limit);
 
 /* An index of the kernel, over its roles, as one over leaves. */
 Expr emit_substitute(Emitter *e, const Point *point, Expr index);
@@ -50,6 +50,9 @@ void emit_define(Emitter *e, const Point *point, Scalar s, Value value);
 
 /* Computes now, before a loop, every part of `s` that depends on no role but `roles` and on no collective. */
 void emit_invariants(Emitter *e, const Point *point, Scalar s, uint64_t roles);
+
+/* Whether `mask` holds and the point is inside for each of `roles`; NULL if that is always so. */
+Value emit_is_on(Emitter *e, const Point *point, Expr mask, uint64_t roles);
 
 /* Where the lanes of a load or a store lie, and which of them are on. */
 Place emit_place(Emitter *e, const Point *point, Expr index, Expr mask, uint64_t roles);

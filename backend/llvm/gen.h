@@ -40,7 +40,7 @@ typedef struct {
 typedef struct Scope {
     struct Scope *outer;
     bool is_closed;
-    struct LLVMOpaqueBasicBlock *next, *exit;
+    struct LLVMOpaqueBasicBlock *next, *exit, *otherwise;
 } Scope;
 
 typedef struct {

@@ -1,0 +1,90 @@
+/* Mathematical functions: libdevice for cuda, glibc's libmvec on the CPU, and its libm in the simulation. */
+#include <math.h>
+
+#include "backend/emit/apply.h"
+
+static int widest(Values operands)
+{
+    int width = 1;
+    for (int i = 0; i < operands.count; i++)
+        if (form_of(operands.items[i]).width > width)
+            width = form_of(operands.items[i]).width;
+    return width;
+}
+
+/* Calls a function, or uses an instruction where `is_asm`, on one lane after another. */
+static Value by_lane(Gen *g, const char *text, bool is_asm, Values operands)
+{
+    int width = widest(operands);
+    Lane lane = form_of(operands.items[0]).lane;
+    Value *results = NEW_ARRAY(&g->ctx->arena, Value, width);
+    for (int i = 0; i < width; i++) {
+        Value arguments[MAX_POINTWISE_OPERANDS];
+        for (int j = 0; j < operands.count; j++)
+            arguments[j] = gen_lane(g, operands.items[j], i);
+        Values inputs = {arguments, operands.count};
+        results[i] = is_asm ? gen_pure_asm(g, text, lane, inputs) : gen_pure_call(g, text, (Form){lane, 1}, inputs);
+    }
+    return gen_join(g, results, width);
+}
+
+/* Even one lane goes through the vector function, so that a value has the same bits wherever it is computed. */
+static Value by_vector(Gen *g, const char *name, Values operands)
+{
+    enum { AVX2_BYTES = 32 };
+    Lane lane = form_of(operands.items[0]).lane;
+    int width = widest(operands), native = g->target.vector_bytes / lane_bytes(lane);
+    const char *symbol = arena_printf(&g->ctx->arena, "_ZGV%cN%d%s_%s", g->target.vector_bytes == AVX2_BYTES ? 'd' : 'e',
+                                      native, operands.count == 1 ? "v" : "vv", name);
+    int count = (width + native - 1) / native;
+    Value *results = NEW_ARRAY(&g->ctx->arena, Value, count);
+    int *picks = NEW_ARRAY(&g->ctx->arena, int, native);
+    for (int part = 0; part < count; part++) {
+        for (int i = 0; i < native; i++)
+            picks[i] = (part * native + i) % width;
+        Value arguments[MAX_POINTWISE_OPERANDS];
+        for (int j = 0; j < operands.count; j++) {
+            Value operand = gen_splat(g, operands.items[j], width);
+            arguments[j] = gen_shuffle(g, operand, operand, picks, native);
+        }
+        results[part] = gen_pure_call(g, symbol, (Form){lane, native}, (Values){arguments, operands.count});
+    }
+    return gen_lanes(g, gen_join(g, results, count), 0, width);
+}
+
+static Value call_library(Gen *g, Prim prim, Values operands)
+{
+    bool is_cuda = g->target.kind == TARGET_CUDA;
+    const char *name = arena_printf(&g->ctx->arena, "%s%s%s", is_cuda ? "__nv_" : "", prim_info(prim)->name,
+                                    form_of(operands.items[0]).lane == LANE_F32 ? "f" : "");
+    return g->target.is_gpu || prim == PRIM_FMOD ? by_lane(g, name, false, operands) : by_vector(g, name, operands);
+}
+
+Value emit_fast_exp2(Gen *g, Value x)
+{
+    if (g->target.kind == TARGET_CUDA)
+        return by_lane(g, "ex2.approx.ftz.f32 $0, $1;", true, VALUES(x));
+    return call_library(g, PRIM_EXP2, VALUES(x));
+}
+
+Value emit_fast_reciprocal(Gen *g, Value x)
+{
+    if (g->target.kind == TARGET_CUDA)
+        return by_lane(g, "rcp.approx.ftz.f32 $0, $1;", true, VALUES(x));
+    return gen_op(g, OP_DIV, gen_f32(g, 1), x);
+}
+
+Value emit_function(Gen *g, Prim prim, Values operands)
+{
+    Value x = operands.items[0];
+    Lane lane = form_of(x).lane;
+    bool is_cuda = g->target.kind == TARGET_CUDA;
+    if (prim == PRIM_FAST_EXP && lane == LANE_F32 && g->target.is_gpu)
+        return emit_fast_exp2(g, gen_mul(g, x, gen_f32(g, M_LOG2E)));
+    if (prim == PRIM_FAST_DIV)
+        return is_cuda && lane == LANE_F32 ? by_lane(g, "div.full.f32 $0, $1, $2;", true, operands)
+                                           : gen_op(g, OP_DIV, x, operands.items[1]);
+    if (prim == PRIM_RSQRT && !is_cuda)
+        return gen_op(g, OP_DIV, gen_float(g, lane, 1), gen_intrinsic(g, "llvm.sqrt", operands));
+    return call_library(g, prim == PRIM_FAST_EXP ? PRIM_EXP : prim, operands);
+}

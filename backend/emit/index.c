@@ -1,0 +1,199 @@
+/* Points, and index expressions as values. */
+#include <math.h>
+
+#include "backend/emit/emit.h"
+#include "backend/emit/known.h"
+
+/* Below 2^31 by enough that a loop's counter can step past it. */
+static const double NARROW_LIMIT = 0x1p31 - 0x1p26;
+
+Point point_origin(Emitter *e)
+{
+    Point point = {.width = 1};
+    for (int role = 0; role < ROLE_COUNT; role++)
+        point.at[role] = expr_int(e->ctx, 0);
+    return point;
+}
+
+Point point_at(Point point, Role role, Expr at, Value inside)
+{
+    point.at[role] = at;
+    point.inside[role] = inside;
+    return point;
+}
+
+Point point_along(Emitter *e, Point point, Role role, Expr first, int width, Value inside)
+{
+    point.width = width;
+    Expr lane = expr_var(e->ctx, SLOT_LANE, expr_int(e->ctx, width));
+    return point_at(point, role, expr_add(e->ctx, first, lane), inside);
+}
+
+/* A leaf counts as a variable, so that nothing takes it for a size. */
+Expr emit_leaf(Emitter *e, Value value, Expr extent)
+{
+    Context *ctx = e->ctx;
+    if (extent->max <= 1)
+        return expr_int(ctx, 0);
+    const void *key[] = {value, extent};
+    Expr leaf = map_get_bytes(&e->known, (const void *)key, sizeof key);
+    if (leaf)
+        return leaf;
+    uint64_t vars = ROLE_BIT(form_of(value).width > 1 ? SLOT_LANE : SLOT_VECTOR);
+    leaf = expr_value(ctx, arena_copy(&ctx->arena, (const void *)&value, sizeof value), ++e->leaf_count, vars, extent);
+    map_put_bytes(&ctx->arena, &e->known, (const void *)key, sizeof key, leaf);
+    return leaf;
+}
+
+static double reach(Expr index)
+{
+    return fmax(fabs((double)index->min), fabs((double)index->max));
+}
+
+/* Sums and products wrap, so only the result has to fit. The CPU's addresses are 64-bit anyway. */
+static Lane index_lane(const Emitter *e, Expr index)
+{
+    bool may_be_narrow = e->g->target.is_gpu || expr_uses(index, SLOT_LANE);
+    return may_be_narrow && reach(index) < NARROW_LIMIT ? LANE_I32 : LANE_I64;
+}
+
+static Value index_as(Emitter *e, Expr index, Lane lane)
+{
+    return gen_cast(e->g, emit_index(e, index), lane);
+}
+
+static Value emit_sum(Emitter *e, Expr sum, Lane lane)
+{
+    Gen *g = e->g;
+    Value total = NULL;
+    /* What all lanes share comes first, so that it is added once. */
+    for (int varies = 0; varies < 2; varies++) {
+        for (int i = 0; i < sum->term_count; i++) {
+            Term term = sum->terms[i];
+            if (expr_uses(term.factor, SLOT_LANE) != varies)
+                continue;
+            Value product = gen_opi(g, OP_MUL, index_as(e, term.factor, lane), term.coefficient);
+            total = total ? gen_add(g, total, product) : product;
+        }
+    }
+    return gen_opi(g, OP_ADD, total, sum->constant);
+}
+
+/* Outside the domain a divisor may be anything, so it is kept from trapping. */
+static Value emit_division(Emitter *e, Expr index, Value a, Value b)
+{
+    Gen *g = e->g;
+    if (index->b->min < 1 || index->b->vars)
+        b = gen_opi(g, OP_MAX, b, 1);
+    if (index->a->min >= 0)
+        return gen_op(g, index->kind == EXPR_DIV ? OP_UDIV : OP_UREM, a, b);
+    Value sign = gen_opi(g, OP_SHR, a, 8 * lane_bytes(form_of(a).lane) - 1);
+    Value quotient = gen_op(g, OP_XOR, gen_op(g, OP_UDIV, gen_op(g, OP_XOR, a, sign), b), sign);
+    return index->kind == EXPR_DIV ? quotient : gen_sub(g, a, gen_mul(g, quotient, b));
+}
+
+static Value emit_binary(Emitter *e, Expr index, Lane lane)
+{
+    if (index->kind != EXPR_PRODUCT)
+        lane = fmax(reach(index->a), reach(index->b)) < NARROW_LIMIT ? LANE_I32 : LANE_I64;
+    Value a = index_as(e, index->a, lane), b = index_as(e, index->b, lane);
+    if (index->kind == EXPR_DIV || index->kind == EXPR_MOD)
+        return emit_division(e, index, a, b);
+    return gen_op(e->g, index->kind == EXPR_MIN ? OP_MIN : OP_MUL, a, b);
+}
+
+static Value compute_index(Emitter *e, Expr index, Lane lane)
+{
+    switch (index->kind) {
+    case EXPR_CONSTANT:
+        return gen_integer(e->g, lane, index->constant);
+    case EXPR_DIM:
+        return launch_size(e, index);
+    case EXPR_VAR:
+        ASSERT(index->constant == SLOT_LANE);
+        return gen_iota(e->g, lane, (int)index->a->constant);
+    case EXPR_VALUE:
+        return *(const Value *)index->payload;
+    case EXPR_NONNEGATIVE:
+        return gen_opi(e->g, OP_GE, emit_index(e, index->a), 0);
+    case EXPR_SUM:
+        return emit_sum(e, index, lane);
+    default:
+        return emit_binary(e, index, lane);
+    }
+}
+
+Value emit_index(Emitter *e, Expr index)
+{
+    Known *known = known_entry(e, (const void *)&index, sizeof(Expr));
+    if (known->value)
+        return known->value;
+    Lane lane = index_lane(e, index);
+    return known_set(e, known, gen_cast(e->g, compute_index(e, index, lane), lane));
+}
+
+Value emit_condition(Emitter *e, Expr condition)
+{
+    if (expr_is(condition, 1))
+        return NULL;
+    if (condition->kind != EXPR_PRODUCT)
+        return gen_opi(e->g, OP_NE, emit_index(e, condition), 0);
+    Value first = emit_condition(e, condition->a);
+    return gen_both(e->g, first, emit_condition(e, condition->b));
+}
+
+Value emit_below(Emitter *e, Value value, Expr bound, Expr limit)
+{
+    if (bound && expr_proves_less_equal(e->ctx, bound, limit))
+        return NULL;
+    return gen_op(e->g, OP_LT, value, emit_index(e, limit));
+}
+
+typedef struct {
+    Emitter *e;
+    const Point *point;
+} Substitution;
+
+static Expr substitute_leaf(void *data, Expr leaf)
+{
+    const Substitution *substitution = data;
+    if (leaf->kind == EXPR_DIM)
+        return leaf;
+    if (leaf->kind == EXPR_VAR)
+        return substitution->point->at[leaf->constant];
+    return emit_leaf(substitution->e, emit_scalar(substitution->e, substitution->point, leaf->payload), leaf->a);
+}
+
+Expr emit_substitute(Emitter *e, const Point *point, Expr index)
+{
+    return expr_rewrite(e->ctx, index, substitute_leaf, &(Substitution){e, point});
+}
+
+Value emit_is_on(Emitter *e, const Point *point, Expr mask, uint64_t roles)
+{
+    Value is_on = gen_both(e->g, point->guard, emit_condition(e, emit_substitute(e, point, mask)));
+    for (int role = 0; role < ROLE_COUNT; role++)
+        if (roles & ROLE_BIT(role))
+            is_on = gen_both(e->g, is_on, point->inside[role]);
+    return is_on;
+}
+
+Place emit_place(Emitter *e, const Point *point, Expr index, Expr mask, uint64_t roles)
+{
+    Context *ctx = e->ctx;
+    Place place = {.width = point->width, .alignment = 1, .mask = emit_is_on(e, point, mask, roles)};
+    Expr lanes = emit_substitute(e, point, index), first;
+    Access access = access_of_lanes(ctx, lanes, point->width, &first);
+    bool mask_varies = place.mask && form_of(place.mask).width > 1;
+    if (access == ACCESS_UNIFORM && !mask_varies)
+        place.width = 1;
+    if (access == ACCESS_SCATTERED || (access == ACCESS_UNIFORM && mask_varies)) {
+        place.index = gen_splat(e->g, emit_index(e, lanes), point->width);
+        return place;
+    }
+    while (place.alignment < place.width && expr_is_multiple(first, 2 * place.alignment))
+        place.alignment *= 2;
+    place.offset = expr_terms(first).constant;
+    place.index = emit_index(e, expr_offset(ctx, first, -place.offset));
+    return place;
+}

@@ -1,0 +1,100 @@
+#include "backend/emit/launch.h"
+
+#include <stddef.h>
+
+#include "backend/emit/apply.h"
+
+enum { PROCESSORS_DIM = 1 << 20, MAX_PROCESSORS = 4096 };
+
+Expr size_processors(Context *ctx)
+{
+    return expr_dim(ctx, "processors", PROCESSORS_DIM, 1, MAX_PROCESSORS);
+}
+
+Emitter *launch_begin(Lowering *lowering, int threads)
+{
+    Context *ctx = lowering->ctx;
+    int earlier = lowering->launches.count;
+    const char *name = arena_printf(&ctx->arena, "%s%s", lowering->prefix, lowering->kernel->name);
+    if (earlier)
+        name = arena_printf(&ctx->arena, "%s__%d", name, earlier);
+    Launch *launch = NEW(&ctx->arena, Launch);
+    *launch = (Launch){.gen = gen_begin(ctx, lowering->target, name), .threads = threads, .cluster = 1};
+    VEC_PUSH(&ctx->arena, lowering->launches, launch);
+    Emitter *e = NEW(&ctx->arena, Emitter);
+    *e = (Emitter){.ctx = ctx, .g = launch->gen, .kernel = lowering->kernel, .lowering = lowering, .launch = launch};
+    return e;
+}
+
+void launch_end(Emitter *e, Expr blocks)
+{
+    e->launch->blocks = blocks;
+    gen_end(e->g, e->launch->threads, e->launch->resident_blocks);
+}
+
+int lowering_scratch(Lowering *lowering, Expr bytes)
+{
+    VEC_PUSH(&lowering->ctx->arena, lowering->scratch, bytes);
+    return lowering->scratch.count - 1;
+}
+
+static Value input_value(Emitter *e, LaunchInput input, Lane lane)
+{
+    VEC_EACH (known, e->launch->inputs)
+        if (known->kind == input.kind && known->number == input.number && known->size == input.size && !input.map)
+            return known->value;
+    input.value = input.map ? gen_tensor_map_parameter(e->g) : gen_parameter(e->g, lane);
+    VEC_PUSH(&e->ctx->arena, e->launch->inputs, input);
+    return input.value;
+}
+
+static Memory input_memory(Emitter *e, InputKind kind, int number, Lane lane, Caching caching)
+{
+    return (Memory){input_value(e, (LaunchInput){.kind = kind, .number = number}, LANE_POINTER), lane, caching};
+}
+
+Memory launch_argument(Emitter *e, int number)
+{
+    Argument argument = e->kernel->arguments.items[number];
+    return input_memory(e, INPUT_ARGUMENT, number, lane_in_memory(argument.dtype),
+                        argument.is_constant ? CACHE_CONSTANT : CACHE_NORMAL);
+}
+
+Memory launch_scratch(Emitter *e, int number, Lane lane)
+{
+    return input_memory(e, INPUT_SCRATCH, number, lane, CACHE_NORMAL);
+}
+
+Memory launch_counters(Emitter *e, int count)
+{
+    if (count > e->lowering->counters)
+        e->lowering->counters = count;
+    return input_memory(e, INPUT_COUNTERS, 0, LANE_I32, CACHE_COHERENT);
+}
+
+Value launch_size(Emitter *e, Expr size)
+{
+    if (expr_is_constant(size))
+        return gen_integer(e->g, LANE_I64, size->constant);
+    return input_value(e, (LaunchInput){.kind = INPUT_SIZE, .size = size}, LANE_I64);
+}
+
+Value launch_tensor_map(Emitter *e, TensorMap map)
+{
+    LaunchInput input = {.kind = INPUT_TENSOR_MAP, .map = arena_copy(&e->ctx->arena, &map, sizeof map)};
+    return input_value(e, input, LANE_POINTER);
+}
+
+void launch_raise(Emitter *e, int check, Value value)
+{
+    enum { WORD = sizeof(int64_t), FAULT_WORDS = sizeof(TgFault) / WORD };
+    Gen *g = e->g;
+    Memory faults = input_memory(e, INPUT_FAULTS, 0, LANE_I64, CACHE_NORMAL);
+    Value first = input_value(e, (LaunchInput){.kind = INPUT_FIRST_CHECK}, LANE_I64);
+    Value fault = gen_opi(g, OP_MUL, gen_opi(g, OP_ADD, first, check + 1), FAULT_WORDS);
+    Value raised = gen_integer(g, LANE_I64, 1);
+    memory_store(g, faults, (Place){.index = fault, .offset = offsetof(TgFault, value) / WORD, .width = 1},
+                 gen_cast(g, value, LANE_I64));
+    memory_store(g, faults, (Place){.index = fault, .width = 1}, raised);
+    memory_store(g, faults, (Place){.index = gen_int(g, 0), .width = 1}, raised);
+}

@@ -1,0 +1,210 @@
+#include "backend/emit/memory.h"
+
+#include "ir/base/text.h"
+#include "runtime/sim/abi.h"
+
+enum { WIDEST_ACCESS = 16, WORD_BYTES = 4, MAX_WORDS = WIDEST_ACCESS / WORD_BYTES };
+
+static int form_bytes(Form form)
+{
+    return form.width * lane_bytes(form.lane);
+}
+
+/* The registers that an access of this form moves. A byte travels in a 16-bit register. */
+static Form register_form(Form form)
+{
+    int bytes = form_bytes(form);
+    if (lane_bytes(form.lane) >= WORD_BYTES)
+        return form;
+    return bytes >= WORD_BYTES ? (Form){LANE_I32, bytes / WORD_BYTES} : (Form){LANE_I16, 1};
+}
+
+static void put_operation(Text *text, const char *verb, const char *space, Form form)
+{
+    int count = register_form(form).width;
+    text_printf(text, "%s.%s", verb, space);
+    if (count > 1)
+        text_printf(text, ".v%d", count);
+    text_printf(text, ".b%d ", 8 * form_bytes(form) / count);
+}
+
+static void put_registers(Text *text, int first, int count)
+{
+    for (int i = 0; i < count; i++)
+        text_printf(text, "%s$%d%s", i ? ", " : count > 1 ? "{" : "", first + i, count > 1 && i == count - 1 ? "}" : "");
+}
+
+Value ptx_load(Gen *g, const char *space, Form form, Value address, int64_t offset, Value mask)
+{
+    Form registers = register_form(form);
+    int count = registers.width;
+    Text text = {.arena = &g->ctx->arena};
+    if (mask)
+        text_printf(&text, "@$%d ", count + 1);
+    put_operation(&text, "ld", space, form);
+    put_registers(&text, 0, count);
+    text_printf(&text, ", [$%d+%lld];", count, (long long)offset);
+    Value results[MAX_WORDS];
+    for (int i = 0; i < count; i++)
+        results[i] = gen_zero(g, (Form){registers.lane, 1});
+    Asm code = {.text = text_string(&text), .lane = registers.lane, .result_count = count, .is_tied = mask != NULL};
+    gen_asm(g, code, mask ? VALUES(address, mask) : VALUES(address), results);
+    Value value = gen_join(g, results, count);
+    return form_bytes(form) == 1 ? gen_cast(g, value, LANE_I8) : gen_bitcast(g, value, form.lane);
+}
+
+void ptx_store(Gen *g, const char *space, Value address, int64_t offset, Value value, Value mask)
+{
+    Form form = form_of(value), registers = register_form(form);
+    int count = registers.width;
+    value = form_bytes(form) == 1 ? gen_cast(g, value, LANE_I16) : gen_bitcast(g, value, registers.lane);
+    Value inputs[MAX_WORDS + 2] = {address};
+    for (int i = 0; i < count; i++)
+        inputs[i + 1] = gen_lane(g, value, i);
+    inputs[count + 1] = mask;
+    Text text = {.arena = &g->ctx->arena};
+    if (mask)
+        text_printf(&text, "@$%d ", count + 1);
+    put_operation(&text, "st", space, form);
+    text_printf(&text, "[$0+%lld], ", (long long)offset);
+    put_registers(&text, 1, count);
+    text_puts(&text, ";");
+    gen_instruction(g, text_string(&text), (Values){inputs, count + 1 + (mask != NULL)});
+}
+
+static Value element_index(Gen *g, Place place)
+{
+    return place.offset ? gen_opi(g, OP_ADD, gen_cast(g, place.index, LANE_I64), place.offset) : place.index;
+}
+
+static Value simulated_address(Gen *g, Memory memory, Place place, TgSimAccess access)
+{
+    Value index = gen_cast(g, element_index(g, place), LANE_I64);
+    Value offset = gen_opi(g, OP_MUL, index, lane_bytes(memory.lane));
+    Value bytes = gen_int(g, place.width * lane_bytes(memory.lane));
+    return gen_call(g, "tg_sim_global", (Form){LANE_POINTER, 1}, VALUES(memory.base, offset, bytes, bytes, gen_int(g, access)));
+}
+
+/* Leaves in `place` the offset in bytes that fits into the instruction. */
+static Value ptx_address(Gen *g, Memory memory, Place *place)
+{
+    enum { OFFSET_LIMIT = 1 << 20 };
+    bool fits = place->offset > -OFFSET_LIMIT && place->offset < OFFSET_LIMIT;
+    Value index = fits ? place->index : element_index(g, *place);
+    place->offset = fits ? place->offset * lane_bytes(memory.lane) : 0;
+    return gen_address(g, memory.base, index, lane_bytes(memory.lane));
+}
+
+/* One instruction's worth. */
+static Value load_piece(Gen *g, Memory memory, Place place)
+{
+    static const char *const SPACES[] = {
+        [CACHE_NORMAL] = "global", [CACHE_CONSTANT] = "global.nc", [CACHE_COHERENT] = "relaxed.gpu.global"};
+    Form form = {memory.lane, place.width};
+    if (g->target.kind == TARGET_CUDA) {
+        Value address = ptx_address(g, memory, &place);
+        return ptx_load(g, SPACES[memory.caching], form, address, place.offset, place.mask);
+    }
+    Variable loaded = gen_variable(g, "loaded", gen_zero(g, form));
+    GEN_IF (g, place.mask)
+        gen_set(g, loaded, gen_load(g, form, simulated_address(g, memory, place, TG_SIM_READ), 1));
+    return gen_get(g, loaded);
+}
+
+static void store_piece(Gen *g, Memory memory, Place place, Value value)
+{
+    if (g->target.kind == TARGET_CUDA) {
+        Value address = ptx_address(g, memory, &place);
+        ptx_store(g, memory.caching == CACHE_COHERENT ? "relaxed.gpu.global" : "global", address, place.offset, value, place.mask);
+        return;
+    }
+    GEN_IF (g, place.mask)
+        gen_store(g, simulated_address(g, memory, place, TG_SIM_WRITE), value, 1);
+}
+
+static bool varies(Value value)
+{
+    return value && form_of(value).width > 1;
+}
+
+/* The most lanes that one instruction of a GPU can move. */
+static int piece_width(Memory memory, Place place)
+{
+    int width = 1;
+    while (!varies(place.index) && !varies(place.mask) && 2 * width <= place.alignment &&
+           place.width % (2 * width) == 0 && 2 * width * lane_bytes(memory.lane) <= WIDEST_ACCESS)
+        width *= 2;
+    return width;
+}
+
+static Place piece_at(Gen *g, Place place, int first, int width)
+{
+    Place piece = {.index = gen_lane(g, place.index, first), .offset = place.offset, .width = width};
+    piece.offset += varies(place.index) ? 0 : first;
+    piece.mask = place.mask ? gen_lane(g, place.mask, first) : NULL;
+    return piece;
+}
+
+static Value host_address(Gen *g, Memory memory, Place place)
+{
+    int bytes = lane_bytes(memory.lane);
+    Value base = gen_address(g, memory.base, gen_integer(g, LANE_I64, place.offset), bytes);
+    return gen_address(g, base, place.index, bytes);
+}
+
+static Value load_on_cpu(Gen *g, Memory memory, Place place)
+{
+    Form form = {memory.lane, place.width};
+    Value address = host_address(g, memory, place);
+    if (varies(place.index) || varies(place.mask))
+        return gen_masked_load(g, form, address, place.mask);
+    if (!place.mask)
+        return gen_load(g, form, address, lane_bytes(memory.lane));
+    Variable loaded = gen_variable(g, "loaded", gen_zero(g, form));
+    GEN_IF (g, place.mask)
+        gen_set(g, loaded, gen_load(g, form, address, lane_bytes(memory.lane)));
+    return gen_get(g, loaded);
+}
+
+static void store_on_cpu(Gen *g, Memory memory, Place place, Value value)
+{
+    Value address = host_address(g, memory, place);
+    if (varies(place.index) || varies(place.mask)) {
+        gen_masked_store(g, address, value, place.mask);
+        return;
+    }
+    GEN_IF (g, place.mask)
+        gen_store(g, address, value, lane_bytes(memory.lane));
+}
+
+Value memory_load(Gen *g, Memory memory, Place place)
+{
+    if (!g->target.is_gpu)
+        return load_on_cpu(g, memory, place);
+    int width = piece_width(memory, place), count = place.width / width;
+    Value *pieces = NEW_ARRAY(&g->ctx->arena, Value, count);
+    for (int i = 0; i < count; i++)
+        pieces[i] = load_piece(g, memory, piece_at(g, place, i * width, width));
+    return gen_join(g, pieces, count);
+}
+
+void memory_store(Gen *g, Memory memory, Place place, Value value)
+{
+    value = gen_splat(g, value, place.width);
+    if (!g->target.is_gpu) {
+        store_on_cpu(g, memory, place, value);
+        return;
+    }
+    int width = piece_width(memory, place);
+    for (int first = 0; first < place.width; first += width) {
+        Place piece = piece_at(g, place, first, width);
+        store_piece(g, memory, piece, gen_lanes(g, value, first, width));
+    }
+}
+
+Value memory_atomic_address(Gen *g, Memory memory, Value index)
+{
+    if (g->target.kind == TARGET_CUDA_SIM)
+        return simulated_address(g, memory, (Place){.index = index, .width = 1}, TG_SIM_ATOMIC);
+    return gen_address(g, memory.base, index, lane_bytes(memory.lane));
+}

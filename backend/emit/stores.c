@@ -1,0 +1,81 @@
+/* A kernel's stores, plain and combining. */
+#include "backend/emit/emit.h"
+
+typedef struct {
+    const Store *store;
+    Place place;
+    Value value;
+    int width;
+} Pending;
+
+static Value combine_stored(Gen *g, const Store *store, Value stored, Value value)
+{
+    DType dtype = store->value->dtype;
+    Value old = dtype == DTYPE_BOOL ? gen_opi(g, OP_NE, stored, 0) : stored;
+    return gen_cast(g, emit_combine(g, store->combiner, dtype, old, value), lane_in_memory(dtype));
+}
+
+static void combine_atomically(Gen *g, const Store *store, Memory memory, Value index, Value value)
+{
+    Value address = memory_atomic_address(g, memory, index);
+    if (store->combiner == PRIM_ADD && lane_bytes(memory.lane) >= lane_bytes(LANE_I32)) {
+        gen_atomic_add(g, address, value);
+        return;
+    }
+    Lane bits = lane_of_bytes(lane_bytes(memory.lane));
+    Variable expected = gen_variable(g, "expected", gen_integer(g, bits, 0));
+    Variable has_lost = gen_variable(g, "has_lost", gen_integer(g, LANE_I1, 1));
+    GEN_WHILE (g, gen_get(g, has_lost)) {
+        Value old = gen_get(g, expected);
+        Value combined = combine_stored(g, store, gen_bitcast(g, old, memory.lane), value);
+        Value found = gen_compare_exchange(g, address, old, gen_bitcast(g, combined, bits));
+        gen_set(g, has_lost, gen_op(g, OP_NE, found, old));
+        gen_set(g, expected, found);
+    }
+}
+
+/* The CPU scatters from one thread. */
+static void combine_lanes(Gen *g, Memory memory, Pending pending)
+{
+    Place place = pending.place;
+    bool are_neighbours = place.width > 1 && form_of(place.index).width == 1;
+    for (int lane = 0; lane < pending.width; lane++) {
+        Value value = gen_lane(g, pending.value, lane);
+        Value index = gen_cast(g, gen_lane(g, place.index, lane), LANE_I64);
+        Place one = {.index = gen_opi(g, OP_ADD, index, place.offset + (are_neighbours ? lane : 0)), .width = 1};
+        GEN_IF (g, place.mask ? gen_lane(g, place.mask, lane) : NULL) {
+            if (g->target.is_gpu)
+                combine_atomically(g, pending.store, memory, one.index, value);
+            else
+                memory_store(g, memory, one, combine_stored(g, pending.store, memory_load(g, memory, one), value));
+        }
+    }
+}
+
+static void finish(Emitter *e, Pending pending)
+{
+    Gen *g = e->g;
+    Memory memory = launch_argument(e, pending.store->argument);
+    if (pending.store->combiner != PRIM_COPY) {
+        combine_lanes(g, memory, pending);
+        return;
+    }
+    Value value = pending.place.width == 1 ? gen_lane(g, pending.value, pending.width - 1) : pending.value;
+    memory_store(g, memory, pending.place, gen_cast(g, value, memory.lane));
+}
+
+void emit_stores(Emitter *e, const Point *points, int count, StoreSet set)
+{
+    const uint64_t all_roles = ROLE_BIT(ROLE_COUNT) - 1;
+    VEC(Pending) pending = {0};
+    for (int i = 0; i < count; i++) {
+        VEC_EACH (store, e->kernel->stores) {
+            if (store->is_by_row != (set == STORES_BY_ROW))
+                continue;
+            Place place = emit_place(e, &points[i], store->index, store->mask, all_roles);
+            VEC_PUSH(&e->ctx->arena, pending, (Pending){store, place, emit_scalar(e, &points[i], store->value), points[i].width});
+        }
+    }
+    VEC_EACH (item, pending)
+        finish(e, *item);
+}

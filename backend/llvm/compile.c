@@ -1,0 +1,146 @@
+#include "backend/llvm/compile.h"
+
+#include <llvm-c/BitReader.h>
+#include <llvm-c/Linker.h>
+#include <llvm-c/TargetMachine.h>
+#include <llvm-c/Transforms/PassBuilder.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend/llvm/internal.h"
+
+/* The skeletons vectorize and unroll by themselves, and ptxas optimizes again, so cleaning up is enough. */
+#define CLEAN_UP "sroa,early-cse,instcombine<no-verify-fixpoint>,simplifycfg"
+#define HOIST "loop-mssa(loop-rotate,licm<allowspeculation>)"
+static const char *const PIPELINES[] = {
+    [TARGET_CPU] = "function(" CLEAN_UP ",reassociate," HOIST ",loop(indvars)," CLEAN_UP ")",
+    [TARGET_CUDA] = "nvvm-reflect,always-inline,globaldce,function(" CLEAN_UP "," HOIST "," CLEAN_UP ")",
+    [TARGET_CUDA_SIM] = "function(sroa,early-cse,simplifycfg)",
+};
+
+void llvm_initialize(void)
+{
+    LLVMInitializeX86TargetInfo();
+    LLVMInitializeX86Target();
+    LLVMInitializeX86TargetMC();
+    LLVMInitializeX86AsmPrinter();
+    LLVMInitializeNVPTXTargetInfo();
+    LLVMInitializeNVPTXTarget();
+    LLVMInitializeNVPTXTargetMC();
+    LLVMInitializeNVPTXAsmPrinter();
+}
+
+/* The oldest PTX that knows the architecture, so that the oldest drivers can read it. */
+static const char *ptx_version(const char *arch)
+{
+    enum { FIRST_BLACKWELL = 100, FIRST_OF_CUDA_13 = 110 };
+    long number = strtol(arch + strlen("sm_"), NULL, 10);
+    return number < FIRST_BLACKWELL ? "+ptx80" : number == FIRST_OF_CUDA_13 ? "+ptx90" : "+ptx88";
+}
+
+static LLVMTargetMachineRef make_machine(const Gen *g)
+{
+    const char *triple = LLVMGetTarget(g->llvm->module);
+    LLVMTargetRef target = NULL;
+    ASSERT(!LLVMGetTargetFromTriple(triple, &target, NULL));
+    bool is_simulated = g->target.kind == TARGET_CUDA_SIM;
+    return LLVMCreateTargetMachine(target, triple, is_simulated ? "x86-64-v3" : g->target.arch,
+                                   gen_is_ptx(g) ? ptx_version(g->target.arch) : "",
+                                   is_simulated ? LLVMCodeGenLevelLess : LLVMCodeGenLevelDefault, LLVMRelocPIC,
+                                   LLVMCodeModelDefault);
+}
+
+static bool calls_libdevice(LLVMModuleRef module)
+{
+    for (Value function = LLVMGetFirstFunction(module); function; function = LLVMGetNextFunction(function)) {
+        size_t length;
+        if (strncmp(LLVMGetValueName2(function, &length), "__nv_", strlen("__nv_")) == 0)
+            return true;
+    }
+    return false;
+}
+
+/* A call would make ptxas serialize the matrix instructions around it. */
+static void inline_library(Gen *g)
+{
+    unsigned no_inline = LLVMGetEnumAttributeKindForName("noinline", strlen("noinline"));
+    for (Value function = LLVMGetFirstFunction(g->llvm->module); function; function = LLVMGetNextFunction(function)) {
+        if (function == g->llvm->function || LLVMIsDeclaration(function))
+            continue;
+        LLVMSetLinkage(function, LLVMInternalLinkage);
+        LLVMRemoveEnumAttributeAtIndex(function, LLVMAttributeFunctionIndex, no_inline);
+        LLVMAddAttributeAtIndex(function, LLVMAttributeFunctionIndex, llvm_attribute(g->llvm->context, "alwaysinline", 0));
+    }
+}
+
+static void ignore_diagnostic(LLVMDiagnosticInfoRef info, void *data)
+{
+    (void)info;
+    (void)data;
+}
+
+/* It is read lazily, and only what is called gets linked. */
+static bool link_libdevice(Gen *g, Bytes libdevice)
+{
+    LLVMContextSetDiagnosticHandler(g->llvm->context, ignore_diagnostic, NULL);
+    LLVMMemoryBufferRef buffer = LLVMCreateMemoryBufferWithMemoryRange(libdevice.data, libdevice.size, "libdevice", false);
+    LLVMModuleRef library;
+    if (LLVMGetBitcodeModuleInContext2(g->llvm->context, buffer, &library))
+        return false;
+    LLVMSetTarget(library, DEVICE_TRIPLE);
+    LLVMSetDataLayout(library, LLVMGetDataLayoutStr(g->llvm->module));
+    for (Value function = LLVMGetFirstFunction(library); function; function = LLVMGetNextFunction(function))
+        if (!LLVMIsDeclaration(function))
+            LLVMSetLinkage(function, LLVMLinkOnceODRLinkage);
+    if (LLVMLinkModules2(g->llvm->module, library))
+        return false;
+    LLVMContextSetDiagnosticHandler(g->llvm->context, NULL, NULL);
+    inline_library(g);
+    return true;
+}
+
+static const char *optimize(Gen *g, LLVMTargetMachineRef machine, Bytes libdevice)
+{
+    LLVMTargetDataRef layout = LLVMCreateTargetDataLayout(machine);
+    LLVMSetModuleDataLayout(g->llvm->module, layout);
+    LLVMDisposeTargetData(layout);
+    if (calls_libdevice(g->llvm->module) && !link_libdevice(g, libdevice))
+        return "the CUDA Toolkit's libdevice is not bitcode that LLVM can read";
+    LLVMPassBuilderOptionsRef options = LLVMCreatePassBuilderOptions();
+    ASSERT(!LLVMRunPasses(g->llvm->module, PIPELINES[g->target.kind], machine, options));
+    LLVMDisposePassBuilderOptions(options);
+    return NULL;
+}
+
+static Bytes take_product(Gen *g, LLVMTargetMachineRef machine, Product product, Arena *arena)
+{
+    if (product == PRODUCT_LLVM) {
+        char *text = LLVMPrintModuleToString(g->llvm->module);
+        Bytes copy = {arena_string(arena, text, strlen(text)), strlen(text)};
+        LLVMDisposeMessage(text);
+        return copy;
+    }
+    LLVMMemoryBufferRef buffer = NULL;
+    char *error = NULL;
+    LLVMCodeGenFileType type = gen_is_ptx(g) ? LLVMAssemblyFile : LLVMObjectFile;
+    ASSERT(!LLVMTargetMachineEmitToMemoryBuffer(machine, g->llvm->module, type, &error, &buffer));
+    size_t size = LLVMGetBufferSize(buffer);
+    char *copy = arena_alloc(arena, size + 1);
+    memcpy(copy, LLVMGetBufferStart(buffer), size);
+    LLVMDisposeMemoryBuffer(buffer);
+    return (Bytes){copy, size};
+}
+
+const char *gen_compile(Gen *g, Product product, Bytes libdevice, Arena *arena, Bytes *result)
+{
+    LLVMDisposeBuilder(g->llvm->builder);
+    LLVMDisposeBuilder(g->llvm->entry);
+    LLVMTargetMachineRef machine = make_machine(g);
+    const char *error = optimize(g, machine, libdevice);
+    if (!error)
+        *result = take_product(g, machine, product, arena);
+    LLVMDisposeModule(g->llvm->module);
+    LLVMDisposeTargetMachine(machine);
+    LLVMContextDispose(g->llvm->context);
+    return error;
+}

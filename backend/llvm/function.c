@@ -1,0 +1,180 @@
+/* The function, its parameters and its stack. */
+#include <llvm-c/Analysis.h>
+#include <string.h>
+
+#include "backend/llvm/internal.h"
+
+enum { TENSOR_MAP_BYTES = 128, TENSOR_MAP_ALIGNMENT = 64, STACK_ALIGNMENT = 64, SHARED_ALIGNMENT = 1024 };
+
+LLVMAttributeRef llvm_attribute(LLVMContextRef context, const char *name, uint64_t value)
+{
+    return LLVMCreateEnumAttribute(context, LLVMGetEnumAttributeKindForName(name, strlen(name)), value);
+}
+
+static void add_text_attribute(Gen *g, LLVMAttributeIndex index, const char *key, const char *value)
+{
+    LLVMAddAttributeAtIndex(g->llvm->function, index,
+                            LLVMCreateStringAttribute(g->llvm->context, key, strlen(key), value, strlen(value)));
+}
+
+static void add_flag(Gen *g, const char *name)
+{
+    LLVMAddAttributeAtIndex(g->llvm->function, LLVMAttributeFunctionIndex,
+                            llvm_attribute(g->llvm->context, name, 0));
+}
+
+static Value add_function(Gen *g, const char *name, LLVMTypeRef *parameters, int count)
+{
+    LLVMTypeRef type = LLVMFunctionType(llvm_type(g, (Form){LANE_VOID, 1}), parameters, count, false);
+    return LLVMAddFunction(g->llvm->module, name, type);
+}
+
+Gen *gen_new(Context *ctx, Target target, const char *name)
+{
+    Gen *g = NEW(&ctx->arena, Gen);
+    *g = (Gen){ctx, target, name, NEW(&ctx->arena, Scope), NEW(&ctx->arena, struct Llvm)};
+    struct Llvm *llvm = g->llvm;
+    llvm->context = LLVMContextCreate();
+    llvm->module = LLVMModuleCreateWithNameInContext(name, llvm->context);
+    LLVMSetTarget(llvm->module, gen_is_ptx(g) ? DEVICE_TRIPLE : HOST_TRIPLE);
+    llvm->builder = LLVMCreateBuilderInContext(llvm->context);
+    llvm->entry = LLVMCreateBuilderInContext(llvm->context);
+    return g;
+}
+
+Gen *gen_begin(Context *ctx, Target target, const char *name)
+{
+    Gen *g = gen_new(ctx, target, name);
+    struct Llvm *llvm = g->llvm;
+    LLVMTypeRef host[] = {llvm_type(g, (Form){LANE_POINTER, 1}), llvm_type(g, (Form){LANE_I64, 1})};
+    llvm->function = gen_is_ptx(g) ? add_function(g, "", NULL, 0) : add_function(g, name, host, COUNT_OF(host));
+    LLVMPositionBuilderAtEnd(llvm->entry, LLVMAppendBasicBlockInContext(llvm->context, llvm->function, "entry"));
+    LLVMPositionBuilderAtEnd(llvm->builder, LLVMAppendBasicBlockInContext(llvm->context, llvm->function, "start"));
+    return g;
+}
+
+/* A kernel's signature is known only at its end. Until then an instruction stands for each parameter. */
+static Value add_parameter(Gen *g, LLVMTypeRef type)
+{
+    struct Llvm *llvm = g->llvm;
+    Value value;
+    if (gen_is_ptx(g)) {
+        value = LLVMBuildFreeze(llvm->entry, LLVMGetPoison(type), "");
+    } else {
+        Value position = gen_int(g, llvm->parameters.count);
+        Value word = LLVMBuildGEP2(llvm->entry, llvm_type(g, (Form){LANE_I64, 1}), LLVMGetParam(llvm->function, 0),
+                                   &position, 1, "");
+        value = LLVMBuildLoad2(llvm->entry, type, word, "");
+    }
+    VEC_PUSH(&g->ctx->arena, llvm->parameters, value);
+    return value;
+}
+
+Value gen_parameter(Gen *g, Lane lane)
+{
+    return add_parameter(g, llvm_type(g, (Form){lane, 1}));
+}
+
+Value gen_tensor_map_parameter(Gen *g)
+{
+    return add_parameter(g, LLVMPointerTypeInContext(g->llvm->context, 0));
+}
+
+Value gen_host_block(Gen *g)
+{
+    return LLVMGetParam(g->llvm->function, 1);
+}
+
+/* Without nvvm.grid_constant the map would be copied to local memory, where TMA can't read it. */
+static void pass_by_value(Gen *g, int parameter)
+{
+    LLVMContextRef context = g->llvm->context;
+    LLVMTypeRef bytes = LLVMArrayType2(LLVMInt8TypeInContext(context), TENSOR_MAP_BYTES);
+    unsigned by_value = LLVMGetEnumAttributeKindForName("byval", strlen("byval"));
+    LLVMAddAttributeAtIndex(g->llvm->function, parameter + 1, LLVMCreateTypeAttribute(context, by_value, bytes));
+    LLVMAddAttributeAtIndex(g->llvm->function, parameter + 1, llvm_attribute(context, "align", TENSOR_MAP_ALIGNMENT));
+    add_text_attribute(g, parameter + 1, "nvvm.grid_constant", "");
+}
+
+static void make_kernel(Gen *g)
+{
+    struct Llvm *llvm = g->llvm;
+    int count = llvm->parameters.count;
+    LLVMTypeRef *types = NEW_ARRAY(&g->ctx->arena, LLVMTypeRef, count);
+    for (int i = 0; i < count; i++)
+        types[i] = LLVMTypeOf(llvm->parameters.items[i]);
+    Value draft = llvm->function;
+    llvm->function = add_function(g, g->name, types, count);
+    LLVMSetFunctionCallConv(llvm->function, LLVMPTXKernelCallConv);
+    for (LLVMBasicBlockRef block; (block = LLVMGetFirstBasicBlock(draft));) {
+        LLVMRemoveBasicBlockFromParent(block);
+        LLVMAppendExistingBasicBlock(llvm->function, block);
+    }
+    LLVMDeleteFunction(draft);
+    for (int i = 0; i < count; i++) {
+        LLVMReplaceAllUsesWith(llvm->parameters.items[i], LLVMGetParam(llvm->function, i));
+        LLVMInstructionEraseFromParent(llvm->parameters.items[i]);
+        if (types[i] == LLVMPointerTypeInContext(llvm->context, 0))
+            pass_by_value(g, i);
+    }
+}
+
+void gen_end(Gen *g, int threads, int resident_blocks)
+{
+    struct Llvm *llvm = g->llvm;
+    Arena *arena = &g->ctx->arena;
+    ASSERT(!g->scope->outer);
+    LLVMBuildRetVoid(llvm->builder);
+    LLVMBuildBr(llvm->entry, LLVMGetNextBasicBlock(LLVMGetInsertBlock(llvm->entry)));
+    if (gen_is_ptx(g)) {
+        make_kernel(g);
+        add_flag(g, "convergent");
+        add_text_attribute(g, LLVMAttributeFunctionIndex, "nvvm.reqntid", arena_printf(arena, "%d", threads));
+        if (resident_blocks)
+            add_text_attribute(g, LLVMAttributeFunctionIndex, "nvvm.minctasm", arena_printf(arena, "%d", resident_blocks));
+    } else {
+        LLVMSetVisibility(llvm->function, LLVMHiddenVisibility);
+        add_text_attribute(g, LLVMAttributeFunctionIndex, "min-legal-vector-width", "512");
+        add_text_attribute(g, LLVMAttributeFunctionIndex, "probe-stack", "inline-asm");
+    }
+    add_flag(g, "nounwind");
+    ASSERT(!LLVMVerifyModule(llvm->module, LLVMPrintMessageAction, NULL));
+}
+
+Variable gen_variable(Gen *g, const char *name, Value initial)
+{
+    Variable variable = {LLVMBuildAlloca(g->llvm->entry, LLVMTypeOf(initial), name), form_of(initial)};
+    gen_set(g, variable, initial);
+    return variable;
+}
+
+Value gen_get(Gen *g, Variable variable)
+{
+    return LLVMBuildLoad2(g->llvm->builder, LLVMGetAllocatedType(variable.slot), variable.slot, "");
+}
+
+void gen_set(Gen *g, Variable variable, Value value)
+{
+    value = gen_splat(g, value, variable.form.width);
+    ASSERT(LLVMTypeOf(value) == LLVMGetAllocatedType(variable.slot));
+    LLVMBuildStore(g->llvm->builder, value, variable.slot);
+}
+
+Value gen_stack(Gen *g, int64_t bytes)
+{
+    ASSERT(!gen_is_ptx(g));
+    Value slot = LLVMBuildAlloca(g->llvm->entry, LLVMArrayType2(llvm_type(g, (Form){LANE_I8, 1}), bytes), "");
+    LLVMSetAlignment(slot, STACK_ALIGNMENT);
+    return slot;
+}
+
+Value gen_shared_base(Gen *g)
+{
+    Value shared = LLVMGetNamedGlobal(g->llvm->module, "shared_memory");
+    if (!shared) {
+        LLVMTypeRef type = LLVMArrayType2(llvm_type(g, (Form){LANE_I8, 1}), 0);
+        shared = LLVMAddGlobalInAddressSpace(g->llvm->module, type, "shared_memory", SHARED_SPACE);
+        LLVMSetAlignment(shared, SHARED_ALIGNMENT);
+    }
+    return LLVMBuildPtrToInt(g->llvm->builder, shared, llvm_type(g, (Form){LANE_I32, 1}), "");
+}

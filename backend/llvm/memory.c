@@ -1,0 +1,72 @@
+/* Loads, stores and atomic operations. */
+#include <string.h>
+
+#include "backend/llvm/internal.h"
+
+Value gen_address(Gen *g, Value base, Value index, int element_bytes)
+{
+    LLVMTypeRef element = LLVMArrayType2(llvm_type(g, (Form){LANE_I8, 1}), element_bytes);
+    return LLVMBuildGEP2(g->llvm->builder, element, base, &index, 1, "");
+}
+
+Value gen_load(Gen *g, Form form, Value address, int alignment)
+{
+    Value load = LLVMBuildLoad2(g->llvm->builder, llvm_type(g, form), address, "");
+    LLVMSetAlignment(load, alignment);
+    return load;
+}
+
+void gen_store(Gen *g, Value address, Value value, int alignment)
+{
+    LLVMSetAlignment(LLVMBuildStore(g->llvm->builder, value, address), alignment);
+}
+
+static void align_argument(Gen *g, Value call, int argument, Lane lane)
+{
+    LLVMAddCallSiteAttribute(call, argument + 1, llvm_attribute(g->llvm->context, "align", lane_bytes(lane)));
+}
+
+static Value whole_mask(Gen *g, Value mask, int width)
+{
+    return gen_splat(g, mask ? mask : gen_integer(g, LANE_I1, 1), width);
+}
+
+Value gen_masked_load(Gen *g, Form form, Value address, Value mask)
+{
+    LLVMTypeRef overloads[] = {llvm_type(g, form), LLVMTypeOf(address)};
+    const char *name = form_of(address).width > 1 ? "llvm.masked.gather" : "llvm.masked.load";
+    Value call = llvm_intrinsic(g, name, overloads, COUNT_OF(overloads),
+                                VALUES(address, whole_mask(g, mask, form.width), gen_zero(g, form)));
+    align_argument(g, call, 0, form.lane);
+    return call;
+}
+
+void gen_masked_store(Gen *g, Value address, Value value, Value mask)
+{
+    LLVMTypeRef overloads[] = {LLVMTypeOf(value), LLVMTypeOf(address)};
+    const char *name = form_of(address).width > 1 ? "llvm.masked.scatter" : "llvm.masked.store";
+    Value call = llvm_intrinsic(g, name, overloads, COUNT_OF(overloads),
+                                VALUES(value, address, whole_mask(g, mask, form_of(value).width)));
+    align_argument(g, call, 1, form_of(value).lane);
+}
+
+static unsigned device_scope(Gen *g)
+{
+    const char *name = gen_is_ptx(g) ? "device" : "";
+    return LLVMGetSyncScopeID(g->llvm->context, name, strlen(name));
+}
+
+Value gen_atomic_add(Gen *g, Value address, Value value)
+{
+    LLVMAtomicRMWBinOp op = lane_is_float(form_of(value).lane) ? LLVMAtomicRMWBinOpFAdd : LLVMAtomicRMWBinOpAdd;
+    return LLVMBuildAtomicRMWSyncScope(g->llvm->builder, op, address, value, LLVMAtomicOrderingMonotonic,
+                                       device_scope(g));
+}
+
+Value gen_compare_exchange(Gen *g, Value address, Value expected, Value value)
+{
+    Value result = LLVMBuildAtomicCmpXchgSyncScope(g->llvm->builder, address, expected, value,
+                                                   LLVMAtomicOrderingMonotonic, LLVMAtomicOrderingMonotonic,
+                                                   device_scope(g));
+    return LLVMBuildExtractValue(g->llvm->builder, result, 0, "");
+}

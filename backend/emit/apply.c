@@ -9,12 +9,18 @@ static const struct {
     Prim prim;
     Op when_signed, when_unsigned;
 } OPERATIONS[] = {
-    {PRIM_ADD, OP_ADD, OP_ADD},         {PRIM_SUB, OP_SUB, OP_SUB},
-    {PRIM_MUL, OP_MUL, OP_MUL},         {PRIM_DIV, OP_DIV, OP_UDIV},
-    {PRIM_MAXIMUM, OP_MAX, OP_UMAX},    {PRIM_MINIMUM, OP_MIN, OP_UMIN},
-    {PRIM_BITWISE_AND, OP_AND, OP_AND}, {PRIM_BITWISE_OR, OP_OR, OP_OR},
-    {PRIM_BITWISE_XOR, OP_XOR, OP_XOR}, {PRIM_EQ, OP_EQ, OP_EQ},
-    {PRIM_NE, OP_NE, OP_NE},            {PRIM_LT, OP_LT, OP_ULT},
+    {PRIM_ADD, OP_ADD, OP_ADD},
+    {PRIM_SUB, OP_SUB, OP_SUB},
+    {PRIM_MUL, OP_MUL, OP_MUL},
+    {PRIM_DIV, OP_DIV, OP_UDIV},
+    {PRIM_MAXIMUM, OP_MAX, OP_UMAX},
+    {PRIM_MINIMUM, OP_MIN, OP_UMIN},
+    {PRIM_BITWISE_AND, OP_AND, OP_AND},
+    {PRIM_BITWISE_OR, OP_OR, OP_OR},
+    {PRIM_BITWISE_XOR, OP_XOR, OP_XOR},
+    {PRIM_EQ, OP_EQ, OP_EQ},
+    {PRIM_NE, OP_NE, OP_NE},
+    {PRIM_LT, OP_LT, OP_ULT},
     {PRIM_LE, OP_LE, OP_ULE},
 };
 
@@ -28,11 +34,13 @@ static Value apply_directly(Gen *g, Prim prim, DType dtype, const Value *x)
 {
     for (int i = 0; i < COUNT_OF(OPERATIONS); i++)
         if (OPERATIONS[i].prim == prim)
-            return gen_op(g, is_unsigned(dtype) ? OPERATIONS[i].when_unsigned : OPERATIONS[i].when_signed, x[0], x[1]);
+            return gen_op(g, is_unsigned(dtype) ? OPERATIONS[i].when_unsigned : OPERATIONS[i].when_signed,
+                          x[0], x[1]);
     return prim == PRIM_NEG ? gen_negate(g, x[0]) : NULL;
 }
 
-/* The machine traps on a divisor of 0, which a point outside the domain may have, and on the least number over -1. */
+/* The machine traps on a divisor of 0, which a point outside the domain may have, and on the least number
+ * over -1. */
 static Value divide(Gen *g, Prim prim, DType dtype, Value a, Value b)
 {
     bool wants_quotient = prim == PRIM_DIV || prim == PRIM_FLOOR_DIV;
@@ -47,7 +55,8 @@ static Value divide(Gen *g, Prim prim, DType dtype, Value a, Value b)
         return wants_quotient ? quotient : remainder;
     Value signs_differ = gen_opi(g, OP_LT, gen_op(g, OP_XOR, remainder, b), 0);
     Value rounds = gen_both(g, signs_differ, gen_opi(g, OP_NE, remainder, 0));
-    return wants_quotient ? gen_sub(g, quotient, rounds) : gen_select(g, rounds, gen_add(g, remainder, b), remainder);
+    return wants_quotient ? gen_sub(g, quotient, rounds)
+                          : gen_select(g, rounds, gen_add(g, remainder, b), remainder);
 }
 
 static Value shift(Gen *g, Prim prim, DType dtype, Value value, Value count)

@@ -76,7 +76,8 @@ static Value narrow_bf16(Gen *g, Value value)
 {
     enum { QUIET_NAN = 0x7fc0 };
     Value rounded = round_off(g, gen_bitcast(g, value, LANE_I32), HALF_BITS);
-    return gen_cast(g, gen_select(g, gen_op(g, OP_NE, value, value), gen_int(g, QUIET_NAN), rounded), LANE_I16);
+    return gen_cast(g, gen_select(g, gen_op(g, OP_NE, value, value), gen_int(g, QUIET_NAN), rounded),
+                    LANE_I16);
 }
 
 static Value narrow_f8(Gen *g, Value value)
@@ -85,7 +86,8 @@ static Value narrow_f8(Gen *g, Value value)
     const double least_normal = 0x1p-6, subnormal_unit = 0x1p-9;
     Value magnitude = gen_opi(g, OP_MIN, gen_intrinsic(g, "llvm.fabs", VALUES(value)), LARGEST);
     Value normal = gen_opi(g, OP_SUB, round_off(g, gen_bitcast(g, magnitude, LANE_I32), DROPPED), BIAS_GAP);
-    Value units = gen_intrinsic(g, "llvm.roundeven", VALUES(gen_mul(g, magnitude, gen_f32(g, 1 / subnormal_unit))));
+    Value units =
+        gen_intrinsic(g, "llvm.roundeven", VALUES(gen_mul(g, magnitude, gen_f32(g, 1 / subnormal_unit))));
     Value subnormal = gen_cast(g, units, LANE_I32);
     Value code = gen_select(g, gen_op(g, OP_LT, magnitude, gen_f32(g, least_normal)), subnormal, normal);
     code = gen_select(g, gen_op(g, OP_NE, value, value), gen_int(g, NAN_CODE), code);
@@ -97,7 +99,8 @@ static Value narrow_on_gpu(Gen *g, Value value, DType to)
 {
     bool pairs = goes_in_pairs(g, value);
     int count = form_of(value).width / (pairs ? 2 : 1);
-    const char *text = arena_printf(&g->ctx->arena, pairs ? "cvt.rn.%sx2.f32 $0, $2, $1;" : "cvt.rn.%s.f32 $0, $1;", dtype_name(to));
+    const char *text = arena_printf(
+        &g->ctx->arena, pairs ? "cvt.rn.%sx2.f32 $0, $2, $1;" : "cvt.rn.%s.f32 $0, $1;", dtype_name(to));
     Value parts[MAX_PAIRS];
     for (int i = 0; i < count; i++) {
         Value first = gen_lane(g, value, pairs ? 2 * i : i);

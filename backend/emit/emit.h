@@ -2,7 +2,8 @@
  *
  * A skeleton gives each role an expression over leaves, which stand for its own loop counters and thread
  * numbers, and over the lane of a vector. The emitter puts these into every index and simplifies the result,
- * which shows whether the lanes are neighbours and aligned. Nothing is computed twice while it is in scope. */
+ * which shows whether the lanes are neighbours and aligned. Nothing is computed twice while it is in scope.
+ */
 #ifndef TG_BACKEND_EMIT_EMIT_H
 #define TG_BACKEND_EMIT_EMIT_H
 
@@ -12,8 +13,8 @@
 
 typedef struct {
     Expr at[ROLE_COUNT];
-    /* Whether at[role] lies inside the role's extent: NULL, one condition, or one for each lane. Where it does
-     * not, what depends on the role touches no memory, raises no check and has any value. */
+    /* Whether at[role] lies inside the role's extent: NULL, one condition, or one for each lane. Where it
+     * does not, what depends on the role touches no memory, raises no check and has any value. */
     Value inside[ROLE_COUNT];
     Value guard; /* likewise, for everything */
     int width;
@@ -36,7 +37,8 @@ Expr emit_leaf(Emitter *e, Value value, Expr extent);
 Value emit_index(Emitter *e, Expr index);
 Value emit_condition(Emitter *e, Expr condition); /* NULL if it always holds */
 
-/* Whether `value` is below `limit`; NULL if `bound`, which it is always below, proves that. `bound` may be NULL. */
+/* Whether `value` is below `limit`; NULL if `bound`, which it is always below, proves that. `bound` may be
+ * NULL. */
 Value emit_below(Emitter *e, Value value, Expr bound, Expr limit);
 
 /* An index of the kernel, over its roles, as one over leaves. */

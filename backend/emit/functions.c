@@ -23,19 +23,22 @@ static Value by_lane(Gen *g, const char *text, bool is_asm, Values operands)
         for (int j = 0; j < operands.count; j++)
             arguments[j] = gen_lane(g, operands.items[j], i);
         Values inputs = {arguments, operands.count};
-        results[i] = is_asm ? gen_pure_asm(g, text, lane, inputs) : gen_pure_call(g, text, (Form){lane, 1}, inputs);
+        results[i] =
+            is_asm ? gen_pure_asm(g, text, lane, inputs) : gen_pure_call(g, text, (Form){lane, 1}, inputs);
     }
     return gen_join(g, results, width);
 }
 
-/* Even one lane goes through the vector function, so that a value has the same bits wherever it is computed. */
+/* Even one lane goes through the vector function, so that a value has the same bits wherever it is computed.
+ */
 static Value by_vector(Gen *g, const char *name, Values operands)
 {
     enum { AVX2_BYTES = 32 };
     Lane lane = form_of(operands.items[0]).lane;
     int width = widest(operands), native = g->target.vector_bytes / lane_bytes(lane);
-    const char *symbol = arena_printf(&g->ctx->arena, "_ZGV%cN%d%s_%s", g->target.vector_bytes == AVX2_BYTES ? 'd' : 'e',
-                                      native, operands.count == 1 ? "v" : "vv", name);
+    const char *symbol =
+        arena_printf(&g->ctx->arena, "_ZGV%cN%d%s_%s", g->target.vector_bytes == AVX2_BYTES ? 'd' : 'e',
+                     native, operands.count == 1 ? "v" : "vv", name);
     int count = (width + native - 1) / native;
     Value *results = NEW_ARRAY(&g->ctx->arena, Value, count);
     int *picks = NEW_ARRAY(&g->ctx->arena, int, native);
@@ -57,7 +60,8 @@ static Value call_library(Gen *g, Prim prim, Values operands)
     bool is_cuda = g->target.kind == TARGET_CUDA;
     const char *name = arena_printf(&g->ctx->arena, "%s%s%s", is_cuda ? "__nv_" : "", prim_info(prim)->name,
                                     form_of(operands.items[0]).lane == LANE_F32 ? "f" : "");
-    return g->target.is_gpu || prim == PRIM_FMOD ? by_lane(g, name, false, operands) : by_vector(g, name, operands);
+    return g->target.is_gpu || prim == PRIM_FMOD ? by_lane(g, name, false, operands)
+                                                 : by_vector(g, name, operands);
 }
 
 Value emit_fast_exp2(Gen *g, Value x)

@@ -40,7 +40,8 @@ Expr emit_leaf(Emitter *e, Value value, Expr extent)
     if (leaf)
         return leaf;
     uint64_t vars = ROLE_BIT(form_of(value).width > 1 ? SLOT_LANE : SLOT_VECTOR);
-    leaf = expr_value(ctx, arena_copy(&ctx->arena, (const void *)&value, sizeof value), ++e->leaf_count, vars, extent);
+    leaf = expr_value(ctx, arena_copy(&ctx->arena, (const void *)&value, sizeof value), ++e->leaf_count, vars,
+                      extent);
     map_put_bytes(&ctx->arena, &e->known, (const void *)key, sizeof key, leaf);
     return leaf;
 }
@@ -161,7 +162,8 @@ static Expr substitute_leaf(void *data, Expr leaf)
         return leaf;
     if (leaf->kind == EXPR_VAR)
         return substitution->point->at[leaf->constant];
-    return emit_leaf(substitution->e, emit_scalar(substitution->e, substitution->point, leaf->payload), leaf->a);
+    return emit_leaf(substitution->e, emit_scalar(substitution->e, substitution->point, leaf->payload),
+                     leaf->a);
 }
 
 Expr emit_substitute(Emitter *e, const Point *point, Expr index)

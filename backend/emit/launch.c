@@ -22,7 +22,8 @@ Emitter *launch_begin(Lowering *lowering, int threads)
     *launch = (Launch){.gen = gen_begin(ctx, lowering->target, name), .threads = threads, .cluster = 1};
     VEC_PUSH(&ctx->arena, lowering->launches, launch);
     Emitter *e = NEW(&ctx->arena, Emitter);
-    *e = (Emitter){.ctx = ctx, .g = launch->gen, .kernel = lowering->kernel, .lowering = lowering, .launch = launch};
+    *e = (Emitter){
+        .ctx = ctx, .g = launch->gen, .kernel = lowering->kernel, .lowering = lowering, .launch = launch};
     return e;
 }
 
@@ -41,7 +42,8 @@ int lowering_scratch(Lowering *lowering, Expr bytes)
 static Value input_value(Emitter *e, LaunchInput input, Lane lane)
 {
     VEC_EACH (known, e->launch->inputs)
-        if (known->kind == input.kind && known->number == input.number && known->size == input.size && !input.map)
+        if (known->kind == input.kind && known->number == input.number && known->size == input.size &&
+            !input.map)
             return known->value;
     input.value = input.map ? gen_tensor_map_parameter(e->g) : gen_parameter(e->g, lane);
     VEC_PUSH(&e->ctx->arena, e->launch->inputs, input);
@@ -50,7 +52,8 @@ static Value input_value(Emitter *e, LaunchInput input, Lane lane)
 
 static Memory input_memory(Emitter *e, InputKind kind, int number, Lane lane, Caching caching)
 {
-    return (Memory){input_value(e, (LaunchInput){.kind = kind, .number = number}, LANE_POINTER), lane, caching};
+    return (Memory){input_value(e, (LaunchInput){.kind = kind, .number = number}, LANE_POINTER), lane,
+                    caching};
 }
 
 Memory launch_argument(Emitter *e, int number)

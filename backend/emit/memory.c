@@ -31,7 +31,11 @@ static void put_operation(Text *text, const char *verb, const char *space, Form 
 static void put_registers(Text *text, int first, int count)
 {
     for (int i = 0; i < count; i++)
-        text_printf(text, "%s$%d%s", i ? ", " : count > 1 ? "{" : "", first + i, count > 1 && i == count - 1 ? "}" : "");
+        text_printf(text, "%s$%d%s",
+                    i           ? ", "
+                    : count > 1 ? "{"
+                                : "",
+                    first + i, count > 1 && i == count - 1 ? "}" : "");
 }
 
 Value ptx_load(Gen *g, const char *space, Form form, Value address, int64_t offset, Value mask)
@@ -47,7 +51,8 @@ Value ptx_load(Gen *g, const char *space, Form form, Value address, int64_t offs
     Value results[MAX_WORDS];
     for (int i = 0; i < count; i++)
         results[i] = gen_zero(g, (Form){registers.lane, 1});
-    Asm code = {.text = text_string(&text), .lane = registers.lane, .result_count = count, .is_tied = mask != NULL};
+    Asm code = {
+        .text = text_string(&text), .lane = registers.lane, .result_count = count, .is_tied = mask != NULL};
     gen_asm(g, code, mask ? VALUES(address, mask) : VALUES(address), results);
     Value value = gen_join(g, results, count);
     return form_bytes(form) == 1 ? gen_cast(g, value, LANE_I8) : gen_bitcast(g, value, form.lane);
@@ -82,7 +87,8 @@ static Value simulated_address(Gen *g, Memory memory, Place place, TgSimAccess a
     Value index = gen_cast(g, element_index(g, place), LANE_I64);
     Value offset = gen_opi(g, OP_MUL, index, lane_bytes(memory.lane));
     Value bytes = gen_int(g, place.width * lane_bytes(memory.lane));
-    return gen_call(g, "tg_sim_global", (Form){LANE_POINTER, 1}, VALUES(memory.base, offset, bytes, bytes, gen_int(g, access)));
+    return gen_call(g, "tg_sim_global", (Form){LANE_POINTER, 1},
+                    VALUES(memory.base, offset, bytes, bytes, gen_int(g, access)));
 }
 
 /* Leaves in `place` the offset in bytes that fits into the instruction. */
@@ -115,7 +121,8 @@ static void store_piece(Gen *g, Memory memory, Place place, Value value)
 {
     if (g->target.kind == TARGET_CUDA) {
         Value address = ptx_address(g, memory, &place);
-        ptx_store(g, memory.caching == CACHE_COHERENT ? "relaxed.gpu.global" : "global", address, place.offset, value, place.mask);
+        ptx_store(g, memory.caching == CACHE_COHERENT ? "relaxed.gpu.global" : "global", address,
+                  place.offset, value, place.mask);
         return;
     }
     GEN_IF (g, place.mask)

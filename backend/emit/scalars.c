@@ -63,7 +63,8 @@ static bool is_exponential(Scalar s)
 static bool is_at_least_one(Scalar s)
 {
     for (int i = 0; i < 2 && is_applied(s, PRIM_ADD); i++)
-        if (s->operands[i]->kind == SCALAR_CONSTANT && s->operands[i]->value.f >= 1 && is_exponential(s->operands[1 - i]))
+        if (s->operands[i]->kind == SCALAR_CONSTANT && s->operands[i]->value.f >= 1 &&
+            is_exponential(s->operands[1 - i]))
             return true;
     return false;
 }

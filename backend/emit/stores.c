@@ -42,12 +42,14 @@ static void combine_lanes(Gen *g, Memory memory, Pending pending)
     for (int lane = 0; lane < pending.width; lane++) {
         Value value = gen_lane(g, pending.value, lane);
         Value index = gen_cast(g, gen_lane(g, place.index, lane), LANE_I64);
-        Place one = {.index = gen_opi(g, OP_ADD, index, place.offset + (are_neighbours ? lane : 0)), .width = 1};
+        Place one = {.index = gen_opi(g, OP_ADD, index, place.offset + (are_neighbours ? lane : 0)),
+                     .width = 1};
         GEN_IF (g, place.mask ? gen_lane(g, place.mask, lane) : NULL) {
             if (g->target.is_gpu)
                 combine_atomically(g, pending.store, memory, one.index, value);
             else
-                memory_store(g, memory, one, combine_stored(g, pending.store, memory_load(g, memory, one), value));
+                memory_store(g, memory, one,
+                             combine_stored(g, pending.store, memory_load(g, memory, one), value));
         }
     }
 }
@@ -73,7 +75,8 @@ void emit_stores(Emitter *e, const Point *points, int count, StoreSet set)
             if (store->is_by_row != (set == STORES_BY_ROW))
                 continue;
             Place place = emit_place(e, &points[i], store->index, store->mask, all_roles);
-            VEC_PUSH(&e->ctx->arena, pending, (Pending){store, place, emit_scalar(e, &points[i], store->value), points[i].width});
+            VEC_PUSH(&e->ctx->arena, pending,
+                     (Pending){store, place, emit_scalar(e, &points[i], store->value), points[i].width});
         }
     }
     VEC_EACH (item, pending)

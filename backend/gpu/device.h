@@ -16,8 +16,8 @@ Value gpu_thread(Gen *g);
 Value gpu_block(Gen *g);
 Value gpu_block_count(Gen *g);
 
-/* Lets the next kernel start, and waits until the one before has ended. Every thread calls it before it touches
- * anything but shared memory and constant arguments. */
+/* Lets the next kernel start, and waits until the one before has ended. Every thread calls it before it
+ * touches anything but shared memory and constant arguments. */
 void gpu_follow_previous(Emitter *e);
 
 void gpu_sync(Emitter *e);                       /* the whole block, on barrier 0 */
@@ -49,7 +49,10 @@ void gpu_copy_async(Gen *g, Value target, Memory memory, Place place);
 void gpu_copy_async_commit(Gen *g);
 void gpu_copy_async_wait(Gen *g, int pending);
 
-/* Calls a function of runtime/sim/abi.h that returns nothing, or else writes an instruction. */
+/* Writes an instruction or, in the simulation, calls that function of runtime/sim/abi.h if it is not NULL. */
 void gpu_operation(Gen *g, const char *simulated, const char *ptx, Values operands);
+
+/* Likewise for an instruction whose one operand must be a literal. */
+void gpu_wait_operation(Gen *g, const char *simulated, const char *ptx, int pending);
 
 #endif

@@ -57,7 +57,8 @@ Value gen_op(Gen *g, Op op, Value a, Value b)
     LLVMBuilderRef builder = g->llvm->builder;
     bool is_float = lane_is_float(form_of(a).lane);
     if (spelling.integer_intrinsic)
-        return gen_intrinsic(g, is_float ? spelling.float_intrinsic : spelling.integer_intrinsic, VALUES(x[0], x[1]));
+        return gen_intrinsic(g, is_float ? spelling.float_intrinsic : spelling.integer_intrinsic,
+                             VALUES(x[0], x[1]));
     if (spelling.integer_test)
         return is_float ? LLVMBuildFCmp(builder, spelling.float_test, x[0], x[1], "")
                         : LLVMBuildICmp(builder, spelling.integer_test, x[0], x[1], "");

@@ -19,7 +19,8 @@ static LLVMTypeRef signature(Gen *g, LLVMTypeRef result, Values arguments)
 
 static void mark(Gen *g, Value call, const char *attribute)
 {
-    LLVMAddCallSiteAttribute(call, LLVMAttributeFunctionIndex, llvm_attribute(g->llvm->context, attribute, 0));
+    LLVMAddCallSiteAttribute(call, LLVMAttributeFunctionIndex,
+                             llvm_attribute(g->llvm->context, attribute, 0));
 }
 
 static Value mark_pure(Gen *g, Value call)

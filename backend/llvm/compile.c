@@ -46,8 +46,8 @@ static LLVMTargetMachineRef make_machine(const Gen *g)
     bool is_simulated = g->target.kind == TARGET_CUDA_SIM;
     return LLVMCreateTargetMachine(target, triple, is_simulated ? "x86-64-v3" : g->target.arch,
                                    gen_is_ptx(g) ? ptx_version(g->target.arch) : "",
-                                   is_simulated ? LLVMCodeGenLevelLess : LLVMCodeGenLevelDefault, LLVMRelocPIC,
-                                   LLVMCodeModelDefault);
+                                   is_simulated ? LLVMCodeGenLevelLess : LLVMCodeGenLevelDefault,
+                                   LLVMRelocPIC, LLVMCodeModelDefault);
 }
 
 static bool calls_libdevice(LLVMModuleRef module)
@@ -64,12 +64,14 @@ static bool calls_libdevice(LLVMModuleRef module)
 static void inline_library(Gen *g)
 {
     unsigned no_inline = LLVMGetEnumAttributeKindForName("noinline", strlen("noinline"));
-    for (Value function = LLVMGetFirstFunction(g->llvm->module); function; function = LLVMGetNextFunction(function)) {
+    for (Value function = LLVMGetFirstFunction(g->llvm->module); function;
+         function = LLVMGetNextFunction(function)) {
         if (function == g->llvm->function || LLVMIsDeclaration(function))
             continue;
         LLVMSetLinkage(function, LLVMInternalLinkage);
         LLVMRemoveEnumAttributeAtIndex(function, LLVMAttributeFunctionIndex, no_inline);
-        LLVMAddAttributeAtIndex(function, LLVMAttributeFunctionIndex, llvm_attribute(g->llvm->context, "alwaysinline", 0));
+        LLVMAddAttributeAtIndex(function, LLVMAttributeFunctionIndex,
+                                llvm_attribute(g->llvm->context, "alwaysinline", 0));
     }
 }
 
@@ -83,7 +85,8 @@ static void ignore_diagnostic(LLVMDiagnosticInfoRef info, void *data)
 static bool link_libdevice(Gen *g, Bytes libdevice)
 {
     LLVMContextSetDiagnosticHandler(g->llvm->context, ignore_diagnostic, NULL);
-    LLVMMemoryBufferRef buffer = LLVMCreateMemoryBufferWithMemoryRange(libdevice.data, libdevice.size, "libdevice", false);
+    LLVMMemoryBufferRef buffer =
+        LLVMCreateMemoryBufferWithMemoryRange(libdevice.data, libdevice.size, "libdevice", false);
     LLVMModuleRef library;
     if (LLVMGetBitcodeModuleInContext2(g->llvm->context, buffer, &library))
         return false;

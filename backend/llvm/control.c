@@ -38,7 +38,8 @@ static void forbid_unrolling(Gen *g, Value back_edge)
     static const char DISABLE[] = "llvm.loop.unroll.disable", LOOP[] = "llvm.loop";
     LLVMContextRef context = g->llvm->context;
     LLVMMetadataRef name = LLVMMDStringInContext2(context, DISABLE, strlen(DISABLE));
-    LLVMMetadataRef parts[] = {LLVMTemporaryMDNode(context, NULL, 0), LLVMMDNodeInContext2(context, &name, 1)};
+    LLVMMetadataRef parts[] = {LLVMTemporaryMDNode(context, NULL, 0),
+                               LLVMMDNodeInContext2(context, &name, 1)};
     LLVMMetadataRef loop = LLVMMDNodeInContext2(context, parts, COUNT_OF(parts));
     LLVMMetadataReplaceAllUsesWith(parts[0], loop);
     LLVMSetMetadata(back_edge, LLVMGetMDKindIDInContext(context, LOOP, strlen(LOOP)),
@@ -67,7 +68,8 @@ bool gen_repeat_while(Gen *g, Value condition)
 
 Value gen_for_begin(Gen *g, const char *name, Value start, Value end, Value step)
 {
-    bool is_wide = form_of(start).lane == LANE_I64 || form_of(end).lane == LANE_I64 || form_of(step).lane == LANE_I64;
+    bool is_wide =
+        form_of(start).lane == LANE_I64 || form_of(end).lane == LANE_I64 || form_of(step).lane == LANE_I64;
     Variable counter = gen_variable(g, name, gen_cast(g, start, is_wide ? LANE_I64 : LANE_I32));
     gen_repeat_begin(g);
     Value index = gen_get(g, counter);
@@ -81,7 +83,8 @@ Value gen_for_begin(Gen *g, const char *name, Value start, Value end, Value step
 
 bool gen_if_begin(Gen *g, Value condition)
 {
-    LLVMBasicBlockRef then = new_block(g, "then"), otherwise = new_block(g, "else"), exit = new_block(g, "endif");
+    LLVMBasicBlockRef then = new_block(g, "then"), otherwise = new_block(g, "else"),
+                      exit = new_block(g, "endif");
     LLVMBuildCondBr(g->llvm->builder, condition ? condition : gen_integer(g, LANE_I1, 1), then, otherwise);
     enter(g, then);
     open_scope(g, (Scope){.next = exit, .exit = exit, .otherwise = otherwise});

@@ -13,8 +13,9 @@ LLVMAttributeRef llvm_attribute(LLVMContextRef context, const char *name, uint64
 
 static void add_text_attribute(Gen *g, LLVMAttributeIndex index, const char *key, const char *value)
 {
-    LLVMAddAttributeAtIndex(g->llvm->function, index,
-                            LLVMCreateStringAttribute(g->llvm->context, key, strlen(key), value, strlen(value)));
+    LLVMAddAttributeAtIndex(
+        g->llvm->function, index,
+        LLVMCreateStringAttribute(g->llvm->context, key, strlen(key), value, strlen(value)));
 }
 
 static void add_flag(Gen *g, const char *name)
@@ -47,9 +48,12 @@ Gen *gen_begin(Context *ctx, Target target, const char *name)
     Gen *g = gen_new(ctx, target, name);
     struct Llvm *llvm = g->llvm;
     LLVMTypeRef host[] = {llvm_type(g, (Form){LANE_POINTER, 1}), llvm_type(g, (Form){LANE_I64, 1})};
-    llvm->function = gen_is_ptx(g) ? add_function(g, "", NULL, 0) : add_function(g, name, host, COUNT_OF(host));
-    LLVMPositionBuilderAtEnd(llvm->entry, LLVMAppendBasicBlockInContext(llvm->context, llvm->function, "entry"));
-    LLVMPositionBuilderAtEnd(llvm->builder, LLVMAppendBasicBlockInContext(llvm->context, llvm->function, "start"));
+    llvm->function =
+        gen_is_ptx(g) ? add_function(g, "", NULL, 0) : add_function(g, name, host, COUNT_OF(host));
+    LLVMPositionBuilderAtEnd(llvm->entry,
+                             LLVMAppendBasicBlockInContext(llvm->context, llvm->function, "entry"));
+    LLVMPositionBuilderAtEnd(llvm->builder,
+                             LLVMAppendBasicBlockInContext(llvm->context, llvm->function, "start"));
     return g;
 }
 
@@ -62,8 +66,8 @@ static Value add_parameter(Gen *g, LLVMTypeRef type)
         value = LLVMBuildFreeze(llvm->entry, LLVMGetPoison(type), "");
     } else {
         Value position = gen_int(g, llvm->parameters.count);
-        Value word = LLVMBuildGEP2(llvm->entry, llvm_type(g, (Form){LANE_I64, 1}), LLVMGetParam(llvm->function, 0),
-                                   &position, 1, "");
+        Value word = LLVMBuildGEP2(llvm->entry, llvm_type(g, (Form){LANE_I64, 1}),
+                                   LLVMGetParam(llvm->function, 0), &position, 1, "");
         value = LLVMBuildLoad2(llvm->entry, type, word, "");
     }
     VEC_PUSH(&g->ctx->arena, llvm->parameters, value);
@@ -91,8 +95,10 @@ static void pass_by_value(Gen *g, int parameter)
     LLVMContextRef context = g->llvm->context;
     LLVMTypeRef bytes = LLVMArrayType2(LLVMInt8TypeInContext(context), TENSOR_MAP_BYTES);
     unsigned by_value = LLVMGetEnumAttributeKindForName("byval", strlen("byval"));
-    LLVMAddAttributeAtIndex(g->llvm->function, parameter + 1, LLVMCreateTypeAttribute(context, by_value, bytes));
-    LLVMAddAttributeAtIndex(g->llvm->function, parameter + 1, llvm_attribute(context, "align", TENSOR_MAP_ALIGNMENT));
+    LLVMAddAttributeAtIndex(g->llvm->function, parameter + 1,
+                            LLVMCreateTypeAttribute(context, by_value, bytes));
+    LLVMAddAttributeAtIndex(g->llvm->function, parameter + 1,
+                            llvm_attribute(context, "align", TENSOR_MAP_ALIGNMENT));
     add_text_attribute(g, parameter + 1, "nvvm.grid_constant", "");
 }
 
@@ -131,7 +137,8 @@ void gen_end(Gen *g, int threads, int resident_blocks)
         add_flag(g, "convergent");
         add_text_attribute(g, LLVMAttributeFunctionIndex, "nvvm.reqntid", arena_printf(arena, "%d", threads));
         if (resident_blocks)
-            add_text_attribute(g, LLVMAttributeFunctionIndex, "nvvm.minctasm", arena_printf(arena, "%d", resident_blocks));
+            add_text_attribute(g, LLVMAttributeFunctionIndex, "nvvm.minctasm",
+                               arena_printf(arena, "%d", resident_blocks));
     } else {
         LLVMSetVisibility(llvm->function, LLVMHiddenVisibility);
         add_text_attribute(g, LLVMAttributeFunctionIndex, "min-legal-vector-width", "512");

@@ -79,8 +79,8 @@ Value gen_f32(Gen *g, double value);
 Value gen_zero(Gen *g, Form form);
 Value gen_iota(Gen *g, Lane lane, int width);
 
-/* Integers are signed unless the name says otherwise, and wrap. MIN and MAX propagate NaN, and NE alone is true
- * of it. */
+/* Integers are signed unless the name says otherwise, and wrap. MIN and MAX propagate NaN, and NE alone is
+ * true of it. */
 typedef enum {
     OP_ADD,
     OP_SUB,

@@ -58,7 +58,8 @@ static unsigned device_scope(Gen *g)
 
 Value gen_atomic_add(Gen *g, Value address, Value value)
 {
-    LLVMAtomicRMWBinOp op = lane_is_float(form_of(value).lane) ? LLVMAtomicRMWBinOpFAdd : LLVMAtomicRMWBinOpAdd;
+    LLVMAtomicRMWBinOp op =
+        lane_is_float(form_of(value).lane) ? LLVMAtomicRMWBinOpFAdd : LLVMAtomicRMWBinOpAdd;
     return LLVMBuildAtomicRMWSyncScope(g->llvm->builder, op, address, value, LLVMAtomicOrderingMonotonic,
                                        device_scope(g));
 }

@@ -3,8 +3,9 @@
 
 int lane_bytes(Lane lane)
 {
-    static const int BYTES[] = {[LANE_I1] = 1,  [LANE_I8] = 1,  [LANE_I16] = 2, [LANE_I32] = 4,    [LANE_I64] = 8,
-                                [LANE_F16] = 2, [LANE_F32] = 4, [LANE_F64] = 8, [LANE_POINTER] = 8};
+    static const int BYTES[] = {[LANE_I1] = 1,  [LANE_I8] = 1,  [LANE_I16] = 2,
+                                [LANE_I32] = 4, [LANE_I64] = 8, [LANE_F16] = 2,
+                                [LANE_F32] = 4, [LANE_F64] = 8, [LANE_POINTER] = 8};
     return BYTES[lane];
 }
 

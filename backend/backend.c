@@ -1,0 +1,70 @@
+#include "backend/backend.h"
+
+#include "backend/cpu/cpu.h"
+#include "backend/gpu/gpu.h"
+#include "backend/image/image.h"
+
+typedef struct {
+    Lowering *lowerings;
+    JobList jobs;
+} Compiled;
+
+static Compiled compile(const Plan *plan, const BackendOptions *options, Product product)
+{
+    Context *ctx = plan->module->ctx;
+    Compiled compiled = {.lowerings = NEW_ARRAY(&ctx->arena, Lowering, plan->kernels.count)};
+    /* Host functions share one name space with the C library. */
+    const char *prefix = options->target.kind == TARGET_CUDA ? "" : "kernel_";
+    for (int i = 0; i < plan->kernels.count; i++) {
+        Lowering *lowering = &compiled.lowerings[i];
+        *lowering = (Lowering){
+            .ctx = ctx, .target = options->target, .kernel = plan->kernels.items[i], .prefix = prefix};
+        (options->target.is_gpu ? gpu_lower : cpu_lower)(lowering);
+        VEC_EACH (launch, lowering->launches)
+            VEC_PUSH(&ctx->arena, compiled.jobs, (Job){.launch = *launch});
+    }
+    jobs_run(ctx, compiled.jobs, product, options);
+    return compiled;
+}
+
+ObjectList backend_objects(const Plan *plan, const BackendOptions *options)
+{
+    static const char *const DEVICES[] = {[TARGET_CPU] = "tg_cpu_device",
+                                          [TARGET_CUDA] = "tg_cuda_device",
+                                          [TARGET_CUDA_SIM] = "tg_sim_device"};
+    Context *ctx = plan->module->ctx;
+    Compiled compiled = compile(plan, options, PRODUCT_CODE);
+    ObjectList objects = {0};
+    VEC(const char *) host_kernels = {0};
+    VEC_EACH (job, compiled.jobs) {
+        if (options->target.kind == TARGET_CUDA)
+            break;
+        VEC_PUSH(&ctx->arena, objects, job->product);
+        VEC_PUSH(&ctx->arena, host_kernels, job->launch->gen->name);
+    }
+    Bytes image = image_write(plan, options->target, compiled.lowerings, compiled.jobs), object;
+    Gen *program = gen_program(ctx, options->symbol, image, DEVICES[options->target.kind], host_kernels.items,
+                               host_kernels.count);
+    ASSERT(!gen_compile(program, PRODUCT_CODE, (Bytes){0}, &ctx->arena, &object));
+    VEC_PUSH(&ctx->arena, objects, object);
+    return objects;
+}
+
+static const char *all_text(const Plan *plan, const BackendOptions *options, Product product)
+{
+    Text text = {.arena = &plan->module->ctx->arena};
+    Compiled compiled = compile(plan, options, product);
+    VEC_EACH (job, compiled.jobs)
+        text_printf(&text, "%s%s", text.length ? "\n" : "", (const char *)job->product.data);
+    return text_string(&text);
+}
+
+const char *backend_llvm_text(const Plan *plan, const BackendOptions *options)
+{
+    return all_text(plan, options, PRODUCT_LLVM);
+}
+
+const char *backend_ptx_text(const Plan *plan, const BackendOptions *options)
+{
+    return all_text(plan, options, PRODUCT_CODE);
+}

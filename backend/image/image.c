@@ -1,0 +1,210 @@
+#include "backend/image/image.h"
+
+#include <stdlib.h>
+
+#include "backend/image/writer.h"
+
+typedef struct {
+    Writer w;
+    const Lowering *lowerings;
+    int *first_kernel; /* in the image, for each kernel of the plan */
+    int counters;      /* the number of that buffer */
+} Imager;
+
+/* A step of the plan, with where the image has what it uses. */
+typedef struct {
+    const Step *step;
+    int origin, first_scratch, first_check;
+} Site;
+
+typedef VEC(TgStep) StepList;
+
+static int add_flat_buffer(Writer *w, TgBufferKind kind, const char *name, DType dtype, Expr elements)
+{
+    return write_buffer(w, kind, name, type_contiguous(w->ctx, dtype, &(Shape){1, {elements}}));
+}
+
+static int write_tensor_map(Writer *w, const Step *step, const TensorMap *map)
+{
+    DType dtype = step->kernel->arguments.items[map->argument].dtype;
+    int bytes = dtype_bytes(dtype);
+    TgTensorMap written = {.buffer = step->bindings[map->argument].buffer->number,
+                           .dtype = (int32_t)dtype,
+                           .rank = map->rank,
+                           .swizzle_bytes = map->swizzle_bytes,
+                           .offset_bytes = write_size(w, expr_scale(w->ctx, map->start, bytes))};
+    for (int axis = 0; axis < map->rank; axis++) {
+        written.sizes[axis] = write_size(w, map->sizes[axis]);
+        written.stride_bytes[axis] = write_size(w, expr_scale(w->ctx, map->strides[axis], bytes));
+        written.box[axis] = map->box[axis];
+    }
+    VEC_PUSH(&w->ctx->arena, w->tensor_maps, written);
+    return w->tensor_maps.count - 1;
+}
+
+static TgArgument write_argument(Imager *imager, const Site *site, const LaunchInput *input)
+{
+    Writer *w = &imager->w;
+    const Step *step = site->step;
+    switch (input->kind) {
+    case INPUT_ARGUMENT:
+        return (TgArgument){TG_ARGUMENT_BUFFER, step->bindings[input->number].buffer->number,
+                            step->kernel->arguments.items[input->number].is_written};
+    case INPUT_SCRATCH:
+        return (TgArgument){TG_ARGUMENT_BUFFER, site->first_scratch + input->number, true};
+    case INPUT_COUNTERS:
+        return (TgArgument){TG_ARGUMENT_BUFFER, imager->counters, true};
+    case INPUT_SIZE:
+        return (TgArgument){TG_ARGUMENT_SIZE, write_size(w, input->size), false};
+    case INPUT_TENSOR_MAP:
+        return (TgArgument){TG_ARGUMENT_TENSOR_MAP, write_tensor_map(w, step, input->map),
+                            step->kernel->arguments.items[input->map->argument].is_written};
+    case INPUT_FIRST_CHECK:
+        return (TgArgument){TG_ARGUMENT_SIZE, write_size(w, expr_int(w->ctx, site->first_check)), false};
+    default:
+        return (TgArgument){TG_ARGUMENT_FAULTS, 0, true};
+    }
+}
+
+static void write_checks(Writer *w, const Step *step)
+{
+    Context *ctx = w->ctx;
+    for (int i = 0; i < step->kernel->checks.count; i++) {
+        Scalar check = step->kernel->checks.items[i];
+        Loc loc = step->checks[i];
+        TgCheck written = {.kind = check->kind == SCALAR_CHECK_INDEX ? TG_CHECK_INDEX : TG_CHECK_DIVISOR};
+        written.limit = write_size(w, check->index ? check->index : expr_int(ctx, 0));
+        written.location = write_string(
+            w,
+            loc.source ? arena_printf(&ctx->arena, "%s:%d:%d", loc.source->path, loc.line, loc.column) : "");
+        written.line = write_string(w, loc.source ? loc_line(ctx, loc) : "");
+        VEC_PUSH(&ctx->arena, w->checks, written);
+    }
+}
+
+static void write_step(Imager *imager, Site site, StepList *steps, Numbers *temporaries)
+{
+    Writer *w = &imager->w;
+    Context *ctx = w->ctx;
+    const Kernel *kernel = site.step->kernel;
+    const Lowering *lowering = &imager->lowerings[kernel->number];
+    site.first_check = w->checks.count;
+    write_checks(w, site.step);
+    site.first_scratch = w->buffers.count;
+    VEC_EACH (bytes, lowering->scratch) {
+        int number = add_flat_buffer(w, TG_BUFFER_TEMPORARY, "scratch", DTYPE_U8, *bytes);
+        w->buffers.items[number].first_step = steps->count;
+        w->buffers.items[number].last_step = steps->count + lowering->launches.count - 1;
+        VEC_PUSH(&ctx->arena, *temporaries, number);
+    }
+    for (int i = 0; i < lowering->launches.count; i++) {
+        const Launch *launch = lowering->launches.items[i];
+        VEC(TgArgument) arguments = {0};
+        VEC_EACH (input, launch->inputs)
+            VEC_PUSH(&ctx->arena, arguments, write_argument(imager, &site, input));
+        TgStep step = {.kernel = imager->first_kernel[kernel->number] + i, .origin = site.origin};
+        step.blocks = write_size(w, launch->blocks);
+        step.arguments = WRITE_VEC(w, arguments);
+        step.sources = write_string(w, step_sources_text(ctx, site.step));
+        step.bytes = write_size(w, kernel_bytes(ctx, kernel));
+        step.flops = write_size(w, kernel_flops(ctx, kernel));
+        VEC_PUSH(&ctx->arena, *steps, step);
+    }
+}
+
+static TgSpan write_buffer_numbers(Writer *w, BufferList buffers)
+{
+    Numbers numbers = {0};
+    VEC_EACH (buffer, buffers)
+        VEC_PUSH(&w->ctx->arena, numbers, (*buffer)->number);
+    return WRITE_VEC(w, numbers);
+}
+
+static int by_first_step(const void *a, const void *b, void *buffers)
+{
+    int32_t first = *(const int32_t *)a, second = *(const int32_t *)b;
+    int gap = ((TgBuffer *)buffers)[first].first_step - ((TgBuffer *)buffers)[second].first_step;
+    return gap ? gap : first - second;
+}
+
+static TgEntry write_schedule(Imager *imager, const Schedule *schedule)
+{
+    Writer *w = &imager->w;
+    if (!schedule->graph)
+        return (TgEntry){.name = write_string(w, "load")};
+    StepList steps = {0};
+    Numbers temporaries = {0};
+    int *starts = NEW_ARRAY(&w->ctx->arena, int, schedule->steps.count + 1);
+    for (int i = 0; i < schedule->steps.count; i++) {
+        write_step(imager, (Site){.step = &schedule->steps.items[i], .origin = i}, &steps, &temporaries);
+        starts[i + 1] = steps.count;
+    }
+    VEC_EACH (buffer, schedule->temporaries) {
+        TgBuffer *written = &w->buffers.items[(*buffer)->number];
+        written->first_step = starts[(*buffer)->first_step];
+        written->last_step = starts[(*buffer)->last_step + 1] - 1;
+        VEC_PUSH(&w->ctx->arena, temporaries, (*buffer)->number);
+    }
+    if (temporaries.count)
+        qsort_r(temporaries.items, temporaries.count, sizeof *temporaries.items, by_first_step,
+                w->buffers.items);
+    TgEntry entry = write_entry_head(w, schedule->graph);
+    entry.inputs = write_buffer_numbers(w, schedule->inputs);
+    entry.outputs = write_buffer_numbers(w, schedule->outputs);
+    entry.temporaries = WRITE_VEC(w, temporaries);
+    entry.steps = WRITE_VEC(w, steps);
+    return entry;
+}
+
+static void write_plan_buffers(Writer *w, const Plan *plan)
+{
+    static const TgBufferKind KINDS[] = {
+        [BUFFER_INPUT] = TG_BUFFER_INPUT,   [BUFFER_OUTPUT] = TG_BUFFER_OUTPUT,
+        [BUFFER_WEIGHT] = TG_BUFFER_WEIGHT, [BUFFER_DERIVED] = TG_BUFFER_DERIVED,
+        [BUFFER_STATE] = TG_BUFFER_STATE,   [BUFFER_TEMPORARY] = TG_BUFFER_TEMPORARY};
+    VEC_EACH (buffer, plan->buffers) {
+        int number = write_buffer(w, KINDS[(*buffer)->kind], (*buffer)->name, (*buffer)->type);
+        w->buffers.items[number].load_only = (*buffer)->kind == BUFFER_WEIGHT;
+    }
+    VEC_EACH (entry, plan->entries)
+        VEC_EACH (step, entry->steps)
+            for (int i = 0; i < step->kernel->arguments.count; i++)
+                w->buffers.items[step->bindings[i].buffer->number].load_only = false;
+}
+
+/* PTX for an architecture that ends in "a" runs on that one alone, which the cubin serves. */
+static void write_kernel(Writer *w, Target target, const Job *job)
+{
+    const Launch *launch = job->launch;
+    TgKernel kernel = {.name = write_string(w, launch->gen->name),
+                       .threads = launch->threads,
+                       .shared_bytes = launch->shared_bytes,
+                       .cluster = launch->cluster,
+                       .starts_early = launch->starts_early};
+    kernel.cubin = write_array(w, job->cubin.data, (int)job->cubin.size, 1);
+    if (target.kind == TARGET_CUDA && !target.has_wgmma)
+        kernel.ptx = write_array(w, job->product.data, (int)job->product.size + 1, 1);
+    VEC_PUSH(&w->ctx->arena, w->kernels, kernel);
+}
+
+Bytes image_write(const Plan *plan, Target target, const Lowering *lowerings, JobList jobs)
+{
+    Context *ctx = plan->module->ctx;
+    Imager imager = {writer_begin(plan->module), lowerings,
+                     NEW_ARRAY(&ctx->arena, int, plan->kernels.count + 1), TG_NONE};
+    Writer *w = &imager.w;
+    write_plan_buffers(w, plan);
+    VEC_EACH (job, jobs)
+        write_kernel(w, target, job);
+    int counters = 0;
+    for (int i = 0; i < plan->kernels.count; i++) {
+        imager.first_kernel[i + 1] = imager.first_kernel[i] + lowerings[i].launches.count;
+        counters = lowerings[i].counters > counters ? lowerings[i].counters : counters;
+    }
+    if (counters)
+        imager.counters =
+            add_flat_buffer(w, TG_BUFFER_COUNTERS, "counters", DTYPE_I32, expr_int(ctx, counters));
+    VEC_EACH (entry, plan->entries)
+        VEC_PUSH(&ctx->arena, w->entries, write_schedule(&imager, entry));
+    return writer_end(w, target, write_schedule(&imager, &plan->load));
+}

@@ -1,0 +1,144 @@
+#include "backend/image/writer.h"
+
+#include <string.h>
+
+#include "backend/emit/launch.h"
+
+enum { TABLE_ALIGNMENT = 16 };
+
+static TgSpan append(Writer *w, const void *data, size_t size)
+{
+    if (w->bytes.length + size > UINT32_MAX)
+        fail(w->ctx, "the compiled program is larger than 4 GiB");
+    TgSpan span = {(uint32_t)w->bytes.length, (uint32_t)size};
+    if (size)
+        text_append(&w->bytes, data, size);
+    return span;
+}
+
+TgSpan write_array(Writer *w, const void *items, int count, size_t item_size)
+{
+    static const char ZEROS[TABLE_ALIGNMENT];
+    append(w, ZEROS, -w->bytes.length % TABLE_ALIGNMENT);
+    return (TgSpan){append(w, items, (size_t)count * item_size).offset, (uint32_t)count};
+}
+
+TgString write_string(Writer *w, const char *text)
+{
+    const TgString *known = map_get_string(&w->strings, text);
+    if (known)
+        return *known;
+    TgString string = append(w, text, strlen(text) + 1).offset;
+    map_put_string(&w->ctx->arena, &w->strings, text, arena_copy(&w->ctx->arena, &string, sizeof string));
+    return string;
+}
+
+static TgSizeRef add_size(Writer *w, TgSize size)
+{
+    const TgSizeRef *known = map_get_bytes(&w->known_sizes, &size, sizeof size);
+    if (known)
+        return *known;
+    Arena *arena = &w->ctx->arena;
+    TgSizeRef number = w->sizes.count;
+    VEC_PUSH(arena, w->sizes, size);
+    map_put_bytes(arena, &w->known_sizes, &size, sizeof size, arena_copy(arena, &number, sizeof number));
+    return number;
+}
+
+static TgSizeRef write_sum(Writer *w, Expr sum)
+{
+    TgSizeRef total = add_size(w, (TgSize){.op = TG_SIZE_CONSTANT, .constant = sum->constant});
+    for (int i = 0; i < sum->term_count; i++) {
+        TgSizeRef factor = write_size(w, sum->terms[i].factor);
+        TgSizeRef scale =
+            add_size(w, (TgSize){.op = TG_SIZE_CONSTANT, .constant = sum->terms[i].coefficient});
+        TgSizeRef term = add_size(w, (TgSize){.op = TG_SIZE_MUL, .a = factor, .b = scale});
+        total = add_size(w, (TgSize){.op = TG_SIZE_ADD, .a = total, .b = term});
+    }
+    return total;
+}
+
+TgSizeRef write_size(Writer *w, Expr size)
+{
+    static const TgSizeOp OPS[] = {[EXPR_DIV] = TG_SIZE_DIV,
+                                   [EXPR_MOD] = TG_SIZE_MOD,
+                                   [EXPR_MIN] = TG_SIZE_MIN,
+                                   [EXPR_NONNEGATIVE] = TG_SIZE_NONNEGATIVE,
+                                   [EXPR_PRODUCT] = TG_SIZE_MUL};
+    ASSERT(!size->vars && !size->has_value);
+    if (size->kind == EXPR_CONSTANT || size->kind == EXPR_SUM)
+        return write_sum(w, size);
+    if (size == size_processors(w->ctx))
+        return add_size(w, (TgSize){.op = TG_SIZE_PROCESSORS});
+    if (size->kind == EXPR_DIM)
+        return add_size(w, (TgSize){.op = TG_SIZE_DIM, .a = (TgSizeRef)size->constant});
+    TgSizeRef a = write_size(w, size->a), b = size->b ? write_size(w, size->b) : a;
+    return add_size(w, (TgSize){.op = OPS[size->kind], .a = a, .b = b});
+}
+
+int write_buffer(Writer *w, TgBufferKind kind, const char *name, const Type *type)
+{
+    Context *ctx = w->ctx;
+    TgSizeRef shape[MAX_RANK];
+    for (int i = 0; i < type->shape.rank; i++)
+        shape[i] = write_size(w, type->shape.at[i]);
+    bool is_contiguous = kind != TG_BUFFER_TEMPORARY && kind != TG_BUFFER_DERIVED;
+    Expr elements = is_contiguous ? shape_elements(ctx, &type->shape) : type_span(ctx, type);
+    TgBuffer buffer = {.kind = kind, .dtype = (int32_t)type->dtype};
+    buffer.name = write_string(w, name ? name : "");
+    buffer.type = write_string(w, type_text(ctx, type));
+    buffer.shape = write_array(w, shape, type->shape.rank, sizeof *shape);
+    buffer.bytes = write_size(w, expr_scale(ctx, elements, dtype_bytes(type->dtype)));
+    VEC_PUSH(&ctx->arena, w->buffers, buffer);
+    return w->buffers.count - 1;
+}
+
+static void note_dim(void *is_used, Expr part)
+{
+    if (part->kind == EXPR_DIM)
+        ((bool *)is_used)[part->constant] = true;
+}
+
+TgEntry write_entry_head(Writer *w, const Graph *graph)
+{
+    bool *is_used = NEW_ARRAY(&w->ctx->arena, bool, w->module->dims.count);
+    VEC_EACH (input, graph->inputs) {
+        const Shape *shape = &(*input)->results[0]->type->shape;
+        for (int axis = 0; axis < shape->rank; axis++)
+            expr_visit(shape->at[axis], note_dim, is_used);
+    }
+    Numbers dims = {0};
+    for (int i = 0; i < w->module->dims.count; i++)
+        if (is_used[i])
+            VEC_PUSH(&w->ctx->arena, dims, i);
+    TgEntry entry = {.name = write_string(w, graph->name ? graph->name : "")};
+    entry.dims = WRITE_VEC(w, dims);
+    return entry;
+}
+
+Writer writer_begin(const Module *module)
+{
+    Writer w = {.ctx = module->ctx, .module = module, .bytes = {.arena = &module->ctx->arena}};
+    append(&w, &(TgImage){0}, sizeof(TgImage));
+    return w;
+}
+
+Bytes writer_end(Writer *w, Target target, TgEntry load)
+{
+    static const TgTarget TARGETS[] = {
+        [TARGET_CPU] = TG_TARGET_CPU, [TARGET_CUDA] = TG_TARGET_CUDA, [TARGET_CUDA_SIM] = TG_TARGET_CUDA_SIM};
+    VEC(TgDim) dims = {0};
+    VEC_EACH (dim, w->module->dims)
+        VEC_PUSH(&w->ctx->arena, dims,
+                 (TgDim){(*dim)->min, (*dim)->max, write_string(w, (*dim)->name ? (*dim)->name : "_"), 0});
+    TgImage image = {.target = TARGETS[target.kind], .arch = write_string(w, target.arch), .load = load};
+    image.dims = WRITE_VEC(w, dims);
+    image.sizes = WRITE_VEC(w, w->sizes);
+    image.buffers = WRITE_VEC(w, w->buffers);
+    image.tensor_maps = WRITE_VEC(w, w->tensor_maps);
+    image.checks = WRITE_VEC(w, w->checks);
+    image.kernels = WRITE_VEC(w, w->kernels);
+    image.entries = WRITE_VEC(w, w->entries);
+    memcpy(w->bytes.data, &image, sizeof image);
+    return (Bytes){w->bytes.data, w->bytes.length};
+}

@@ -1,0 +1,95 @@
+#include "backend/jobs.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <string.h>
+
+#include "backend/toolkit.h"
+
+enum { WORKER_STACK_BYTES = 64 << 20 };
+
+typedef struct {
+    JobList jobs;
+    Product product;
+    const BackendOptions *options;
+    Bytes libdevice;
+    atomic_int next;
+} Queue;
+
+typedef struct {
+    Queue *queue;
+    Arena arena;
+    pthread_t thread;
+    bool has_started;
+} Worker;
+
+static void *work(void *data)
+{
+    Worker *worker = data;
+    Queue *queue = worker->queue;
+    for (int number; (number = atomic_fetch_add(&queue->next, 1)) < queue->jobs.count;) {
+        Job *job = &queue->jobs.items[number];
+        job->error =
+            gen_compile(job->launch->gen, queue->product, queue->libdevice, &worker->arena, &job->product);
+        if (!job->error && queue->options->ptxas)
+            job->error = toolkit_assemble(&worker->arena, queue->options, number, job->product, &job->cubin);
+    }
+    return NULL;
+}
+
+static int worker_count(int jobs)
+{
+    cpu_set_t cores;
+    int count = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+    return count < jobs ? count : jobs;
+}
+
+/* The first worker is this thread, so the work gets done even if no other can start. */
+static void run_workers(Worker *workers, int count)
+{
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, WORKER_STACK_BYTES);
+    for (int i = 1; i < count; i++)
+        workers[i].has_started = pthread_create(&workers[i].thread, &attributes, work, &workers[i]) == 0;
+    pthread_attr_destroy(&attributes);
+    work(&workers[0]);
+    for (int i = 1; i < count; i++)
+        if (workers[i].has_started)
+            pthread_join(workers[i].thread, NULL);
+}
+
+static void keep(Arena *arena, Bytes *bytes)
+{
+    if (bytes->data)
+        bytes->data = arena_copy(arena, bytes->data, bytes->size + 1);
+}
+
+void jobs_run(Context *ctx, JobList jobs, Product product, const BackendOptions *options)
+{
+    llvm_initialize();
+    if (!jobs.count)
+        return;
+    Queue queue = {.jobs = jobs, .product = product, .options = options};
+    if (options->libdevice && !toolkit_read(&ctx->arena, options->libdevice, &queue.libdevice))
+        fail(ctx, "cannot read %s: %s", options->libdevice, strerror(errno));
+    int count = worker_count(jobs.count);
+    Worker *workers = NEW_ARRAY(&ctx->arena, Worker, count);
+    for (int i = 0; i < count; i++)
+        workers[i].queue = &queue;
+    run_workers(workers, count);
+    const char *error = NULL;
+    VEC_EACH (job, jobs) {
+        keep(&ctx->arena, &job->product);
+        keep(&ctx->arena, &job->cubin);
+        if (job->error && !error)
+            error = arena_printf(&ctx->arena, "cannot compile the kernel %s: %s", job->launch->gen->name,
+                                 job->error);
+    }
+    for (int i = 0; i < count; i++)
+        arena_free(&workers[i].arena);
+    if (error)
+        fail(ctx, "%s", error);
+}

@@ -1,0 +1,19 @@
+/* Compiles launches, on all cores. */
+#ifndef TG_BACKEND_JOBS_H
+#define TG_BACKEND_JOBS_H
+
+#include "backend/emit/launch.h"
+#include "backend/llvm/compile.h"
+
+typedef struct {
+    const Launch *launch;
+    Bytes product, cubin;
+    const char *error;
+} Job;
+
+typedef VEC(Job) JobList;
+
+/* PTX is also assembled, if the options name ptxas. Fails with the first job's error. */
+void jobs_run(Context *ctx, JobList jobs, Product product, const BackendOptions *options);
+
+#endif

@@ -1,0 +1,75 @@
+#include "backend/toolkit.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <spawn.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { PRIVATE_FILE = 0600 };
+
+bool toolkit_read(Arena *arena, const char *path, Bytes *contents)
+{
+    FILE *file = fopen(path, "rbe");
+    if (!file)
+        return false;
+    struct stat status;
+    size_t size = fstat(fileno(file), &status) == 0 ? (size_t)status.st_size : 0;
+    char *data = arena_alloc(arena, size + 1);
+    bool is_whole = fread(data, 1, size, file) == size;
+    *contents = (Bytes){data, size};
+    return fclose(file) == 0 && is_whole;
+}
+
+static bool write_whole(const char *path, Bytes contents)
+{
+    FILE *file = fopen(path, "wbe");
+    if (!file)
+        return false;
+    bool is_whole = fwrite(contents.data, 1, contents.size, file) == contents.size;
+    return fclose(file) == 0 && is_whole;
+}
+
+/* ptxas records its command line in the cubin, so it runs inside the folder and sees only plain names.
+ * Returns its wait status, or -1 with errno set. */
+static int run_in(const char *folder, const char *const *words, const char *log)
+{
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, log, O_WRONLY | O_CREAT | O_TRUNC,
+                                     PRIVATE_FILE);
+    posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
+    posix_spawn_file_actions_addchdir_np(&actions, folder);
+    pid_t child;
+    errno = posix_spawn(&child, words[0], &actions, NULL, (char *const *)words, environ);
+    int status = -1;
+    for (bool waits = !errno; waits;)
+        waits = waitpid(child, &status, 0) < 0 && errno == EINTR;
+    posix_spawn_file_actions_destroy(&actions);
+    return status;
+}
+
+const char *toolkit_assemble(Arena *arena, const BackendOptions *options, int number, Bytes ptx, Bytes *cubin)
+{
+    const char *source = arena_printf(arena, "kernel%d.ptx", number),
+               *result = arena_printf(arena, "kernel%d.cubin", number);
+    const char *log_path = arena_printf(arena, "%s/kernel%d.log", options->scratch, number);
+    if (!write_whole(arena_printf(arena, "%s/%s", options->scratch, source), ptx))
+        return arena_printf(arena, "cannot write into %s: %m", options->scratch);
+    const char *words[] = {options->ptxas, "-arch", options->target.arch, "-o", result, source, NULL};
+    int status = run_in(options->scratch, words, log_path);
+    Bytes log;
+    if (status < 0 || !toolkit_read(arena, log_path, &log))
+        return arena_printf(arena, "cannot run %s: %m", options->ptxas);
+    if (status != 0)
+        return arena_printf(arena, "ptxas failed:\n%s", (const char *)log.data);
+    /* These are mere notes to ptxas, but each means that the tensor cores would run at a fraction of their
+     * speed. */
+    if (strstr(log.data, "(C75"))
+        return arena_printf(arena, "ptxas could not keep it fast:\n%s", (const char *)log.data);
+    if (!toolkit_read(arena, arena_printf(arena, "%s/%s", options->scratch, result), cubin))
+        return arena_printf(arena, "cannot read what ptxas made: %m");
+    return NULL;
+}

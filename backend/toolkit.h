@@ -1,0 +1,14 @@
+/* The CUDA Toolkit's files and its assembler. Any thread may call these, with an arena of its own. */
+#ifndef TG_BACKEND_TOOLKIT_H
+#define TG_BACKEND_TOOLKIT_H
+
+#include "backend/backend.h"
+
+/* A NUL follows the contents. Leaves errno set if it fails. */
+bool toolkit_read(Arena *arena, const char *path, Bytes *contents);
+
+/* Returns an error message, or NULL. `number` keeps its files apart from those of other calls. */
+const char *toolkit_assemble(Arena *arena, const BackendOptions *options, int number, Bytes ptx,
+                             Bytes *cubin);
+
+#endif

@@ -33,8 +33,7 @@ typedef struct {
 
 bool node_is_collective(const Node *node)
 {
-    return node->kind == NODE_PRIMITIVE && prim_info(node->prim)->family >= FAMILY_SCATTER &&
-           !node_combines_nothing(node);
+    return node->kind == NODE_PRIMITIVE && prim_info(node->prim)->family >= FAMILY_SCATTER;
 }
 
 static int element_bytes(const Tensor *tensor)
@@ -146,6 +145,9 @@ static void measure(Chooser *chooser, const Node *node)
         facts->depth = source.depth >= facts->depth ? source.depth + 1 : facts->depth;
         facts->sources |= source.sources;
     }
+    /* A lookup at a position that is read from memory waits for two loads in turn. */
+    for (int i = 1; node->prim == PRIM_GATHER && i < node->operand_count; i++)
+        facts->full_reads = capped(facts->full_reads + !chooser->facts[node->operands[i]->id].is_index);
     /* What depends on no element is worked out once, or folds into an index. */
     bool is_uniform = !facts->sources && !result->type->shape.rank;
     bool folds = facts->is_index && facts->depth < CHEAP_WORK * CHEAP_WORK / 2;

@@ -136,8 +136,6 @@ static const Place *locate_reduction(Placer *placer, const Node *node)
 
 static const Place *locate_from_operands(Placer *placer, const Node *node)
 {
-    if (node_combines_nothing(node))
-        return NULL;
     if (node_is(node, FAMILY_REDUCE))
         return locate_reduction(placer, node);
     if (node->prim == PRIM_MATMUL && placer->domain->kind == KERNEL_MATMUL &&

@@ -158,9 +158,3 @@ bool shape_is_empty(const Shape *shape)
             return true;
     return false;
 }
-
-bool node_combines_nothing(const Node *node)
-{
-    return (node_is(node, FAMILY_REDUCE) || node_is(node, FAMILY_CONTRACT)) &&
-           shape_is_empty(&node->operands[0]->type->shape);
-}

@@ -38,7 +38,4 @@ Index index_in_result(Context *ctx, const Node *view, const Index *index);
 
 bool shape_is_empty(const Shape *shape);
 
-/* Whether it is a reduction or a contraction over no elements, and so a constant. */
-bool node_combines_nothing(const Node *node);
-
 #endif

@@ -199,11 +199,6 @@ Scalar inline_node(Inliner *inliner, const Node *node, const Index *index, Expr 
         return inline_constant(ctx, node->args[0], node->results[0]->type->dtype);
     if (node->prim == PRIM_IOTA)
         return scalar_index(ctx, DTYPE_I64, index->at[0]);
-    if (node_combines_nothing(node)) {
-        DType dtype = node->results[0]->type->dtype;
-        Prim combiner = node_is(node, FAMILY_REDUCE) ? prim_combiner(node->prim) : PRIM_ADD;
-        return scalar_constant(ctx, dtype, number_identity(combiner, dtype));
-    }
     inline_note_source(inliner, node);
     if (node->prim == PRIM_PAD)
         return inline_pad(inliner, node, index, mask);

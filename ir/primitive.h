@@ -45,9 +45,10 @@ enum {
     X(CONVERT, convert, POINTWISE, ON_ANY, "td")                                                             \
     X(BITCAST, bitcast, POINTWISE, ON_NUMBER | ON_STORAGE, "td")                                             \
     /* copy(x, order) changes only the strides: dense, with the axes nested in that order, outermost first.  \
-     * layout(x, strides) also demands a buffer with those strides; only passes make it. */                  \
+     * layout(x, strides, sealed) also demands a buffer with those strides; only passes make it. No work on  \
+     * a sealed weight is hoisted, so that it stays in that form. */                                                 \
     X(COPY, copy, POINTWISE, ON_ANY, "tA")                                                                   \
-    X(LAYOUT, layout, POINTWISE, ON_ANY, "tN")                                                               \
+    X(LAYOUT, layout, POINTWISE, ON_ANY, "tNb")                                                              \
     X(NEG, neg, POINTWISE, ON_NUMBER, "t")                                                                   \
     X(ABS, abs, POINTWISE, ON_NUMBER, "t")                                                                   \
     X(BITWISE_NOT, bitwise_not, POINTWISE, ON_BITS, "t")                                                     \
@@ -146,7 +147,7 @@ enum {
      * cond(test, f, xs, g, ys) is f(*xs) if the bool of rank 0 holds, else g(*ys).                          \
      * while_loop(go, carried, f, xs) repeats go, *carried = f(*carried, *xs) while go; it gives carried.    \
      * scan_loop(carried, stacks, f, xs) does *carried, *ys = f(*carried, *rows, *xs) for each position      \
-     * along the first axis of the stacks; it gives carried, and then each y stacked. */                                 \
+     * along the first axis of the stacks; it gives carried, and then each y stacked. */                     \
     X(COND, cond, CONTROL, ON_ANY, "tgTgT")                                                                  \
     X(WHILE_LOOP, while_loop, CONTROL, ON_ANY, "tTgT")                                                       \
     X(SCAN_LOOP, scan_loop, CONTROL, ON_ANY, "TTgT")

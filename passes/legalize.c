@@ -10,7 +10,6 @@
 
 enum {
     MAX_PIECES = 32,
-    THIN_SIDE = 4,
     THIN_SIDE_ON_TENSOR_CORES = 2, /* which stay bound by memory however little of a tile is used */
     THIN_INNER = 4
 };
@@ -50,7 +49,7 @@ static Tensor *sum_of_products(Graph *graph, Tensor *outer, Tensor *inner)
 }
 
 /* The shorter side varies fastest, so that neighbouring sums share their part of the larger operand. */
-static Tensor *product_as_reduction(Graph *graph, Tensor *a, Tensor *b)
+Tensor *product_as_reduction(Graph *graph, Tensor *a, Tensor *b)
 {
     Tensor *columns = transposed(graph, b);
     int64_t rows = size_from_end(a, 2)->max;

@@ -58,8 +58,7 @@ static Graph *build_body(Context *ctx, const Node *scan, Expr length)
         outputs[i] =
             BUILD(body, PRIM_SCATTER, arg_tensor(results[i]), row_indices(body, results[i], position),
                   arg_bool(false), arg_tensor(outputs[i]), arg_string("replace"));
-    Tensor *next =
-        apply_to(body, PRIM_ADD, position, build_constant(body, (Number){.i = 1}, DTYPE_I64, &(Shape){0}));
+    Tensor *next = apply_number(body, PRIM_ADD, position, 1);
     build_output(body, NULL, is_before(body, next, length));
     build_output(body, NULL, next);
     for (int i = 0; i < scan->result_count; i++)

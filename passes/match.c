@@ -15,6 +15,11 @@ static bool is_static(const Arg *args, int count)
     return true;
 }
 
+static bool is_sealed(const Node *node)
+{
+    return node->prim == PRIM_LAYOUT && node->args[2].boolean;
+}
+
 bool *find_fixed(const Graph *graph)
 {
     bool *is_fixed = NEW_ARRAY(&graph->ctx->arena, bool, graph->tensor_count);
@@ -25,7 +30,7 @@ bool *find_fixed(const Graph *graph)
                          : node->kind == NODE_PRIMITIVE && !node_is(node, FAMILY_CONTROL) &&
                                is_static(node->args, node->arg_count);
         for (int i = 0; i < node->operand_count; i++)
-            fixed = fixed && is_fixed[node->operands[i]->id];
+            fixed = fixed && is_fixed[node->operands[i]->id] && !is_sealed(node->operands[i]->node);
         for (int i = 0; i < node->result_count; i++)
             is_fixed[node->results[i]->id] = fixed;
     }

@@ -23,6 +23,8 @@ const Pass PIPELINE[] = {
     {"fold-scales", pass_fold_scales, NULL},
     {"dce", pass_dce, NULL},
     {"pack", pass_pack, NULL},
+    {"dce", pass_dce, NULL},
+    {"quantize", pass_quantize, NULL},
     {"pad-channels", pass_pad_channels, NULL},
     {"dce", pass_dce, NULL},
     {"layout", pass_layout, NULL},

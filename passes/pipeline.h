@@ -6,11 +6,15 @@
 #include "ir/plan.h"
 #include "ir/target.h"
 
+/* How the weights of matrix products are kept. */
+typedef enum { QUANTIZE_NONE, QUANTIZE_INT8, QUANTIZE_INT4, QUANTIZE_F8E4M3 } Quantization;
+
 typedef struct {
     Module *module;
     Plan *plan; /* NULL until fusion */
     Target target;
     bool no_fusion; /* give every primitive that computes a kernel of its own */
+    Quantization quantization;
 } Unit;
 
 typedef struct {

@@ -48,7 +48,7 @@ Tensor *cat_of(Graph *graph, Tensor *const *pieces, int count, int axis)
 
 Tensor *laid_out(Graph *graph, Tensor *x, const Type *layout)
 {
-    return BUILD(graph, PRIM_LAYOUT, arg_tensor(x), arg_shape(graph->ctx, &layout->strides));
+    return BUILD(graph, PRIM_LAYOUT, arg_tensor(x), arg_shape(graph->ctx, &layout->strides), arg_bool(false));
 }
 
 Tensor *transposed(Graph *graph, Tensor *x)
@@ -64,6 +64,11 @@ Tensor *apply_to(Graph *graph, Prim prim, Tensor *x, Tensor *y)
 {
     Tensor *stretched = broadcast_to(graph, y, &x->type->shape);
     return SIMPLE(graph, prim, arg_tensor(x), arg_tensor(stretched));
+}
+
+Tensor *apply_number(Graph *graph, Prim prim, Tensor *x, double value)
+{
+    return apply_to(graph, prim, x, BUILD(graph, PRIM_SCALAR, arg_float(value), arg_dtype(x->type->dtype)));
 }
 
 /* Whether every value of `from` is also one of `to`. */

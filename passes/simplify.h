@@ -21,6 +21,9 @@ Tensor *laid_out(Graph *graph, Tensor *x, const Type *layout);
 /* With the last two axes swapped. */
 Tensor *transposed(Graph *graph, Tensor *x);
 
+/* prim(x, value) for a value in the element type of x. */
+Tensor *apply_number(Graph *graph, Prim prim, Tensor *x, double value);
+
 /* prim(x, y), with y broadcast to the shape of x. */
 Tensor *apply_to(Graph *graph, Prim prim, Tensor *x, Tensor *y);
 

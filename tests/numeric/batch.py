@@ -12,6 +12,7 @@ class Batch:
         runs = range(max((len(dim.values) for dim in self.dims), default=1))
         self.inputs = [[self.make_inputs(case, run) for case in cases] for run in runs]
         self.expected = [list(map(expected_results, cases, inputs)) for inputs in self.inputs]
+        self.found = {}  # the results of each target that has run
 
     @staticmethod
     def make_inputs(case, run):
@@ -40,6 +41,7 @@ class Batch:
         for inputs, expected in zip(self.inputs, self.expected, strict=True):
             got = program.run({f"{name}_{i}": x for i, given in enumerate(inputs) for name, x in given.items()})
             runs.append([[got[f"result{i}_{j}"] for j in range(len(want))] for i, want in enumerate(expected)])
+        self.found[target] = runs
         return runs
 
     def differences(self, results, expected):

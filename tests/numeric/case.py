@@ -137,9 +137,9 @@ bits, rounded, ulps, close = map(case_maker, Match)
 
 @dataclass
 class Group:
-    """Cases that are compiled as one program. Without --exhaustive, a seeded `share` of them runs."""
+    """Cases that are compiled as one program. Without --exhaustive, a seeded `share` of them runs, or all."""
 
     name: str
     cases: list = field(repr=False)
-    share: int
+    share: int | None = None
     gpu_only: bool = False

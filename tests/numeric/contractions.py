@@ -111,7 +111,9 @@ def attention_variants():
         parts = ", ".join(f"x[:, :, {i}].transpose(1, 2)" for i in range(3))
         packed = tensor(dtype, 2, 77, 3, 2, 64)
         yield close(f"scaled_dot_product_attention({parts}, is_causal=True).transpose(1, 2)", x=packed)
-        yield close("softmax(q @ k.transpose(-1, -2) * 0.125, dim=-1) @ v", q=k, k=k, v=k)
+        # Written out, the scores are rounded to the element type, so they must be exact in it.
+        whole = tensor(dtype, 2, 2, 65, 64, data=range(-1, 2))
+        yield close("softmax(q @ k.transpose(-1, -2) * 0.125, dim=-1) @ v", q=whole, k=whole, v=k)
 
 
 def dynamic_attention():
@@ -161,5 +163,5 @@ GROUPS = [
     Group("dynamic-attention", list(dynamic_attention()), share=2),
     Group("convolutions", list(convolutions()), share=2),
     Group("long-matmuls", list(long_axes()), share=0),
-    Group("huge-contractions", list(huge()), share=0, gpu_only=True),
+    Group("huge-contractions", list(huge()), gpu_only=True),
 ]

@@ -101,5 +101,5 @@ GROUPS = [
     Group("sizes", list(sizes()), share=20),
     Group("operands", list(operands()), share=16),
     Group("dynamic-elements", list(dynamic()), share=6),
-    Group("huge-elements", list(huge()), share=0, gpu_only=True),
+    Group("huge-elements", list(huge()), gpu_only=True),
 ]

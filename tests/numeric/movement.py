@@ -95,5 +95,5 @@ GROUPS = [
     Group("sorts", list(sorts()), share=5),
     Group("dynamic-movement", list(dynamic()), share=5),
     Group("long-movement", list(long_axes()), share=1),
-    Group("huge-movement", list(huge()), share=0, gpu_only=True),
+    Group("huge-movement", list(huge()), gpu_only=True),
 ]

@@ -114,5 +114,5 @@ GROUPS = [
     Group("scans", list(scans()), share=6),
     Group("dynamic-reductions", list(dynamic()), share=5),
     Group("long-reductions", list(long_axes()), share=0),
-    Group("huge-reductions", list(huge()), share=0, gpu_only=True),
+    Group("huge-reductions", list(huge()), gpu_only=True),
 ]

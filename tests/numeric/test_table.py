@@ -4,16 +4,16 @@ import random
 
 import pytest
 
-from numeric import contractions, elements, movement, reductions
+from numeric import contractions, elements, movement, reductions, rules
 from numeric.batch import Batch
-from numeric.program import TARGETS
+from numeric.program import HOST_TARGETS
 
-GROUPS = [*elements.GROUPS, *movement.GROUPS, *reductions.GROUPS, *contractions.GROUPS]
+GROUPS = [*elements.GROUPS, *movement.GROUPS, *reductions.GROUPS, *contractions.GROUPS, *rules.GROUPS]
 CASES_PER_PROGRAM = 40
 
 
 def chosen_cases(group, exhaustive):
-    if exhaustive or group.gpu_only:
+    if exhaustive or group.share is None:
         return group.cases
     return random.Random(group.name).sample(group.cases, min(group.share, len(group.cases)))
 
@@ -22,8 +22,8 @@ def programs(groups, exhaustive):
     for group in groups:
         cases = chosen_cases(group, exhaustive)
         size = 1 if group.gpu_only else CASES_PER_PROGRAM
-        # Those that need gigabytes take turns on one worker.
-        marks = [pytest.mark.xdist_group("huge")] if group.gpu_only else []
+        # Those that need gigabytes take turns, with one worker for each group.
+        marks = [pytest.mark.xdist_group(group.name)] if group.gpu_only else []
         for start in range(0, len(cases), size):
             yield pytest.param(cases[start : start + size], id=f"{group.name}-{start // size}", marks=marks)
 
@@ -40,17 +40,18 @@ def report(faults):
         pytest.fail("\n".join(faults), pytrace=False)
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", HOST_TARGETS)
 def test_matches_pytorch(cases, target, tmp_path):
     report(Batch(cases).faults(tmp_path, target))
 
 
 @pytest.mark.gpu
-def test_gpu_matches_simulation(cases, tmp_path):
+def test_gpu_matches_pytorch_and_the_simulation(cases, tmp_path):
     batch = Batch(cases)
+    report(batch.faults(tmp_path / "real", "cuda"))
     simulated = batch.results(tmp_path / "simulated", "cuda-sim")
     expected = [[[(tensor.dtype, tensor) for tensor in results] for results in run] for run in simulated]
-    report(list(batch.differences(batch.results(tmp_path / "real", "cuda"), expected)))
+    report(list(batch.differences(batch.found["cuda"], expected)))
 
 
 @pytest.mark.gpu

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.export import Dim
 from torch.fx import Graph, GraphModule, Node
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import training
@@ -131,7 +132,8 @@ class _CompiledGraph:
         for variant in variants:
             with contextlib.suppress(ArgumentError):
                 return variant(values)
-        variants.append(_Variant(self._graph, self._roles, values, self._target))
+        with _disable_current_modes():  # AOTAutograd watches a first call through one
+            variants.append(_Variant(self._graph, self._roles, values, self._target))
         return variants[-1](values)
 
 

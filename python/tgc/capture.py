@@ -73,7 +73,15 @@ def _export(module: torch.nn.Module, args: tuple, kwargs: dict, shapes: Any) -> 
     hook = module.register_forward_hook(lambda _module, _args, result: open_objects(result))
     try:
         with torch.no_grad(), recording_lines():
-            return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+            # A condition on sizes that PyTorch cannot prove from the bounds is no fault: each call checks it.
+            return torch.export.export(
+                module,
+                args,
+                kwargs,
+                dynamic_shapes=shapes,
+                strict=False,
+                prefer_deferred_runtime_asserts_over_guards=True,
+            )
     finally:
         hook.remove()
 

@@ -8,7 +8,7 @@ import torch
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
-from . import prelude
+from . import experts, prelude
 from .printer import is_printable
 
 Table = dict[OpOverload, Callable]
@@ -34,12 +34,16 @@ def _run(program: ExportedProgram, table: Table) -> ExportedProgram:
         return program.run_decompositions(table)
 
 
+def _further_rule(overload: OpOverload) -> Callable | None:
+    return experts.RULES.get(overload.name()) or torch._decomp.decomposition_table.get(overload)
+
+
 def decompose(program: ExportedProgram) -> ExportedProgram:
     result = _run(program, _core_decompositions())
     missing = _missing(result)
     # PyTorch has rules for more operators than it lowers by default. Some lead to its own primitives, which is
     # no help, and the error should then name what the user wrote.
-    further = {overload: rule for overload in missing if (rule := torch._decomp.decomposition_table.get(overload))}
+    further = {overload: rule for overload in missing if (rule := _further_rule(overload))}
     if further:
         attempt = _run(result, _core_decompositions() | further)
         if _missing(attempt) < missing:

@@ -9,6 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.utils import _pytree as pytree
+from torch.utils._sympy import functions
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from .nodes import tensors_of, value_of
@@ -86,4 +87,6 @@ def _follows_from_bounds(guard: sympy.Basic, dims: Mapping[sympy.Symbol, Dim]) -
     ranges = {
         symbol: ValueRanges(min(max(dim.lower, TRACED_MINIMUM), dim.upper), dim.upper) for symbol, dim in dims.items()
     }
-    return bool(bound_sympy(guard, ranges).lower == sympy.true)
+    # PyTorch's own Min and Max do not see that 8 * n is at most 16 * n.
+    guard = guard.replace(functions.Min, sympy.Min).replace(functions.Max, sympy.Max)
+    return bool(guard == sympy.true or bound_sympy(guard, ranges).lower == sympy.true)

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from .sizes import Symbolic
+
 
 @dataclass
 class Opened:
@@ -26,7 +28,7 @@ pytree.register_pytree_node(
 
 
 def _is_object(value: object) -> bool:
-    return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, torch.Tensor)
+    return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, (torch.Tensor, *Symbolic))
 
 
 def _holds_tensor(value: object, seen: frozenset[int] = frozenset()) -> bool:

@@ -110,8 +110,11 @@ def measure(link: Link, name: str, device: str, peers: Sequence[str], profile: b
     run = _Measurement(link, name, device)
     compiled = run.build()
     run.check(compiled)
-    if "compiled" in peers:
-        run.time("compiled", run.torch_compile())
+    try:
+        if "compiled" in peers:
+            run.time("compiled", run.torch_compile())
+    except torch._dynamo.exc.TorchDynamoException as error:
+        link.report(failure=f"torch.compile failed: {error}")
     run.wait_for_turn()
     if "eager" in peers and not run.workload.stand_in:
         run.time("eager", run.module)

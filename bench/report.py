@@ -1,11 +1,10 @@
 """Judges the findings against the targets, and prints them."""
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from sweep import DYNAMIC_SUFFIX, GROUPS
-
+DYNAMIC_SUFFIX = "_dynamic"
 TIE = 0.97  # this much of a target counts as meeting it
 MIB = 1 << 20
 SHOWN_KERNELS = 16
@@ -48,34 +47,40 @@ def judge(row: Row, speedup: float | None, share: float | None, ceiling: float |
         row["verdict"] = "met" if reached >= goal else "tie" if reached >= TIE * goal else "missed"
 
 
-def heading(machine: Row, width: int) -> str:
-    title = f"{machine.get('device')}, PyTorch {machine.get('torch')}"
+def title(machine: Row) -> str:
+    text = f"{machine.get('device')}, PyTorch {machine.get('torch')}"
     if "ceiling_bytes_per_us" in machine:
-        title += f", streaming ceiling {machine['ceiling_bytes_per_us'] / 1e6:.2f} TB/s"
-    return f"{title}\n{'':{width}}" + "".join(f"{name:>10}" for _, name, _, _ in COLUMNS)
+        text += f", streaming ceiling {machine['ceiling_bytes_per_us'] / 1e6:.2f} TB/s"
+    return text
+
+
+def heading(machine: Row, width: int) -> str:
+    return f"{title(machine)}\n{'':{width}}" + "".join(f"{name:>10}" for _, name, _, _ in COLUMNS)
+
+
+def cell(row: Row, key: str) -> str:
+    _, _, form, unit = next(column for column in COLUMNS if column[0] == key)
+    return format(row[key] / unit if unit else row[key], form) if key in row else "-"
 
 
 def lines(name: str, row: Row, width: int) -> str:
-    cells = [
-        format(row[key] / unit if unit else row[key], form) if key in row else "-" for key, _, form, unit in COLUMNS
-    ]
-    text = [f"{name:{width}}" + "".join(f"{cell:>10}" for cell in cells)]
+    text = [f"{name:{width}}" + "".join(f"{cell(row, key):>10}" for key, _, _, _ in COLUMNS)]
     text += [f"    {line[:200]}" for line in row.get("failure", "").splitlines()[:6]]
     for kernel, launches, total in row.get("kernels", [])[:SHOWN_KERNELS]:
         text.append(f"    {total:10.1f} us = {launches:4.0f} x {total / launches:8.1f}  {kernel[:80]}")
     return "\n".join(text)
 
 
-def _summary(title: str, ratios: Mapping[str, float]) -> str:
+def _summary(subject: str, ratios: Mapping[str, float]) -> str:
     worst = min(ratios, key=ratios.__getitem__)
     mean = statistics.geometric_mean(ratios.values())
-    return f"{title}: geometric mean {mean:.2f} of {len(ratios)}, worst {ratios[worst]:.2f} ({worst})"
+    return f"{subject}: geometric mean {mean:.2f} of {len(ratios)}, worst {ratios[worst]:.2f} ({worst})"
 
 
-def summaries(rows: Mapping[str, Row]) -> str:
+def summaries(rows: Mapping[str, Row], groups: Mapping[str, Iterable[str]]) -> str:
     right = {name: row for name, row in rows.items() if row.get("verdict") not in FAULTS}
     speedups = {name: row["speedup"] for name, row in right.items() if "speedup" in row}
-    tables = {f"speed-up, {title}": {n: speedups[n] for n in group if n in speedups} for title, group in GROUPS.items()}
+    tables = {f"speed-up, {kind}": {n: speedups[n] for n in group if n in speedups} for kind, group in groups.items()}
     tables["speed-up, all"] = speedups
     twins = [name for name in right if name + DYNAMIC_SUFFIX in right]
     tables["dynamic speed over static"] = {n: right[n]["tgc_us"] / right[n + DYNAMIC_SUFFIX]["tgc_us"] for n in twins}

@@ -13,8 +13,8 @@ sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "python"))
 import measure
 import pool
 import report
-from sweep import SWEEP
-from workloads import CPU_SPEEDUPS, WORKLOADS
+from sweep import GROUPS, SWEEP
+from workloads import CPU_SPEEDUPS, MODELS, WORKLOADS
 
 PEERS = ("eager", "compiled", "none")
 JOBS = {"cuda": 32, "cpu": 3}
@@ -74,7 +74,7 @@ def run_all(options: argparse.Namespace) -> bool:
         print(report.lines(name, row, width), flush=True)
         if options.json:
             options.json.write_text(json.dumps({"machine": machine, "workloads": rows}, indent=1))
-    print(report.summaries(rows))
+    print(report.summaries(rows, {"whole models": MODELS, **GROUPS}))
     return not any(row.get("verdict") in report.FAULTS for row in rows.values())
 
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 import torch
 import torch.nn.functional as F
 import workloads
+from report import DYNAMIC_SUFFIX
 from torch import Tensor
 from torch.export import Dim
 from workloads import Function, Workload, on_random
 
 LEAST_SPEEDUP = 0.8
-DYNAMIC_SUFFIX = "_dynamic"
 LONGEST = 32768
 
 # Rows, output features, input features.

@@ -129,7 +129,7 @@ def llama_decode(dtype: torch.dtype) -> tuple[nn.Module, tuple[Tensor, ...]]:
 
 
 F32 = torch.float32
-WORKLOADS = {
+OPERATORS = {
     # Bound by memory.
     "bias_gelu": Workload(on_random(lambda x, b: F.gelu(x + b), (32768, 4096), (4096,)), share=0.90),
     "transpose_add": Workload(on_random(lambda x, y: x + y.t(), (8192, 8192), (8192, 8192)), share=0.95, dtype=F32),
@@ -150,7 +150,8 @@ WORKLOADS = {
     "swiglu": Workload(on_random(swiglu, (4096, 2048), (8192, 2048), (8192, 2048), (2048, 8192)), speedup=1.1),
     "attention_64": Workload(on_random(causal_attention, *[(8, 12, 1024, 64)] * 3), speedup=1.0),
     "attention_128": Workload(on_random(causal_attention, *[(4, 32, 4096, 128)] * 3), speedup=1.0),
-    # Whole models.
+}
+MODELS = {
     "gpt2_1x128": Workload(gpt2(1, 128), speedup=1.6),
     "gpt2_8x1024": Workload(gpt2(8, 1024), speedup=1.15),
     "encoder_1x128": Workload(encoder(1, 128), speedup=1.5),
@@ -160,5 +161,6 @@ WORKLOADS = {
     "resnet50_64": Workload(resnet50(64), speedup=1.25),
     "llama1b_decode": Workload(llama_decode, speedup=1.45),
 }
+WORKLOADS = OPERATORS | MODELS
 
 CPU_SPEEDUPS = {"gpt2_1x128": 0.8, "resnet50_1": 0.8}

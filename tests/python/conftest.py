@@ -1,0 +1,36 @@
+"""Imports the package from the checkout, and gives it the compiler under test."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "python"))
+os.environ.setdefault("TGC", shutil.which("tgc") or "tgc")
+
+
+@pytest.fixture(autouse=True)
+def plain_pytorch():
+    torch.manual_seed(0)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.fixture
+def exhaustive(request):
+    if not request.config.getoption("exhaustive"):
+        pytest.skip("runs with --exhaustive")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        simulated = ["cuda-sim"] if metafunc.config.getoption("exhaustive") else []
+        metafunc.parametrize("target", ["cpu", *simulated, pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,0 +1,114 @@
+"""torch.compile(backend="tgc"), for inference and for training."""
+
+import copy
+
+import pytest
+import tgc
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from .checks import F32_ERROR, assert_call_matches, assert_same, relative_error
+
+
+@pytest.fixture(autouse=True)
+def builds(monkeypatch):
+    """The text of each program that is built."""
+    torch._dynamo.reset()
+    texts, build = [], tgc.backend.build
+    monkeypatch.setattr(
+        tgc.backend, "build", lambda program, target: texts.append(program.text) or build(program, target)
+    )
+    return texts
+
+
+@torch.no_grad()
+def test_modules_of_one_class_share_a_build_but_not_weights(device, builds):
+    x = torch.randn(3, 4, device=device)
+    for model in (nn.Sequential(nn.Linear(4, 2), nn.GELU()).to(device) for _ in range(2)):
+        assert_same(torch.compile(model, backend="tgc")(x), model(x))
+    assert len(builds) == 1 and "weight " in builds[0]
+
+
+def test_a_size_that_changes_becomes_a_dim(device, builds):
+    def function(x, scale):
+        return x.view(x.shape[0], 2, 2).sum(1) * scale + x.shape[0]
+
+    compiled = torch.compile(function, backend="tgc")
+    for rows in (3, 5, 9, 64):
+        assert_call_matches(compiled, function, (torch.randn(rows, 4), 0.5), device)
+    assert len(builds) == 2
+    for scale in (0.25, 3.0):
+        assert_call_matches(compiled, function, (torch.randn(5, 4), scale), device)
+
+
+def test_graph_breaks_and_writes(device, builds):
+    def function(x):
+        x[0] += 1
+        return x * 2 if x.sum() > 0 else x * 3
+
+    compiled = torch.compile(function, backend="tgc")
+    for sign in (1, -1):
+        assert_call_matches(compiled, function, (torch.full((4,), sign * 1.0),), device)
+    assert len(builds) == 3
+
+
+def test_nothing_falls_back_to_pytorch():
+    with pytest.raises(Exception, match=r"test_backend.py:\d+: aten.linalg_cholesky"):
+        torch.compile(lambda x: torch.linalg.cholesky(x), backend="tgc")(torch.eye(3))
+
+
+class Language(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm, self.qkv = nn.Embedding(13, 16), nn.LayerNorm(16), nn.Linear(16, 48)
+
+    def forward(self, ids, labels):
+        x = self.embed(ids)
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+        x = x + F.gelu(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        return F.cross_entropy(F.linear(x, self.embed.weight).flatten(0, 1), labels.flatten())
+
+    @staticmethod
+    def batch(step):
+        return torch.randint(13, (2, 3, 4 + step)).unbind()
+
+
+class Vision(nn.Module):
+    def __init__(self):
+        super().__init__()
+        layers = [nn.Conv2d(2, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.MaxPool2d(2)]
+        self.layers = nn.Sequential(*layers, nn.Flatten(), nn.Linear(36, 5))
+
+    def forward(self, images, labels):
+        return F.cross_entropy(self.layers(images), labels)
+
+    @staticmethod
+    def batch(step):
+        return torch.randn(4, 2, 8, 8), torch.randint(5, (4,))
+
+
+@pytest.mark.parametrize("kind, build_count", [(Language, 4), (Vision, 2)])
+def test_training_follows_eager(kind, build_count, device, builds):
+    eager = kind().to(device)
+    model = copy.deepcopy(eager)
+    runs = [(eager, eager), (model, torch.compile(model, backend="tgc", fullgraph=True))]
+    for step in range(4):
+        batch, losses = [x.to(device) for x in kind.batch(step)], []
+        for module, call in runs:
+            losses.append(call(*batch))
+            losses[-1].backward()
+            torch.optim.SGD(module.parameters(), lr=0.1).step()
+            module.zero_grad()
+        assert relative_error(losses[1], losses[0]) < F32_ERROR
+    for ours, theirs in zip(model.state_dict().values(), eager.state_dict().values(), strict=True):
+        assert relative_error(ours, theirs) < F32_ERROR
+    assert len(builds) == build_count
+
+
+def test_dropout_has_the_same_mask_in_both_passes(device):
+    x = torch.ones(1000, device=device, requires_grad=True)
+    y = torch.compile(lambda x: F.dropout(x, 0.25), backend="tgc")(x)
+    y.sum().backward()
+    assert_same(x.grad, y)
+    assert 200 < (y == 0).sum() < 300

@@ -30,9 +30,7 @@ endif()
 find_package(Threads REQUIRED)
 
 foreach(folder ir frontend passes backend runtime driver tests)
-  if(EXISTS "${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt")
-    add_subdirectory(${folder})
-  endif()
+  add_subdirectory(${folder})
 endforeach()
 
 if(PROJECT_IS_TOP_LEVEL)

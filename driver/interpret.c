@@ -3,8 +3,8 @@
  * the results are free of any fault in one. */
 #include "driver/interpret.h"
 
+#include "backend/backend.h"
 #include "driver/call.h"
-#include "driver/describe.h"
 
 typedef struct {
     const Module *module;
@@ -47,7 +47,7 @@ static TgStatus execute(void *user, TgContext *context, const TgEntry *entry, Tg
 int interpret_main(Session *session, int argc, char **argv)
 {
     const Module *module = session->unit.module;
-    Interpreter interpreter = {.module = module, .image = describe(module)};
+    Interpreter interpreter = {.module = module, .image = backend_describe(module).data};
     interpreter.globals = call_globals(&session->ctx.arena, interpreter.image);
     TgProgram program = {.image = interpreter.image, .device = &tg_cpu_device};
     TgHooks hooks = {.user = &interpreter, .execute = execute};

@@ -2,9 +2,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(smooth C)
 
-if(NOT TARGET tgc::tgc)
-  find_package(tgc REQUIRED)
-endif()
+find_package(tgc REQUIRED)
 tgc_add_model(smooth smooth.tg OPTIONS --target cpu)
 add_executable(example-c-api main.c)
 target_link_libraries(example-c-api PRIVATE smooth)

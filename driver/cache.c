@@ -65,11 +65,11 @@ static const char *entry_name(Session *session)
         mix_tool(ctx, &hash, machine_ptxas(ctx));
         mix_tool(ctx, &hash, machine_libdevice(ctx));
     }
-    int choices[] = {(int)target->kind, session->options.no_fusion, session->options.defines.count};
+    int choices[] = {(int)target->kind, session->options.given.count};
     mix_field(&hash, choices, sizeof choices);
     mix_string(&hash, target->arch);
-    VEC_EACH (define, session->options.defines)
-        mix_string(&hash, *define);
+    VEC_EACH (word, session->options.given)
+        mix_string(&hash, *word);
     VEC_EACH (source, session->program.sources) {
         mix_string(&hash, (*source)->path);
         mix_field(&hash, (*source)->text, (*source)->size);

@@ -6,12 +6,12 @@
 
 #include "driver/help.h"
 #include "ir/base/text.h"
-#include "passes/pipeline.h"
 
 static const char *const COMMANDS[] = {"build", "run", "check", "dump", "opt", "explain", NULL};
 static const char *const EMITS[] = {"exe", "shared", "object", NULL};
 static const char *const TARGETS[] = {"auto", "cuda", "cuda-sim", "cpu", NULL};
 static const char *const STAGES[] = {"aten", "core", "prims", "fused", "plan", "llvm", "ptx", NULL};
+static const char *const QUANTIZATIONS[] = {"none", "int8", "int4", "f8e4m3", NULL};
 static const char *const FORMATS[] = {"text", "dot", "html", NULL};
 
 enum {
@@ -29,6 +29,7 @@ typedef enum {
     OPTION_DEFINE,
     OPTION_TARGET,
     OPTION_ARCH,
+    OPTION_QUANTIZE,
     OPTION_EMIT,
     OPTION_STAGE,
     OPTION_FORMAT,
@@ -51,6 +52,7 @@ static const struct {
     [OPTION_DEFINE] = {"-D", FOR_ALL, NULL},
     [OPTION_TARGET] = {"--target", FOR_ALL, TARGETS},
     [OPTION_ARCH] = {"--arch", FOR_ALL, NULL},
+    [OPTION_QUANTIZE] = {"--quantize", FOR_ALL, QUANTIZATIONS},
     [OPTION_EMIT] = {"--emit", FOR_BUILD, EMITS},
     [OPTION_STAGE] = {"--stage", FOR_DUMP, STAGES},
     [OPTION_FORMAT] = {"--format", FOR_DUMP, FORMATS},
@@ -131,6 +133,7 @@ static bool add_setting(Parser *parser, Option option, Strings *settings, const 
 static bool set_value(Parser *parser, Option option, const char *value)
 {
     Options *options = parser->options;
+    VEC_PUSH(parser->arena, options->given, value);
     int choice = 0;
     if (OPTIONS[option].choices &&
         !choose(parser, OPTIONS[option].name, OPTIONS[option].choices, value, &choice))
@@ -148,6 +151,9 @@ static bool set_value(Parser *parser, Option option, const char *value)
         return true;
     case OPTION_ARCH:
         options->arch = value;
+        return true;
+    case OPTION_QUANTIZE:
+        options->quantization = (Quantization)choice;
         return true;
     case OPTION_EMIT:
         options->emit = (Emit)choice;
@@ -188,6 +194,7 @@ static bool parse_option(Parser *parser, Option option, const char *attached)
     if (!(OPTIONS[option].commands >> parser->options->command & 1))
         return usage_error("'tgc %s' does not take %s", COMMANDS[parser->options->command], name);
     parser->given[option] = true;
+    VEC_PUSH(parser->arena, parser->options->given, name);
     if (option > OPTION_PASSES)
         return !attached || usage_error("%s takes no value", name);
     if (!attached && !*parser->next)
@@ -233,6 +240,8 @@ static bool check_complete(const Parser *parser)
         return usage_error("'tgc opt' needs --passes");
     if (options->interpret && options->verify)
         return usage_error("--interpret runs no kernels, so there is nothing for --verify to check");
+    if (options->interpret && options->quantization != QUANTIZE_NONE)
+        return usage_error("--interpret runs the program as it is written, so it cannot --quantize");
     if (options->stage == STAGE_PTX && options->target != WANT_AUTO && options->target != WANT_CUDA)
         return usage_error("only --target cuda has PTX");
     return true;

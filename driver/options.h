@@ -4,7 +4,7 @@
 
 #include <stdbool.h>
 
-#include "ir/base/vec.h"
+#include "passes/pipeline.h"
 
 enum { EXIT_USAGE = 2 };
 
@@ -33,8 +33,10 @@ typedef struct {
     Emit emit;
     Stage stage;
     Format format;
+    Quantization quantization;
     Strings defines, passes;
     Strings dims;      /* each NAME=VALUE, for `explain` */
+    Strings given;     /* each of the compiler's own options, and its value */
     Strings forwarded; /* the arguments that `run` gives to the program */
     bool has_stage, no_fusion, print_after_all, time_passes, interpret, verify;
 } Options;

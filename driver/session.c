@@ -46,6 +46,7 @@ void session_load(Session *session)
     session->program = frontend_load(&session->ctx, options->source, &frontend);
     session->unit.module = session->program.module;
     session->unit.no_fusion = options->no_fusion;
+    session->unit.quantization = options->quantization;
     finish_step(session, "frontend");
 }
 

@@ -24,16 +24,6 @@ typedef struct {
     Range lines, positions; /* of the block's tile */
 } Tile;
 
-static Role wide_role(const Lowering *lowering)
-{
-    const Kernel *kernel = lowering->kernel;
-    int merit = 0;
-    VEC_EACH (store, kernel->stores)
-        merit += index_runs_along(lowering->ctx, kernel, store->index, ROLE_COLUMN, 2) -
-                 index_runs_along(lowering->ctx, kernel, store->index, ROLE_ROW, 2);
-    return merit >= 0 ? ROLE_COLUMN : ROLE_ROW;
-}
-
 /* The size of equal parts of `extent`, each a multiple of `unit` and at most `most`, and `wanted` at least.
  */
 static Expr even_part(Context *ctx, Expr extent, int unit, int most, Expr wanted)
@@ -48,7 +38,8 @@ static Tile tile_begin(Emitter *e, Lane lane, Grid *grid)
     Context *ctx = e->ctx;
     const Expr *extents = e->kernel->extents;
     int bytes = lane_bytes(lane), vector_bytes = e->lowering->target.vector_bytes;
-    Tile t = {.wide = wide_role(e->lowering), .vector = {lane, vector_bytes / bytes}};
+    Tile t = {.wide = stores_favour_rows(ctx, e->kernel) ? ROLE_ROW : ROLE_COLUMN,
+              .vector = {lane, vector_bytes / bytes}};
     t.tall = t.wide == ROLE_COLUMN ? ROLE_ROW : ROLE_COLUMN;
     t.micro_lines = vector_bytes == CACHE_LINE_BYTES ? MAX_MICRO_LINES : MAX_MICRO_LINES / 2;
     t.panel = PANEL_VECTORS * t.vector.width;
@@ -165,7 +156,7 @@ void cpu_matmul(Lowering *lowering)
     ScalarList products = kernel_find(ctx, lowering->kernel, SCALAR_PRODUCT);
     Emitter *e = launch_begin(lowering, 1);
     Grid grid = grid_begin(e);
-    Tile tile = tile_begin(e, product_lane(products.items[0]), &grid);
+    Tile tile = tile_begin(e, lane_of(product_type(products.items[0])), &grid);
     Packed *sums = NEW_ARRAY(&ctx->arena, Packed, products.count);
     WALK (e, batch, point_origin(e), ROLE_BATCH, grid_cut(e, &grid, ROLE_BATCH, expr_int(ctx, 1)), 1) {
         for (int i = 0; i < products.count; i++)

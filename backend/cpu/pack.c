@@ -43,9 +43,7 @@ void pack_operand(Emitter *e, Point point, Scalar product, int number, const Pac
 {
     Gen *g = e->g;
     int width = packed->vector.width, bytes = width * lane_bytes(packed->vector.lane);
-    ScalarList parts = scalar_parts(e->ctx, product->operands[number], false);
-    if (loads_along(e->ctx, e->kernel, parts, packed->along, 0) >=
-        loads_along(e->ctx, e->kernel, parts, packed->across, ROLE_BIT(packed->along))) {
+    if (!scalar_favours(e->ctx, e->kernel, product->operands[number], packed->across, packed->along)) {
         WALK (e, line, point, packed->across, lines, 1) {
             Value at = gen_sub(g, line.position, lines.first);
             WALK (e, run, line.point, packed->along, positions, width) {

@@ -160,20 +160,15 @@ Value sort_key(Emitter *e, const Point *point, Scalar sort)
     return sort->flag ? gen_not(g, key) : key;
 }
 
-static DType summed_type(Scalar product)
+DType product_type(Scalar product)
 {
     return dtype_bytes(product->dtype) < 4 ? DTYPE_I32 : product->dtype;
-}
-
-Lane product_lane(Scalar product)
-{
-    return lane_of(summed_type(product));
 }
 
 Value product_operand(Emitter *e, const Point *point, Scalar product, int number)
 {
     Scalar operand = product->operands[number];
-    Value x = emit_convert(e->g, emit_scalar(e, point, operand), operand->dtype, summed_type(product));
+    Value x = emit_convert(e->g, emit_scalar(e, point, operand), operand->dtype, product_type(product));
     return gen_splat(e->g, x, point->width);
 }
 
@@ -186,5 +181,5 @@ Value product_step(Gen *g, Value a, Value b, Value sum)
 
 void product_define(Emitter *e, const Point *point, Scalar product, Value sum)
 {
-    emit_define(e, point, product, emit_convert(e->g, sum, summed_type(product), product->dtype));
+    emit_define(e, point, product, emit_convert(e->g, sum, product_type(product), product->dtype));
 }

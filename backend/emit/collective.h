@@ -36,7 +36,7 @@ Lane sort_key_lane(Scalar sort);
 Value sort_key(Emitter *e, const Point *point, Scalar sort);
 
 /* What a product is summed in: its own type, or i32 for the narrower integers. */
-Lane product_lane(Scalar product);
+DType product_type(Scalar product);
 Value product_operand(Emitter *e, const Point *point, Scalar product, int number);
 Value product_step(Gen *g, Value a, Value b, Value sum);
 void product_define(Emitter *e, const Point *point, Scalar product, Value sum);

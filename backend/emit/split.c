@@ -102,28 +102,41 @@ const Kernel *kernel_split(Context *ctx, const Kernel *kernel, Role role, Role o
     return split;
 }
 
-bool index_runs_along(Context *ctx, const Kernel *kernel, Expr index, Role role, int width)
+static bool runs_along(Context *ctx, const Kernel *kernel, Expr index, Role role)
 {
-    Access access = access_along(ctx, index, NULL, kernel_var(ctx, kernel, role), width);
+    /* An axis of odd length hides from vectors, but shows as a remainder of stride 1. */
+    Expr var = kernel_var(ctx, kernel, role);
+    Terms terms = expr_terms(index);
+    for (int i = 0; i < terms.count; i++) {
+        Term term = term_at(&terms, i);
+        if (term.coefficient == 1 && term.factor->kind == EXPR_MOD && term.factor->a == var)
+            return true;
+    }
+    Access access = access_along(ctx, index, NULL, var, 2);
     return access == ACCESS_ALIGNED || access == ACCESS_CONTIGUOUS;
 }
 
 int loads_along(Context *ctx, const Kernel *kernel, ScalarList scalars, Role role, uint64_t roles)
 {
     int count = 0;
-    VEC_EACH (item, scalars) {
-        Scalar s = *item;
-        if (s->kind != SCALAR_LOAD || (s->roles & roles) != roles)
-            continue;
-        /* An axis of odd length hides from vectors, but shows as a remainder of stride 1. */
-        Terms terms = expr_terms(s->index);
-        bool runs = index_runs_along(ctx, kernel, s->index, role, 2);
-        for (int i = 0; i < terms.count; i++) {
-            Term term = term_at(&terms, i);
-            runs |= term.coefficient == 1 && term.factor->kind == EXPR_MOD &&
-                    term.factor->a == kernel_var(ctx, kernel, role);
-        }
-        count += runs;
-    }
+    VEC_EACH (s, scalars)
+        if ((*s)->kind == SCALAR_LOAD && ((*s)->roles & roles) == roles)
+            count += runs_along(ctx, kernel, (*s)->index, role);
     return count;
+}
+
+bool scalar_favours(Context *ctx, const Kernel *kernel, Scalar s, Role role, Role other)
+{
+    ScalarList parts = scalar_parts(ctx, s, false);
+    uint64_t both = ROLE_BIT(role) | ROLE_BIT(other);
+    return loads_along(ctx, kernel, parts, role, both) > loads_along(ctx, kernel, parts, other, both);
+}
+
+bool stores_favour_rows(Context *ctx, const Kernel *kernel)
+{
+    int merit = 0;
+    VEC_EACH (store, kernel->stores)
+        merit += runs_along(ctx, kernel, store->index, ROLE_ROW) -
+                 runs_along(ctx, kernel, store->index, ROLE_COLUMN);
+    return merit > 0;
 }

@@ -9,10 +9,13 @@
  * which the kernel must lack, counting the runs. */
 const Kernel *kernel_split(Context *ctx, const Kernel *kernel, Role role, Role outer, int least);
 
-/* Whether `width` lanes along `role` touch neighbours. */
-bool index_runs_along(Context *ctx, const Kernel *kernel, Expr index, Role role, int width);
-
 /* How many of `scalars` are loads that run along `role`, and depend on all of `roles`. */
 int loads_along(Context *ctx, const Kernel *kernel, ScalarList scalars, Role role, uint64_t roles);
+
+/* Whether more of the loads of `s` run along `role` than along `other`. */
+bool scalar_favours(Context *ctx, const Kernel *kernel, Scalar s, Role role, Role other);
+
+/* Whether more of the stores run along the rows than along the columns. */
+bool stores_favour_rows(Context *ctx, const Kernel *kernel);
 
 #endif

@@ -1,0 +1,177 @@
+/* The matmul for any operands and any GPU. Slabs of both operands pass through a ring of stages in shared
+ * memory. The sums then take their place, so that the stores are coalesced whoever computed them. */
+#include "backend/gpu/general_matmul.h"
+
+#include "backend/emit/collective.h"
+#include "backend/gpu/gpu.h"
+
+/* Blocks that follow each other cover this many rows of tiles, column by column, and so share operands. */
+enum { BAND_TILES = 8 };
+
+typedef struct {
+    Emitter *e;
+    const Multiplier *multiplier;
+    TileShape shape;
+    DType dtype; /* of the operands in shared memory */
+    int sizes[ROLE_COUNT];
+    Value starts[ROLE_COUNT];
+    Point batch;
+} Block;
+
+static Expr tiles_of(const Lowering *lowering, TileShape shape)
+{
+    Context *ctx = lowering->ctx;
+    Expr down = tile_count(ctx, lowering->kernel, ROLE_ROW, shape.rows);
+    Expr tiles = expr_mul(ctx, down, tile_count(ctx, lowering->kernel, ROLE_COLUMN, shape.columns));
+    return expr_mul(ctx, tiles, lowering->kernel->extents[ROLE_BATCH]);
+}
+
+static void place_block(Block *block)
+{
+    Emitter *e = block->e;
+    Gen *g = e->g;
+    Expr down = tile_count(e->ctx, e->kernel, ROLE_ROW, block->shape.rows);
+    Expr across = tile_count(e->ctx, e->kernel, ROLE_COLUMN, block->shape.columns);
+    Value batch = gpu_block(g), tile = take_digit(e, &batch, expr_mul(e->ctx, down, across));
+    Value within = take_digit(e, &tile, expr_scale(e->ctx, across, BAND_TILES));
+    Value top = gen_opi(g, OP_MUL, tile, BAND_TILES);
+    Value left = gen_sub(g, gen_cast(g, launch_size(e, down), LANE_I32), top);
+    Value height = gen_opi(g, OP_MIN, left, BAND_TILES);
+    Value row = gen_add(g, top, gen_op(g, OP_UREM, within, height));
+    block->starts[ROLE_ROW] = tile_start(e, ROLE_ROW, row, block->shape.rows);
+    block->starts[ROLE_COLUMN] =
+        tile_start(e, ROLE_COLUMN, gen_op(g, OP_UDIV, within, height), block->shape.columns);
+    block->batch = point_in_span(e, point_origin(e), ROLE_BATCH, (Span){batch, 0, 1, 1});
+}
+
+static Worker worker_for(const Block *block, Scalar product)
+{
+    Gen *g = block->e->g;
+    const Lowering *lowering = block->e->lowering;
+    TileShape shape = block->shape;
+    Worker worker = {.g = g, .shape = shape, .depth = block->sizes[ROLE_INNER] / shape.groups};
+    worker.group = gen_opi(g, OP_UDIV, gpu_thread(g), block->multiplier->worker_threads);
+    worker.across = take_fixed_digit(g, &worker.group, shape.columns / shape.part_columns);
+    worker.down = take_fixed_digit(g, &worker.group, shape.rows / shape.part_rows);
+    worker.a =
+        tile_of_operand(lowering, product->operands[0], block->dtype, ROLE_INNER, ROLE_ROW, block->sizes);
+    worker.b =
+        tile_of_operand(lowering, product->operands[1], block->dtype, ROLE_INNER, ROLE_COLUMN, block->sizes);
+    return worker;
+}
+
+static int stage_bytes(const Worker *worker)
+{
+    return tile_bytes(&worker->a) + tile_bytes(&worker->b);
+}
+
+/* Each step fills one stage, and multiplies the one that was filled `stages - 1` steps before. */
+static void run_slabs(Block *block, const Worker *worker, Scalar product, Value ring)
+{
+    Emitter *e = block->e;
+    Gen *g = e->g;
+    int stages = block->shape.stages, depth = block->sizes[ROLE_INNER];
+    Value slabs = gen_cast(g, launch_size(e, tile_count(e->ctx, e->kernel, ROLE_INNER, depth)), LANE_I32);
+    Value end = gen_opi(g, OP_ADD, slabs, stages - 1), zero = gen_int(g, 0);
+    Variable filling = gen_variable(g, "filling", zero);
+    GEN_FOR (g, step, zero, end, gen_int(g, 1)) {
+        gpu_copy_async_wait(g, stages - 2);
+        gpu_sync(e);
+        Value stage = gen_get(g, filling), next = gen_opi(g, OP_ADD, stage, stage_bytes(worker));
+        next = gen_select(g, gen_opi(g, OP_EQ, next, stages * stage_bytes(worker)), zero, next);
+        gen_set(g, filling, next);
+        GEN_IF (g, gen_op(g, OP_LT, step, slabs)) {
+            block->starts[ROLE_INNER] = tile_start(e, ROLE_INNER, step, depth);
+            Value a = gen_add(g, ring, stage), b = gen_opi(g, OP_ADD, a, tile_bytes(&worker->a));
+            tile_fill(e, &worker->a, a, product->operands[0], block->batch, block->starts);
+            tile_fill(e, &worker->b, b, product->operands[1], block->batch, block->starts);
+        }
+        gpu_copy_async_commit(g);
+        GEN_IF (g, gen_opi(g, OP_GE, step, stages - 1)) {
+            Value a = gen_add(g, ring, next), b = gen_opi(g, OP_ADD, a, tile_bytes(&worker->a));
+            a = gen_mad(g, worker->group, worker->depth * tile_stride(&worker->a, ROLE_INNER), a);
+            b = gen_mad(g, worker->group, worker->depth * tile_stride(&worker->b, ROLE_INNER), b);
+            block->multiplier->multiply(worker, a, b);
+        }
+    }
+    gpu_copy_async_wait(g, 0);
+    gpu_sync(e);
+}
+
+static void emit_block(Block *block, ScalarList products)
+{
+    Emitter *e = block->e;
+    int groups = block->shape.groups;
+    SharedTile sums = tile_of_results(e->lowering, product_type(products.items[0]), block->sizes);
+    Worker *workers = NEW_ARRAY(&e->ctx->arena, Worker, products.count);
+    Addends *results = NEW_ARRAY(&e->ctx->arena, Addends, products.count);
+    int sums_bytes = groups * tile_bytes(&sums), ring_bytes = sums_bytes;
+    for (int i = 0; i < products.count; i++) {
+        workers[i] = worker_for(block, products.items[i]);
+        if (block->shape.stages * stage_bytes(&workers[i]) > ring_bytes)
+            ring_bytes = block->shape.stages * stage_bytes(&workers[i]);
+    }
+    Value ring = gpu_shared(e, ring_bytes, VECTOR_BYTES);
+    place_block(block);
+    gpu_follow_previous(e);
+    for (int i = 0; i < products.count; i++) {
+        Value address = i == products.count - 1 ? ring : gpu_shared(e, sums_bytes, VECTOR_BYTES);
+        results[i] = (Addends){products.items[i], address, groups};
+        block->multiplier->begin(&workers[i]);
+        run_slabs(block, &workers[i], products.items[i], ring);
+        block->multiplier->spill(&workers[i], &sums,
+                                 gen_mad(e->g, workers[i].group, tile_bytes(&sums), address));
+    }
+    gpu_sync(e);
+    tile_finish(e, &sums, results, products.count, block->batch, block->starts);
+}
+
+/* Gives each shape the condition under which it serves: the largest whose tiles are mostly used and keep most
+ * of the device busy. */
+static void choose_shapes(const Lowering *lowering, const TileShape *shapes, bool may_be_large, Expr *serves)
+{
+    Context *ctx = lowering->ctx;
+    const Expr *extents = lowering->kernel->extents;
+    Expr open = expr_int(ctx, 1);
+    for (int i = 0; i < SHAPE_SMALL; i++) {
+        int busy = lowering->target.processors * (i == SHAPE_LARGE ? 3 : 1) / 4;
+        Expr suits = expr_less_equal(ctx, expr_int(ctx, busy), tiles_of(lowering, shapes[i]));
+        suits = expr_mul(ctx, suits, expr_less(ctx, expr_int(ctx, shapes[i + 1].rows), extents[ROLE_ROW]));
+        suits =
+            expr_mul(ctx, suits, expr_less(ctx, expr_int(ctx, shapes[i + 1].columns), extents[ROLE_COLUMN]));
+        if (i == SHAPE_LARGE && !may_be_large)
+            suits = expr_int(ctx, 0);
+        if (i == SHAPE_MEDIUM && extents[ROLE_INNER]->max <= shapes[i].rows)
+            suits = expr_int(ctx, 1);
+        serves[i] = expr_mul(ctx, open, suits);
+        open = expr_sub(ctx, open, serves[i]);
+    }
+    serves[SHAPE_SMALL] = open;
+}
+
+void gpu_general_matmul(Lowering *lowering)
+{
+    Context *ctx = lowering->ctx;
+    ScalarList products = kernel_find(ctx, lowering->kernel, SCALAR_PRODUCT);
+    DType dtype = products.items[0]->operands[0]->dtype;
+    bool is_half = dtype_is_half(dtype);
+    VEC_EACH (product, products)
+        is_half = is_half && (*product)->operands[0]->dtype == dtype;
+    Block block = {.multiplier = is_half ? &MMA_MULTIPLIER : &LANE_MULTIPLIER,
+                   .dtype = is_half ? dtype : product_type(products.items[0])};
+    Expr serves[SHAPE_COUNT];
+    choose_shapes(lowering, block.multiplier->shapes, products.count == 1 && dtype_bytes(block.dtype) <= 4,
+                  serves);
+    for (int i = 0; i < SHAPE_COUNT; i++) {
+        if (expr_is(serves[i], 0))
+            continue;
+        TileShape shape = block.shape = block.multiplier->shapes[i];
+        block.sizes[ROLE_ROW] = shape.rows;
+        block.sizes[ROLE_COLUMN] = shape.columns;
+        block.sizes[ROLE_INNER] = shape.depth_bytes / dtype_bytes(block.dtype);
+        int workers = shape.rows / shape.part_rows * (shape.columns / shape.part_columns) * shape.groups;
+        block.e = launch_begin(lowering, workers * block.multiplier->worker_threads);
+        emit_block(&block, products);
+        launch_end(block.e, expr_mul(ctx, serves[i], tiles_of(lowering, shape)));
+    }
+}

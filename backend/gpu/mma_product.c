@@ -1,0 +1,179 @@
+#include "backend/gpu/mma_product.h"
+
+#include "backend/gpu/general_matmul.h"
+
+enum { REGISTERS = 4, DEPTH_BYTES = 32, MAX_BLOCKS_DOWN = 4 };
+
+static Value lane_number(Gen *g)
+{
+    return gen_opi(g, OP_UREM, gpu_thread(g), WARP_SIZE);
+}
+
+static int block_depth(const SharedTile *tile)
+{
+    return DEPTH_BYTES / dtype_bytes(tile->dtype);
+}
+
+/* Each eight lanes name the lines of one quarter of a block. The left operand's quarters go down first, and
+ * the right one's along the depth. */
+MmaReader mma_reader(Gen *g, const SharedTile *tile, Value address, Role outer, bool is_right)
+{
+    MmaReader reader = {tile, outer, tile->along == outer ? tile->across : tile->along, address};
+    Value second = lane_number(g), line = take_fixed_digit(g, &second, FRAGMENT_ROWS);
+    Value first = take_fixed_digit(g, &second, 2);
+    reader.start = gen_mad(g, line, tile->pitch, address);
+    reader.start =
+        gen_mad(g, is_right ? second : first, MMA_SIZE / 2 * tile_stride(tile, outer), reader.start);
+    reader.start = gen_mad(g, is_right ? first : second,
+                           block_depth(tile) / 2 * tile_stride(tile, reader.inner), reader.start);
+    return reader;
+}
+
+static Value on_stack(Gen *g, Value value)
+{
+    Value slot = gen_stack(g, VECTOR_BYTES);
+    gen_store(g, slot, value, VECTOR_BYTES);
+    return slot;
+}
+
+Value mma_read(Gen *g, const MmaReader *reader, int outer_block, int inner_block)
+{
+    const SharedTile *tile = reader->tile;
+    bool transposes = tile->along == reader->outer;
+    int offset = outer_block * MMA_SIZE * tile_stride(tile, reader->outer) +
+                 inner_block * block_depth(tile) * tile_stride(tile, reader->inner);
+    if (gpu_is_simulated(g)) {
+        Value slot = gen_stack(g, VECTOR_BYTES), row = gen_opi(g, OP_ADD, reader->start, offset);
+        gen_call(g, "tg_sim_load_matrices", (Form){LANE_VOID, 1}, VALUES(slot, row, gen_int(g, transposes)));
+        return gen_load(g, (Form){LANE_I32, REGISTERS}, slot, VECTOR_BYTES);
+    }
+    const char *text =
+        arena_printf(&g->ctx->arena, "ldmatrix.sync.aligned.m8n8.x4%s.shared.b16 {$0, $1, $2, $3}, [$4+%d];",
+                     transposes ? ".trans" : "", offset);
+    Value registers[REGISTERS];
+    gen_asm(g, (Asm){.text = text, .lane = LANE_I32, .result_count = REGISTERS}, VALUES(reader->start),
+            registers);
+    return gen_join(g, registers, REGISTERS);
+}
+
+static Value mma(Gen *g, DType dtype, Value a, Value b, Value sums)
+{
+    if (gpu_is_simulated(g)) {
+        Value slot = on_stack(g, sums), left = on_stack(g, a), right = on_stack(g, b);
+        gen_call(g, "tg_sim_mma", (Form){LANE_VOID, 1},
+                 VALUES(slot, left, right, gen_int(g, dtype == DTYPE_BF16)));
+        return gen_load(g, form_of(sums), slot, VECTOR_BYTES);
+    }
+    const char *text = arena_printf(&g->ctx->arena,
+                                    "mma.sync.aligned.m16n8k16.row.col.f32.%s.%s.f32 {$0, $1, $2, $3}, "
+                                    "{$4, $5, $6, $7}, {$8, $9}, {$0, $1, $2, $3};",
+                                    dtype_name(dtype), dtype_name(dtype));
+    Value inputs[REGISTERS + REGISTERS / 2], results[FRAGMENT_LANES];
+    for (int i = 0; i < COUNT_OF(inputs); i++)
+        inputs[i] = gen_lane(g, i < REGISTERS ? a : b, i % REGISTERS);
+    for (int i = 0; i < FRAGMENT_LANES; i++)
+        results[i] = gen_lane(g, sums, i);
+    Asm code = {.text = text, .lane = LANE_F32, .result_count = FRAGMENT_LANES, .is_tied = true};
+    gen_asm(g, code, (Values){inputs, COUNT_OF(inputs)}, results);
+    return gen_join(g, results, FRAGMENT_LANES);
+}
+
+MmaSums mma_sums(Gen *g, int blocks_down, int blocks_across)
+{
+    int count = blocks_down * blocks_across * 2;
+    MmaSums sums = {NEW_ARRAY(&g->ctx->arena, Variable, count), blocks_down, blocks_across};
+    for (int i = 0; i < count; i++)
+        sums.fragments[i] = gen_variable(g, "sums", gen_zero(g, (Form){LANE_F32, FRAGMENT_LANES}));
+    return sums;
+}
+
+Variable mma_fragment(const MmaSums *sums, int block_down, int fragment_across)
+{
+    return sums->fragments[block_down * sums->blocks_across * 2 + fragment_across];
+}
+
+void mma_accumulate(Gen *g, const MmaSums *sums, const Value *left, const MmaReader *right, int inner_block)
+{
+    for (int across = 0; across < sums->blocks_across; across++) {
+        Value block = mma_read(g, right, across, inner_block);
+        for (int half = 0; half < 2; half++) {
+            Value b = gen_lanes(g, block, half * REGISTERS / 2, REGISTERS / 2);
+            for (int down = 0; down < sums->blocks_down; down++) {
+                Variable fragment = mma_fragment(sums, down, 2 * across + half);
+                gen_set(g, fragment, mma(g, right->tile->dtype, left[down], b, gen_get(g, fragment)));
+            }
+        }
+    }
+}
+
+void mma_multiply(Gen *g, const MmaSums *sums, const MmaReader *left, const MmaReader *right, int depth)
+{
+    for (int inner = 0; inner < depth / block_depth(left->tile); inner++) {
+        Value blocks[MAX_BLOCKS_DOWN];
+        for (int down = 0; down < sums->blocks_down; down++)
+            blocks[down] = mma_read(g, left, down, inner);
+        mma_accumulate(g, sums, blocks, right, inner);
+    }
+}
+
+void mma_spill(Gen *g, const MmaSums *sums, const SharedTile *tile, Value address)
+{
+    int row_bytes = tile_stride(tile, ROLE_ROW), column_bytes = tile_stride(tile, ROLE_COLUMN);
+    Value row = lane_number(g), pair = take_fixed_digit(g, &row, ROW_LANES);
+    Value start = gen_mad(g, row, row_bytes, gen_mad(g, pair, 2 * column_bytes, address));
+    for (int down = 0; down < 2 * sums->blocks_down; down++) {
+        for (int across = 0; across < 2 * sums->blocks_across; across++) {
+            Value fragment = gen_get(g, mma_fragment(sums, down / 2, across));
+            int offset = down * FRAGMENT_ROWS * row_bytes + across * FRAGMENT_COLUMNS * column_bytes;
+            tile_store(g, tile, start, offset, ROLE_COLUMN, gen_lanes(g, fragment, down % 2 * 2, 2));
+        }
+    }
+}
+
+/* The matmul's workers are warps. */
+
+static MmaSums sums_of(const Worker *worker)
+{
+    return (MmaSums){worker->totals, worker->shape.part_rows / MMA_SIZE,
+                     worker->shape.part_columns / MMA_SIZE};
+}
+
+static Value part_start(const Worker *worker, const SharedTile *tile, Role role, Value address)
+{
+    int size = role == ROLE_ROW ? worker->shape.part_rows : worker->shape.part_columns;
+    return gen_mad(worker->g, role == ROLE_ROW ? worker->down : worker->across,
+                   size * tile_stride(tile, role), address);
+}
+
+static void begin(Worker *worker)
+{
+    MmaSums sums = sums_of(worker);
+    worker->totals = mma_sums(worker->g, sums.blocks_down, sums.blocks_across).fragments;
+}
+
+static void multiply(const Worker *worker, Value a, Value b)
+{
+    Gen *g = worker->g;
+    MmaSums sums = sums_of(worker);
+    MmaReader left = mma_reader(g, &worker->a, part_start(worker, &worker->a, ROLE_ROW, a), ROLE_ROW, false);
+    MmaReader right =
+        mma_reader(g, &worker->b, part_start(worker, &worker->b, ROLE_COLUMN, b), ROLE_COLUMN, true);
+    mma_multiply(g, &sums, &left, &right, worker->depth);
+}
+
+static void spill(const Worker *worker, const SharedTile *tile, Value address)
+{
+    MmaSums sums = sums_of(worker);
+    address = part_start(worker, tile, ROLE_ROW, address);
+    mma_spill(worker->g, &sums, tile, part_start(worker, tile, ROLE_COLUMN, address));
+}
+
+const Multiplier MMA_MULTIPLIER = {
+    .worker_threads = WARP_SIZE,
+    .shapes = {[SHAPE_LARGE] = {128, 128, 64, 64, 64, 1, 4},
+               [SHAPE_MEDIUM] = {64, 64, 128, 32, 32, 1, 3},
+               [SHAPE_SMALL] = {16, 16, 512, 16, 16, 8, 3}},
+    .begin = begin,
+    .multiply = multiply,
+    .spill = spill,
+};

@@ -1,0 +1,37 @@
+/* A warp's products by mma.sync, in blocks of 16 rows, 16 columns and 32 bytes of depth. */
+#ifndef TG_BACKEND_GPU_MMA_PRODUCT_H
+#define TG_BACKEND_GPU_MMA_PRODUCT_H
+
+#include "backend/gpu/general_tile.h"
+
+/* A block of sums is two fragments side by side. Lane l holds, of each, columns 2 * (l % 4) and the next, in
+ * row l / 4 and then in the row 8 below. A block of an operand is four registers. */
+enum { MMA_SIZE = 16, FRAGMENT_COLUMNS = 8, FRAGMENT_ROWS = 8, FRAGMENT_LANES = 4, ROW_LANES = 4 };
+
+/* How a lane reads one operand. The right one has the result's columns as its outer role. */
+typedef struct {
+    const SharedTile *tile;
+    Role outer, inner;
+    Value start;
+} MmaReader;
+
+MmaReader mma_reader(Gen *g, const SharedTile *tile, Value address, Role outer, bool is_right);
+Value mma_read(Gen *g, const MmaReader *reader, int outer_block, int inner_block);
+
+/* `blocks_down` by `blocks_across` blocks of sums, as fragments of f32, row by row. */
+typedef struct {
+    Variable *fragments;
+    int blocks_down, blocks_across;
+} MmaSums;
+
+MmaSums mma_sums(Gen *g, int blocks_down, int blocks_across);
+Variable mma_fragment(const MmaSums *sums, int block_down, int fragment_across);
+
+/* Adds `left`, which has a block for each block of rows, times one block of depth of `right`. */
+void mma_accumulate(Gen *g, const MmaSums *sums, const Value *left, const MmaReader *right, int inner_block);
+void mma_multiply(Gen *g, const MmaSums *sums, const MmaReader *left, const MmaReader *right, int depth);
+
+/* `address` is that of the warp's first sum. */
+void mma_spill(Gen *g, const MmaSums *sums, const SharedTile *tile, Value address);
+
+#endif

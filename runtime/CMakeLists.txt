@@ -4,7 +4,7 @@ file(GLOB core CONFIGURE_DEPENDS *.c cpu/*.c cuda/*.c sim/*.c ranks/*.c)
 file(GLOB files CONFIGURE_DEPENDS files/*.c)
 file(GLOB command CONFIGURE_DEPENDS main/*.c)
 list(FILTER command EXCLUDE REGEX "/start\\.c$")
-set_source_files_properties(element.c main/random.c sim/matrix.c PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(element.c main/random.c sim/mma.c sim/wgmma.c PROPERTIES COMPILE_OPTIONS -O3)
 
 # These go into users' programs, which are linked without sanitizers.
 add_library(tgc_runtime_files OBJECT ${files})

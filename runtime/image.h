@@ -32,6 +32,19 @@ static inline const TgStep *tg_step(const TgImage *image, const TgEntry *entry, 
     return &TG_TABLE(TgStep, image, entry->steps)[index];
 }
 
+static inline const TgTensorMap *tg_tensor_map(const TgImage *image, int64_t index)
+{
+    return &TG_TABLE(TgTensorMap, image, image->tensor_maps)[index];
+}
+
+/* The buffer that an argument gives access to, or TG_NONE. */
+static inline int tg_argument_buffer(const TgImage *image, const TgArgument *argument)
+{
+    if (argument->kind == TG_ARGUMENT_TENSOR_MAP)
+        return tg_tensor_map(image, argument->index)->buffer;
+    return argument->kind == TG_ARGUMENT_BUFFER ? argument->index : TG_NONE;
+}
+
 static inline const char *tg_step_name(const TgImage *image, const TgStep *step)
 {
     return tg_string(image, tg_kernel(image, step->kernel)->name);

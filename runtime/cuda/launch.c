@@ -109,8 +109,7 @@ static TgStatus set_parameters(TgContext *context, const TgStep *step, TgError *
         if (arguments[i].kind != TG_ARGUMENT_TENSOR_MAP)
             continue;
         launcher->parameters[i] = &launcher->maps[i];
-        TG_TRY(encode_map(context, &TG_TABLE(TgTensorMap, image, image->tensor_maps)[arguments[i].index],
-                          &launcher->maps[i], error));
+        TG_TRY(encode_map(context, tg_tensor_map(image, arguments[i].index), &launcher->maps[i], error));
     }
     return TG_OK;
 }

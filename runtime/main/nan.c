@@ -28,14 +28,6 @@ static TgStatus count_nans(TgContext *context, int index, Census *census, TgErro
     return status;
 }
 
-/* The buffer that an argument gives access to, or TG_NONE. */
-static int buffer_behind(const TgImage *image, const TgArgument *argument)
-{
-    if (argument->kind == TG_ARGUMENT_TENSOR_MAP)
-        return TG_TABLE(TgTensorMap, image, image->tensor_maps)[argument->index].buffer;
-    return argument->kind == TG_ARGUMENT_BUFFER ? argument->index : TG_NONE;
-}
-
 /* Adds a line to `report` for each buffer with NaNs that the step writes, or that it only reads. */
 static TgStatus list_nans(TgContext *context, const TgStep *step, bool is_written, TgError *report,
                           TgError *error)
@@ -43,7 +35,7 @@ static TgStatus list_nans(TgContext *context, const TgStep *step, bool is_writte
     const TgImage *image = context->image;
     const TgArgument *arguments = tg_span(image, step->arguments);
     for (uint32_t i = 0; i < step->arguments.count; i++) {
-        int index = buffer_behind(image, &arguments[i]);
+        int index = tg_argument_buffer(image, &arguments[i]);
         Census census = {0};
         if (index != TG_NONE && (arguments[i].is_written != 0) == is_written)
             TG_TRY(count_nans(context, index, &census, error));

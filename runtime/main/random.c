@@ -1,18 +1,11 @@
 /* --random: values that keep a typical model finite, and integers that index any axis of two or more. */
 #include "runtime/main/job.h"
 
+#include "runtime/mix.h"
+
 #include <math.h>
 
 enum { BLOCK = 1024 };
-
-/* SplitMix64's value at a position. */
-static uint64_t bits_at(uint64_t stream, uint64_t position)
-{
-    uint64_t z = stream + (position + 1) * 0x9e3779b97f4a7c15;
-    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
-    z = (z ^ z >> 27) * 0x94d049bb133111eb;
-    return z ^ z >> 31;
-}
 
 /* Close to the standard normal: the sum of four uniform numbers, which never passes 3.5. */
 static float bell(uint64_t bits)
@@ -23,7 +16,7 @@ static float bell(uint64_t bits)
 
 static void fill(int64_t seed, const char *name, const TgTensor *tensor, float mean, float deviation)
 {
-    uint64_t stream = bits_at(tg_hash_name(name), (uint64_t)seed);
+    uint64_t stream = tg_mix(tg_hash_name(name), (uint64_t)seed);
     const TgElementInfo *element = tg_element(tensor->element);
     size_t total = (size_t)tg_tensor_elements(tensor);
     for (size_t first = 0; first < total; first += BLOCK) {
@@ -31,7 +24,7 @@ static void fill(int64_t seed, const char *name, const TgTensor *tensor, float m
         float floats[BLOCK];
         uint8_t integers[BLOCK];
         for (size_t i = 0; i < count; i++) {
-            uint64_t bits = bits_at(stream, first + i);
+            uint64_t bits = tg_mix(stream, first + i);
             floats[i] = mean + deviation * bell(bits);
             integers[i] = bits & 1;
         }

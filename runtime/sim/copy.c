@@ -1,0 +1,189 @@
+/* cp.async and TMA. A copy is checked when it is issued, and moves its bytes only when it is waited for. */
+#include "runtime/sim/machine.h"
+
+#include <string.h>
+
+enum { TMA_ALIGNMENT = 128, AMPERE = 80 };
+
+typedef struct {
+    int64_t group;
+    const char *source;
+    int32_t target, bytes, source_bytes;
+    TgSimMbarrier *barrier; /* unless NULL, this is no copy, but an arrival once those before it are done */
+} Copy;
+
+/* A TMA load or store; or, with a `thread`, a reminder that its copies hold an arrival on `barrier`. */
+typedef struct {
+    int64_t group;
+    const TgSimMap *map;
+    int32_t offset, corner[TG_MAX_MAP_RANK];
+    TgSimMbarrier *barrier;
+    TgSimThread *thread;
+} Transfer;
+
+/* Removes the reminder of an arrival that has been made. */
+static void forget(TgSimThread *thread, const TgSimMbarrier *barrier)
+{
+    TgSimQueue *queue = &thread->block->deliveries;
+    Transfer *transfer = (Transfer *)queue->items;
+    while (transfer->thread != thread || transfer->barrier != barrier)
+        transfer++;
+    *transfer = ((Transfer *)queue->items)[--queue->count];
+}
+
+static void complete_copies(TgSimThread *thread, size_t count)
+{
+    TgSimBlock *block = thread->block;
+    for (size_t i = 0; i < count; i++) {
+        const Copy *copy = (const Copy *)thread->copies.items + i;
+        if (copy->barrier) {
+            forget(thread, copy->barrier);
+            tg_sim_advance_mbarrier(block, copy->barrier, 1, 0);
+            continue;
+        }
+        memset(block->shared + copy->target, 0, (size_t)copy->bytes);
+        if (copy->source_bytes)
+            memcpy(block->shared + copy->target, copy->source, (size_t)copy->source_bytes);
+        tg_sim_release_shared(block, copy->target, copy->bytes, TG_SIM_ASYNC_STORE);
+    }
+    tg_sim_dequeue(&thread->copies, sizeof(Copy), count);
+}
+
+void tg_sim_copy_async(int32_t target, void *buffer, int64_t offset, int32_t bytes, int32_t source_bytes)
+{
+    TgSimThread *thread = tg_sim_self();
+    TgSimMachine *machine = thread->block->machine;
+    tg_sim_require(machine, AMPERE, "cp.async");
+    if ((bytes != 4 && bytes != 8 && bytes != TG_SIM_CHUNK) || source_bytes < 0 || source_bytes > bytes)
+        tg_sim_fault(machine, "cp.async can't copy %d bytes of which it reads %d", bytes, source_bytes);
+    const char *source =
+        source_bytes ? tg_sim_global(buffer, offset, source_bytes, bytes, TG_SIM_READ) : NULL;
+    tg_sim_use_shared(thread->block, target, bytes, bytes, TG_SIM_ASYNC_STORE, "cp.async");
+    Copy *copy = tg_sim_enqueue(machine, &thread->copies, sizeof *copy);
+    *copy = (Copy){copy->group, source, target, bytes, source_bytes, NULL};
+}
+
+void tg_sim_copy_async_commit(void)
+{
+    tg_sim_self()->copies.commits++;
+}
+
+void tg_sim_copy_async_wait(int32_t pending)
+{
+    TgSimThread *thread = tg_sim_self();
+    complete_copies(thread, tg_sim_due(&thread->copies, sizeof(Copy), pending));
+}
+
+void tg_sim_copy_async_arrive(int32_t barrier)
+{
+    TgSimThread *thread = tg_sim_self();
+    TgSimBlock *block = thread->block;
+    TgSimMbarrier *state = tg_sim_find_mbarrier(block, barrier);
+    Copy *arrival = tg_sim_enqueue(block->machine, &thread->copies, sizeof *arrival);
+    arrival->barrier = state;
+    Transfer *reminder = tg_sim_enqueue(block->machine, &block->deliveries, sizeof *reminder);
+    *reminder = (Transfer){.barrier = state, .thread = thread};
+}
+
+void tg_sim_finish_copies(TgSimThread *thread)
+{
+    complete_copies(thread, thread->copies.count);
+    if (thread->stores.count)
+        tg_sim_fault(thread->block->machine,
+                     "the thread exits while its TMA store is still reading shared memory");
+}
+
+static Transfer *issue(TgSimBlock *block, TgSimQueue *queue, int32_t offset, const TgSimMap *map,
+                       const int32_t *corner, bool is_load)
+{
+    TgSimMachine *machine = block->machine;
+    const char *operation = is_load ? "a TMA load" : "a TMA store";
+    tg_sim_require(machine, TG_SIM_HOPPER, operation);
+    if (!map->address)
+        tg_sim_fault(machine, "%s uses the map of a tensor with no elements", operation);
+    if (corner[0] * map->strides[0] % TG_SIM_CHUNK)
+        tg_sim_fault(machine, "%s is misaligned: its inner coordinate %d is no multiple of 16 bytes",
+                     operation, corner[0]);
+    for (int axis = 0; axis < map->rank && !is_load; axis++)
+        if (corner[axis] < 0)
+            tg_sim_fault(machine, "a TMA store is out of range: its coordinate %d is negative", corner[axis]);
+    tg_sim_use_region(machine->current->block, map->region, !is_load);
+    tg_sim_use_shared(block, offset, map->box_bytes, TMA_ALIGNMENT,
+                      is_load ? TG_SIM_ASYNC_STORE : TG_SIM_ASYNC_LOAD, operation);
+    Transfer *transfer = tg_sim_enqueue(machine, queue, sizeof *transfer);
+    *transfer = (Transfer){.group = transfer->group, .map = map, .offset = offset};
+    memcpy(transfer->corner, corner, (size_t)map->rank * sizeof *corner);
+    return transfer;
+}
+
+static void load_into(TgSimBlock *block, int32_t target, const TgSimMap *map, const int32_t *corner,
+                      int32_t barrier)
+{
+    TgSimMbarrier *state = tg_sim_find_mbarrier(block, barrier);
+    issue(block, &block->deliveries, target, map, corner, true)->barrier = state;
+}
+
+void tg_sim_tma_load(int32_t target, const void *map, const int32_t *coordinates, int32_t barrier,
+                     int32_t multicast)
+{
+    TgSimBlock *block = tg_sim_self()->block;
+    if (multicast == 0)
+        load_into(block, target, map, coordinates, barrier);
+    for (int rank = 0; rank < TG_SIM_MOST_CLUSTER; rank++)
+        if (multicast >> rank & 1)
+            load_into(tg_sim_peer(block, rank), target, map, coordinates, barrier);
+}
+
+static void deliver_arrival(TgSimThread *thread, const TgSimMbarrier *barrier)
+{
+    size_t count = 1;
+    while (((const Copy *)thread->copies.items)[count - 1].barrier != barrier)
+        count++;
+    complete_copies(thread, count);
+}
+
+bool tg_sim_deliver(TgSimBlock *block)
+{
+    bool has_delivered = false;
+    TgSimQueue *queue = &block->deliveries;
+    for (size_t i = 0; i < queue->count;) {
+        Transfer *transfers = (Transfer *)queue->items, due = transfers[i];
+        if (!due.barrier->waiters) {
+            i++;
+            continue;
+        }
+        has_delivered = true;
+        if (due.thread) {
+            deliver_arrival(due.thread, due.barrier);
+            continue;
+        }
+        memmove(&transfers[i], &transfers[i + 1], (--queue->count - i) * sizeof due);
+        tg_sim_move_box(block, due.offset, due.map, due.corner, true);
+        tg_sim_release_shared(block, due.offset, due.map->box_bytes, TG_SIM_ASYNC_STORE);
+        tg_sim_advance_mbarrier(block, due.barrier, 0, due.map->box_bytes);
+    }
+    return has_delivered;
+}
+
+void tg_sim_tma_store(int32_t source, const void *map, const int32_t *coordinates)
+{
+    TgSimThread *thread = tg_sim_self();
+    issue(thread->block, &thread->stores, source, map, coordinates, false);
+}
+
+void tg_sim_tma_store_commit(void)
+{
+    tg_sim_self()->stores.commits++;
+}
+
+void tg_sim_tma_store_wait(int32_t pending)
+{
+    TgSimThread *thread = tg_sim_self();
+    size_t count = tg_sim_due(&thread->stores, sizeof(Transfer), pending);
+    for (size_t i = 0; i < count; i++) {
+        const Transfer *store = (const Transfer *)thread->stores.items + i;
+        tg_sim_move_box(thread->block, store->offset, store->map, store->corner, false);
+        tg_sim_release_shared(thread->block, store->offset, store->map->box_bytes, TG_SIM_ASYNC_LOAD);
+    }
+    tg_sim_dequeue(&thread->stores, sizeof(Transfer), count);
+}

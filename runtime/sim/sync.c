@@ -1,0 +1,192 @@
+/* Who a thread is, and how threads meet: in warps, at named barriers and in clusters. */
+#include "runtime/sim/machine.h"
+
+typedef struct {
+    int32_t value, lane, result;
+} Exchange;
+
+int32_t tg_sim_thread(void)
+{
+    return tg_sim_self()->index;
+}
+
+int32_t tg_sim_block(void)
+{
+    return tg_sim_self()->block->life.index;
+}
+
+int32_t tg_sim_block_count(void)
+{
+    return tg_sim_self()->block->machine->block_count;
+}
+
+void tg_sim_yield(void)
+{
+    TgSimThread *thread = tg_sim_self();
+    tg_sim_sleep(thread, &thread->block->machine->spinners, "spinning on memory that nothing writes",
+                 TG_NONE);
+}
+
+void tg_sim_grid_wait(void)
+{
+    TgSimBlock *block = tg_sim_self()->block;
+    block->life.has_grid_wait = block->machine->has_grid_wait = true;
+}
+
+void tg_sim_require(TgSimMachine *machine, int capability, const char *operation)
+{
+    if (machine->capability < capability)
+        tg_sim_fault(machine, "%s needs sm_%d, and the program is for sm_%d", operation, capability,
+                     machine->capability);
+}
+
+TgSimBlock *tg_sim_peer(TgSimBlock *block, int32_t rank)
+{
+    TgSimMachine *machine = block->machine;
+    if (rank < 0 || rank >= machine->kernel->cluster)
+        tg_sim_fault(machine, "rank %d is out of range for a cluster of %d", rank, machine->kernel->cluster);
+    TgSimBlock *peer = block->life.cluster->blocks[rank];
+    if (peer != block && !block->life.cluster->has_met)
+        tg_sim_fault(machine, "it reaches into block %d before a cluster barrier shows that it has started",
+                     peer->life.index);
+    if (peer->life.running_threads == 0)
+        tg_sim_fault(machine, "it reaches into block %d, which has exited", peer->life.index);
+    return peer;
+}
+
+/* True for the last thread to come, which must wake the others. They get false once it has. */
+static bool meet(TgSimThread *thread, TgSimMeeting *meeting, int size, const char *operation, int number)
+{
+    if (meeting->count && (meeting->operation != operation || meeting->wanted != number))
+        tg_sim_fault(thread->block->machine,
+                     "threads that must act together have diverged: this one is at %s, others at %s%s",
+                     operation, meeting->operation,
+                     meeting->operation == operation ? " with another operand" : "");
+    meeting->operation = operation;
+    meeting->wanted = number;
+    if (++meeting->count == size) {
+        meeting->count = 0;
+        return true;
+    }
+    tg_sim_sleep(thread, &meeting->waiters, operation, number);
+    return false;
+}
+
+void tg_sim_collective(int size, const char *operation, void *operands, TgSimAction act)
+{
+    TgSimThread *thread = tg_sim_self();
+    TgSimBlock *block = thread->block;
+    int first = thread->index - thread->index % size;
+    if (first + size > block->machine->kernel->threads)
+        tg_sim_fault(block->machine, "%s needs %d threads, and the block ends after %d of them", operation,
+                     size, block->machine->kernel->threads - first);
+    TgSimMeeting *meeting = &(size == TG_SIM_WARP ? block->life.warps : block->life.warpgroups)[first / size];
+    thread->operands = operands;
+    if (!meet(thread, meeting, size, operation, TG_NONE))
+        return;
+    void *all[TG_SIM_WARPGROUP];
+    for (int i = 0; act && i < size; i++)
+        all[i] = tg_sim_thread_at(block, first + i)->operands;
+    if (act)
+        act(block, first, all);
+    tg_sim_wake(&meeting->waiters);
+}
+
+void tg_sim_warp_sync(void)
+{
+    tg_sim_collective(TG_SIM_WARP, "bar.warp.sync", NULL, NULL);
+}
+
+static void exchange(TgSimBlock *block, int first_thread, void **operands)
+{
+    (void)block, (void)first_thread;
+    Exchange **lanes = (Exchange **)operands;
+    for (int i = 0; i < TG_SIM_WARP; i++)
+        lanes[i]->result = lanes[lanes[i]->lane & (TG_SIM_WARP - 1)]->value;
+}
+
+int32_t tg_sim_shuffle(int32_t value, int32_t lane)
+{
+    Exchange own = {.value = value, .lane = lane};
+    tg_sim_collective(TG_SIM_WARP, "shfl.sync", &own, exchange);
+    return own.result;
+}
+
+int32_t tg_sim_shuffle_xor(int32_t value, int32_t mask)
+{
+    return tg_sim_shuffle(value, tg_sim_thread() ^ mask);
+}
+
+static void vote(TgSimBlock *block, int first_thread, void **operands)
+{
+    (void)block, (void)first_thread;
+    Exchange **lanes = (Exchange **)operands;
+    uint32_t votes = 0;
+    for (int i = 0; i < TG_SIM_WARP; i++)
+        votes |= (uint32_t)(lanes[i]->value != 0) << i;
+    for (int i = 0; i < TG_SIM_WARP; i++)
+        lanes[i]->result = (int32_t)votes;
+}
+
+int32_t tg_sim_ballot(int32_t predicate)
+{
+    Exchange own = {.value = predicate};
+    tg_sim_collective(TG_SIM_WARP, "vote.sync", &own, vote);
+    return own.result;
+}
+
+/* A named barrier counts whole warps. */
+static void come_to_barrier(int32_t id, int32_t threads, bool waits)
+{
+    TgSimThread *thread = tg_sim_self();
+    TgSimBlock *block = thread->block;
+    const char *operation = waits ? "bar.sync" : "bar.arrive";
+    if (id < 0 || id >= TG_SIM_NAMED_BARRIERS || threads <= 0 || threads % TG_SIM_WARP)
+        tg_sim_fault(block->machine, "%s %d, %d: there are %d barriers, and they count whole warps",
+                     operation, id, threads, TG_SIM_NAMED_BARRIERS);
+    TgSimMeeting *warp = &block->life.warps[thread->index / TG_SIM_WARP],
+                 *barrier = &block->life.barriers[id];
+    if (!meet(thread, warp, TG_SIM_WARP, operation, id))
+        return;
+    if (barrier->count && barrier->wanted != threads)
+        tg_sim_fault(block->machine, "barrier %d is used for %d threads and for %d at once", id, threads,
+                     barrier->wanted);
+    barrier->wanted = threads;
+    barrier->count = (barrier->count + TG_SIM_WARP) % threads;
+    if (barrier->count == 0)
+        tg_sim_wake(&barrier->waiters);
+    if (barrier->count == 0 || !waits) {
+        tg_sim_wake(&warp->waiters);
+        return;
+    }
+    while (warp->waiters) {
+        TgSimThread *lane = warp->waiters;
+        warp->waiters = lane->next;
+        lane->next = barrier->waiters;
+        barrier->waiters = lane;
+    }
+    tg_sim_sleep(thread, &barrier->waiters, operation, id);
+}
+
+void tg_sim_barrier(int32_t id, int32_t threads)
+{
+    come_to_barrier(id, threads, true);
+}
+
+void tg_sim_barrier_arrive(int32_t id, int32_t threads)
+{
+    come_to_barrier(id, threads, false);
+}
+
+void tg_sim_cluster_sync(void)
+{
+    TgSimThread *thread = tg_sim_self();
+    TgSimMachine *machine = thread->block->machine;
+    TgSimCluster *cluster = thread->block->life.cluster;
+    tg_sim_require(machine, TG_SIM_HOPPER, "barrier.cluster");
+    if (meet(thread, &cluster->meeting, machine->kernel->cluster * machine->kernel->threads,
+             "barrier.cluster", TG_NONE)) {
+        cluster->has_met = true;
+        tg_sim_wake(&cluster->meeting.waiters);
+    }
+}

@@ -51,7 +51,8 @@ typedef enum {
     TG_SIZE_MOD, /* has the sign of b; 0 when b is 0 */
     TG_SIZE_MIN,
     TG_SIZE_MAX,
-    TG_SIZE_NONNEGATIVE /* 1 when a >= 0, else 0 */
+    TG_SIZE_NONNEGATIVE, /* 1 when a >= 0, else 0 */
+    TG_SIZE_RANK         /* of this process */
 } TgSizeOp;
 
 /* One step of the program that computes every size from the dims. Operands precede their users. */
@@ -89,6 +90,9 @@ typedef struct {
     TgSizeRef bytes;
     int32_t first_step, last_step; /* of a temporary, in the entry that owns it */
     int32_t load_only;             /* a weight that no entry reads, so it can go once `load` has run */
+    /* A weight, state or input of which each rank has an equal part. `shape` and `bytes` describe the part.
+     */
+    int32_t is_sharded, shard_axis;
 } TgBuffer;
 
 /* A tiled TMA descriptor. Axis 0 is the contiguous one. What lies outside reads as zero. */
@@ -147,15 +151,45 @@ typedef struct {
     TgSpan ptx;   /* of bytes, the last a NUL; may be empty */
 } TgKernel;
 
-/* One launch on a one-dimensional grid. It is skipped when `blocks` is 0. */
+typedef enum {
+    /* One launch on a one-dimensional grid. It is skipped when `blocks` is 0. */
+    TG_STEP_LAUNCH,
+
+    /* These govern the next `length` steps, nested ones included. Their one argument is a buffer with a bool.
+     */
+    TG_STEP_IF,
+    TG_STEP_UNLESS,
+    TG_STEP_WHILE, /* tests before each round, and also ends once a check has failed */
+
+    /* These start a collective, with NCCL's meaning, beside the steps that follow. Their two arguments are
+     * the source, of `blocks` elements, and the target. Both are contiguous, and parts lie in the order of
+     * the ranks. Only the first two kinds may work in place. Neighbours run as one group, so they must be
+     * independent. */
+    TG_STEP_ALL_REDUCE,
+    TG_STEP_BROADCAST,
+    TG_STEP_REDUCE, /* gives zeros off the root */
+    TG_STEP_ALL_GATHER,
+    TG_STEP_REDUCE_SCATTER,
+    TG_STEP_ALL_TO_ALL,
+
+    /* Waits for the collective `length` steps before it, and all earlier ones. It is governed by the same
+       step. */
+    TG_STEP_WAIT
+} TgStepKind;
+
+/* Of a collective that reduces, whose type is no bool, i16 or f8e4m3. The order is that of ncclRedOp_t. */
+typedef enum { TG_COMBINE_SUM, TG_COMBINE_PROD, TG_COMBINE_MAX, TG_COMBINE_MIN, TG_COMBINE_AVG } TgCombiner;
+
 typedef struct {
-    int32_t kernel;
+    int32_t kernel; /* of a launch */
     TgSizeRef blocks;
     TgSpan arguments; /* of TgArgument */
     TgString sources; /* the source lines fused into it, such as "gpt2.tg:12, gpt2.tg:14" */
     TgSizeRef bytes;  /* read and written, at least */
     TgSizeRef flops;
     int32_t origin; /* the step of the plan's entry that it comes from, which may make several launches */
+    int32_t kind, length;
+    int32_t combiner, root;
 } TgStep;
 
 /* Each dim of an entry can be solved from the shapes of its inputs, taken in some order: it is the only
@@ -173,7 +207,9 @@ typedef struct {
     int32_t target;
     TgString arch; /* "sm_90a", "sm_80", "x86-64-v3", "x86-64-v4" */
     TgSpan dims, sizes, buffers, tensor_maps, checks, kernels, entries;
-    TgEntry load; /* computes the derived weights; has no inputs, outputs or dims */
+    TgEntry load;         /* computes the derived weights; has no inputs, outputs or dims */
+    int32_t world_size;   /* the ranks that run it together; 0 means 1 */
+    uint64_t fingerprint; /* a hash of the plan, by which ranks recognize another build */
 } TgImage;
 
 /* A kernel in host code. `arguments` holds one word for each TgArgument of the step. On the CPU it is called

@@ -65,6 +65,27 @@ Expr kernel_flops(Context *ctx, const Kernel *kernel)
     return flops;
 }
 
+int *schedule_parents(Context *ctx, const Schedule *schedule)
+{
+    int *parents = NEW_ARRAY(&ctx->arena, int, schedule->steps.count);
+    for (int step = 0; step < schedule->steps.count; step++) {
+        int parent = step - 1;
+        while (parent >= 0 && parent + schedule->steps.items[parent].length < step)
+            parent = parents[parent];
+        parents[step] = parent;
+    }
+    return parents;
+}
+
+int schedule_needs_until(const Schedule *schedule, const int *parents, int first, int use)
+{
+    int last = use;
+    for (int step = use; step > first; step = parents[step])
+        if (schedule->steps.items[step].kind == STEP_WHILE)
+            last = step + schedule->steps.items[step].length;
+    return last;
+}
+
 const char *step_sources_text(Context *ctx, const Step *step)
 {
     Text text = {.arena = &ctx->arena};

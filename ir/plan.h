@@ -71,7 +71,15 @@ typedef struct {
 
 typedef VEC(Loc) LocList;
 
+/* A control step governs the `length` steps after it. Its kernel is none of the plan's: it only has the one
+ * argument, a bool. STEP_IF and STEP_UNLESS run them once or not at all; STEP_WHILE tests before each round.
+ */
+typedef enum { STEP_LAUNCH, STEP_IF, STEP_UNLESS, STEP_WHILE } StepKind;
+
 typedef struct {
+    StepKind kind;
+    int length;
+    const Graph *graph; /* that its tensors belong to: the schedule's, or a function inside it */
     const Kernel *kernel;
     Binding *bindings;     /* parallel to Kernel.arguments */
     Loc *checks;           /* parallel to Kernel.checks */
@@ -106,6 +114,13 @@ ScalarList kernel_find(Context *ctx, const Kernel *kernel, ScalarKind kind);
 /* Each argument counted once, and no larger than the kernel's domain. */
 Expr kernel_bytes(Context *ctx, const Kernel *kernel);
 Expr kernel_flops(Context *ctx, const Kernel *kernel);
+
+/* For each step, the innermost control step that governs it, or -1. */
+int *schedule_parents(Context *ctx, const Schedule *schedule);
+
+/* The last step that needs a buffer, first written by step `first`, because of its use by step `use`: the end
+ * of any loop that comes back to that use. */
+int schedule_needs_until(const Schedule *schedule, const int *parents, int first, int use);
 
 const char *step_sources_text(Context *ctx, const Step *step); /* gpt2.tg:12, gpt2.tg:14 */
 

@@ -116,10 +116,12 @@ static void print_kernel(Printer *printer, const Kernel *kernel)
     text_puts(text, "}\n\n");
 }
 
-static void print_step(Printer *printer, const Step *step, int number)
+static void print_step(Printer *printer, const Step *step, int number, const int *parents)
 {
     Text *text = &printer->text;
-    text_printf(text, "    %d: %s(", number, step->kernel->name);
+    for (int outer = number; outer >= 0; outer = parents[outer])
+        text_puts(text, "    ");
+    text_printf(text, "%d: %s(", number, step->kernel->name);
     for (int i = 0; i < step->kernel->arguments.count; i++)
         text_printf(text, "%s%s%s", i ? ", " : "", step->kernel->arguments.items[i].is_written ? "&" : "",
                     step->bindings[i].buffer->name);
@@ -140,8 +142,9 @@ static void print_schedule(Printer *printer, const Schedule *schedule, const cha
             text_printf(text, " lives %d..%d", buffer->first_step, buffer->last_step);
         text_puts(text, "\n");
     }
+    const int *parents = schedule_parents(ctx, schedule);
     for (int i = 0; i < schedule->steps.count; i++)
-        print_step(printer, &schedule->steps.items[i], i);
+        print_step(printer, &schedule->steps.items[i], i, parents);
     text_puts(text, "}\n");
 }
 

@@ -36,6 +36,11 @@ bool node_is_collective(const Node *node)
     return node->kind == NODE_PRIMITIVE && prim_info(node->prim)->family >= FAMILY_SCATTER;
 }
 
+bool node_stands_alone(const Node *node)
+{
+    return node->prim == PRIM_SCATTER || node_is(node, FAMILY_CONTROL);
+}
+
 static int element_bytes(const Tensor *tensor)
 {
     return dtype_bytes(tensor->type->dtype);
@@ -92,10 +97,12 @@ static void choose_required(Chooser *chooser, const Graph *graph)
         } else if (node->kind == NODE_OUTPUT) {
             is_anchor[node->operands[0]->id] = true;
         } else if (node_is_collective(node)) {
+            for (int i = 0; node_is(node, FAMILY_CONTROL) && i < node->operand_count; i++)
+                is_anchor[node->operands[i]->id] = true;
             for (int i = 0; i < node->result_count; i++) {
                 const Tensor *result = node->results[i];
                 chooser->facts[result->id] = (Facts){.latest = result,
-                                                     .is_in_epilogue = node->prim != PRIM_SCATTER,
+                                                     .is_in_epilogue = !node_stands_alone(node),
                                                      .open_uses = result->users.count,
                                                      .narrowest = result};
                 is_anchor[result->id] = true;
@@ -145,7 +152,8 @@ static void measure(Chooser *chooser, const Node *node)
         facts->depth = source.depth >= facts->depth ? source.depth + 1 : facts->depth;
         facts->sources |= source.sources;
     }
-    /* A lookup at a position that is read from memory waits for two loads in turn. */
+    /* Choosing among pieces costs about as much as a read, and so does a position that comes from memory. */
+    facts->full_reads += node->prim == PRIM_CAT;
     for (int i = 1; node->prim == PRIM_GATHER && i < node->operand_count; i++)
         facts->full_reads = capped(facts->full_reads + !chooser->facts[node->operands[i]->id].is_index);
     /* What depends on no element is worked out once, or folds into an index. */
@@ -217,7 +225,7 @@ Anchors anchors_choose(const Graph *graph, bool everything)
             measure(&chooser, *node);
     for (int i = graph->nodes.count - 1; i >= 0; i--) {
         const Node *node = graph->nodes.items[i];
-        if (node->kind != NODE_PRIMITIVE)
+        if (node->kind != NODE_PRIMITIVE || !node->result_count)
             continue;
         int id = node->results[0]->id;
         chooser.anchors.is_anchor[id] |= deserves_memory(node, &chooser.facts[id], everything);

@@ -20,7 +20,10 @@ void anchors_lay_out(Anchors *anchors, const Graph *graph);
 /* The axes of a tensor, in the order in which to visit them so as to read its sources in sequence. */
 Axes anchors_reading_order(const Anchors *anchors, const Tensor *tensor);
 
-/* Whether it needs a skeleton of its own: a reduction, a product, a scan, a sort or a scatter. */
+/* Whether it needs a skeleton of its own: a reduction, a product, a scan, a sort, or the like. */
 bool node_is_collective(const Node *node);
+
+/* Whether its results are whole only when its steps have ended: a scatter, a choice or a loop. */
+bool node_stands_alone(const Node *node);
 
 #endif

@@ -12,6 +12,7 @@ typedef VEC(Use) UseList;
 typedef struct {
     Context *ctx;
     Schedule *schedule;
+    const int *parents;
     Map uses; /* from a Buffer to its UseList */
 } Coalescer;
 
@@ -51,11 +52,11 @@ static bool is_plain_copy(const Kernel *kernel)
 static bool reads_where_it_writes(const Coalescer *coalescer, Use read, Use write)
 {
     const Kernel *kernel = kernel_at(coalescer, write);
-    if (read.step != write.step || is_write(coalescer, read) || kernel->kind != KERNEL_POINTWISE)
+    if (read.step != write.step || kernel->kind != KERNEL_POINTWISE)
         return false;
     Expr written = NULL;
     VEC_EACH (store, kernel->stores)
-        if (store->argument == write.argument)
+        if (store->argument == write.argument && !store->is_scattered)
             written = store->index;
     VEC_EACH (s, kernel->scalars)
         if ((*s)->kind == SCALAR_LOAD && (*s)->number == read.argument && (*s)->index != written)
@@ -63,21 +64,47 @@ static bool reads_where_it_writes(const Coalescer *coalescer, Use read, Use writ
     return true;
 }
 
+/* Whether the two steps lie in the two branches of one choice. */
+static bool are_exclusive(const Coalescer *coalescer, int earlier, int later)
+{
+    const Step *steps = coalescer->schedule->steps.items;
+    for (int outer = coalescer->parents[earlier]; outer >= 0; outer = coalescer->parents[outer]) {
+        int other = outer + steps[outer].length + 1;
+        if (steps[outer].kind == STEP_IF && later > other && later <= other + steps[other].length)
+            return true;
+    }
+    return false;
+}
+
+/* Whether a read of the target's old value would still see it, if the source were written there. */
+static bool survives(const Coalescer *coalescer, Use read, const UseList *source)
+{
+    VEC_EACH (use, *source)
+        if (use->step <= read.step && is_write(coalescer, *use) &&
+            !are_exclusive(coalescer, use->step, read.step) && !reads_where_it_writes(coalescer, read, *use))
+            return false;
+    return true;
+}
+
 static bool can_share(const Coalescer *coalescer, int copy, const UseList *source, const UseList *target)
 {
-    Use first = source->items[0];
-    int last = copy;
+    int first = copy, last = copy;
     VEC_EACH (use, *source) {
         if (use->step > copy && is_write(coalescer, *use))
             return false;
-        first = use->step < first.step ? *use : first;
-        last = use->step > last ? use->step : last;
+        first = use->step < first ? use->step : first;
+    }
+    /* The copy must run just as often as the source is made. */
+    if (first < coalescer->parents[copy])
+        return false;
+    VEC_EACH (use, *source) {
+        int needed = schedule_needs_until(coalescer->schedule, coalescer->parents, first, use->step);
+        last = needed > last ? needed : last;
     }
     VEC_EACH (use, *target) {
-        bool overlaps = use->step >= first.step && use->step <= last;
-        bool reads_the_copy = use->step > copy && !is_write(coalescer, *use);
-        if (overlaps && use->step != copy && !reads_the_copy &&
-            !reads_where_it_writes(coalescer, *use, first))
+        if (use->step < first || use->step > last || use->step == copy)
+            continue;
+        if (is_write(coalescer, *use) || (use->step < copy && !survives(coalescer, *use, source)))
             return false;
     }
     return true;
@@ -96,9 +123,29 @@ static void try_copy(Coalescer *coalescer, int copy)
     }
 }
 
+/* Those that copy a buffer to itself, and choices with nothing left to run. */
+static void drop_idle_steps(Context *ctx, Schedule *schedule)
+{
+    Step *steps = schedule->steps.items;
+    int count = schedule->steps.count;
+    int *kept_from = NEW_ARRAY(&ctx->arena, int, count + 1);
+    for (int i = count - 1; i >= 0; i--) {
+        Step *step = &steps[i];
+        step->length = kept_from[i + 1] - kept_from[i + 1 + step->length];
+        bool is_idle = step->kind == STEP_LAUNCH ? is_plain_copy(step->kernel) &&
+                                                       step->bindings[0].buffer == step->bindings[1].buffer
+                                                 : step->kind != STEP_WHILE && !step->length;
+        kept_from[i] = kept_from[i + 1] + !is_idle;
+    }
+    schedule->steps.count = 0;
+    for (int i = 0; i < count; i++)
+        if (kept_from[i] > kept_from[i + 1])
+            steps[schedule->steps.count++] = steps[i];
+}
+
 static void coalesce(Context *ctx, Schedule *schedule)
 {
-    Coalescer coalescer = {.ctx = ctx, .schedule = schedule};
+    Coalescer coalescer = {.ctx = ctx, .schedule = schedule, .parents = schedule_parents(ctx, schedule)};
     Step *steps = schedule->steps.items;
     for (int step = 0; step < schedule->steps.count; step++) {
         for (int argument = 0; argument < steps[step].kernel->arguments.count; argument++) {
@@ -109,11 +156,7 @@ static void coalesce(Context *ctx, Schedule *schedule)
     for (int step = schedule->steps.count - 1; step >= 0; step--)
         if (is_plain_copy(steps[step].kernel))
             try_copy(&coalescer, step);
-    int kept = 0;
-    VEC_EACH (step, schedule->steps)
-        if (!is_plain_copy(step->kernel) || step->bindings[0].buffer != step->bindings[1].buffer)
-            steps[kept++] = *step;
-    schedule->steps.count = kept;
+    drop_idle_steps(ctx, schedule);
 }
 
 void pass_coalesce(Unit *unit)

@@ -50,7 +50,8 @@ static void collect_schedule(Collector *collector, Schedule *schedule)
     Map seen = {0};
     schedule->temporaries = (BufferList){0};
     VEC_EACH (step, schedule->steps) {
-        step->kernel = shared_kernel(collector, step->kernel);
+        if (step->kind == STEP_LAUNCH)
+            step->kernel = shared_kernel(collector, step->kernel);
         for (int i = 0; i < step->kernel->arguments.count; i++) {
             Buffer *buffer = step->bindings[i].buffer;
             if (buffer->kind != BUFFER_TEMPORARY || map_get(&seen, buffer))

@@ -73,6 +73,8 @@ static bool are_paired_products(const Grouper *grouper, const Group *early, cons
 static const char *skeleton_conflict(const Grouper *grouper, const Group *early, const Group *late)
 {
     const Node *a = group_collective(early), *b = group_collective(late);
+    if ((a && node_is(a, FAMILY_CONTROL)) || (b && node_is(b, FAMILY_CONTROL)))
+        return "a choice or a loop takes its operands from memory";
     if ((a && a->prim == PRIM_SCATTER) || (b && b->prim == PRIM_SCATTER))
         return "a scatter has a kernel of its own";
     if (!a || !b || (node_is(a, FAMILY_REDUCE) && node_is(b, FAMILY_REDUCE)) ||
@@ -200,6 +202,14 @@ static void add_anchor(Grouper *grouper, const Node *node)
     merge_with_siblings(grouper, anchor, reads);
 }
 
+static bool needs_a_group(const Anchors *anchors, const Node *node)
+{
+    for (int i = 0; node->kind == NODE_PRIMITIVE && i < node->result_count; i++)
+        if (anchors->is_anchor[node->results[i]->id] && !shape_is_empty(&node->results[i]->type->shape))
+            return true;
+    return false;
+}
+
 GroupList groups_form(const Anchors *anchors, const Graph *graph, const Unit *unit)
 {
     Arena *arena = &graph->ctx->arena;
@@ -211,8 +221,7 @@ GroupList groups_form(const Anchors *anchors, const Graph *graph, const Unit *un
                        .visitor = NEW_ARRAY(arena, const Group *, graph->tensor_count)};
     VEC_EACH (item, graph->nodes) {
         const Node *node = *item;
-        if (node->kind == NODE_PRIMITIVE && anchors->is_anchor[node->results[0]->id] &&
-            !shape_is_empty(&node->results[0]->type->shape))
+        if (needs_a_group(anchors, node))
             add_anchor(&grouper, node);
     }
     GroupList groups = {0};

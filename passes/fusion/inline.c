@@ -114,12 +114,12 @@ static Scalar inline_cat(Inliner *inliner, const Node *node, const Index *index,
 }
 
 /* `position` as an index expression, if that needs no check. */
-static Expr known_position(Context *ctx, Scalar position, Expr size, bool wraps)
+static Expr known_position(Context *ctx, Scalar position, Expr size, bool wraps, Expr mask)
 {
     Expr index = scalar_as_index(ctx, position);
     if (index && wraps)
         index = expr_add(ctx, index, expr_mul(ctx, size, expr_less(ctx, index, expr_int(ctx, 0))));
-    return index && expr_is(is_between(ctx, index, size, true, true), 1) ? index : NULL;
+    return index && expr_mul(ctx, mask, is_between(ctx, index, size, true, true)) == mask ? index : NULL;
 }
 
 /* Whether the check changed nothing but the sign. A failed one gives 0. */
@@ -145,7 +145,7 @@ Index inline_indices(Inliner *inliner, const Node *node, const Index *index, Exp
     for (int axis = 0; axis < shape->rank; axis++) {
         Expr size = shape->at[axis];
         Scalar position = inline_tensor(inliner, node->args[1].items[axis].tensor, index, mask);
-        result.at[axis] = known_position(ctx, position, size, wraps);
+        result.at[axis] = known_position(ctx, position, size, wraps, mask);
         if (result.at[axis])
             continue;
         Scalar check = add_check(inliner, node,

@@ -15,6 +15,7 @@ static void measure(Plan *plan, const Schedule *schedule)
     add_buffers(plan, schedule->temporaries);
     VEC_EACH (buffer, schedule->temporaries)
         (*buffer)->first_step = schedule->steps.count;
+    const int *parents = schedule_parents(plan->module->ctx, schedule);
     for (int number = 0; number < schedule->steps.count; number++) {
         const Step *step = &schedule->steps.items[number];
         for (int i = 0; i < step->kernel->arguments.count; i++) {
@@ -22,7 +23,8 @@ static void measure(Plan *plan, const Schedule *schedule)
             if (buffer->kind != BUFFER_TEMPORARY)
                 continue;
             buffer->first_step = number < buffer->first_step ? number : buffer->first_step;
-            buffer->last_step = number;
+            int last = schedule_needs_until(schedule, parents, buffer->first_step, number);
+            buffer->last_step = last > buffer->last_step ? last : buffer->last_step;
         }
     }
 }

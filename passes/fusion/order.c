@@ -92,12 +92,13 @@ static Axes reduced_order(const Anchors *anchors, const Node *node)
     return kept;
 }
 
-static bool is_output(const Tensor *tensor)
+/* Whether it goes to or from a function, the entry included. */
+static bool crosses_a_call(const Tensor *tensor)
 {
     VEC_EACH (user, tensor->users)
-        if ((*user)->kind == NODE_OUTPUT)
+        if ((*user)->kind == NODE_OUTPUT || node_is(*user, FAMILY_CONTROL))
             return true;
-    return false;
+    return node_is(tensor->node, FAMILY_CONTROL);
 }
 
 static const Type *choose_layout(const Anchors *anchors, const Tensor *tensor)
@@ -107,7 +108,7 @@ static const Type *choose_layout(const Anchors *anchors, const Tensor *tensor)
     if (node->kind != NODE_PRIMITIVE || node->prim == PRIM_LAYOUT)
         return type;
     Axes order;
-    if (is_output(tensor) || node_is(node, FAMILY_CONTRACT))
+    if (crosses_a_call(tensor) || node_is(node, FAMILY_CONTRACT))
         order = axes_all(type->shape.rank);
     else if (node_is(node, FAMILY_REDUCE))
         order = reduced_order(anchors, node);

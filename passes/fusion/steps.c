@@ -1,0 +1,257 @@
+/* Steps are made from the last to the first, so that a tensor is stored just if a later step reads it. */
+#include "passes/fusion/steps.h"
+
+#include "ir/control.h"
+#include "passes/fusion/group.h"
+#include "passes/fusion/naming.h"
+
+/* Of one graph: an entry, or a function that it runs. */
+typedef struct {
+    Context *ctx;
+    const Planner *planner;
+    Schedule *schedule;
+    const Graph *graph;
+    Anchors anchors;
+    Buffer **buffers; /* by tensor id */
+    bool *is_needed;
+} Fuser;
+
+static void add_graph(const Planner *planner, Schedule *schedule, const Graph *graph, Buffer **inputs,
+                      Buffer **targets);
+
+Buffer *buffer_new(Context *ctx, BufferKind kind, const char *name, const Type *type)
+{
+    Buffer *buffer = NEW(&ctx->arena, Buffer);
+    *buffer = (Buffer){.kind = kind, .name = name, .type = type};
+    return buffer;
+}
+
+static Buffer *new_temporary(Context *ctx, const Tensor *tensor)
+{
+    const Type *type = tensor->type;
+    return buffer_new(ctx, BUFFER_TEMPORARY, NULL, type_contiguous(ctx, type->dtype, &type->shape));
+}
+
+static Buffer *buffer_of(Fuser *fuser, const Tensor *tensor)
+{
+    if (tensor->node->kind == NODE_GLOBAL)
+        return map_get(&fuser->planner->globals, tensor->node->global);
+    if (!fuser->buffers[tensor->id])
+        fuser->buffers[tensor->id] =
+            buffer_new(fuser->ctx, BUFFER_TEMPORARY, NULL, fuser->anchors.layout[tensor->id]);
+    fuser->is_needed[tensor->id] = true;
+    return fuser->buffers[tensor->id];
+}
+
+/* `target` is where a copy goes. */
+static Step *add_step(Fuser *fuser, const Group *group, const Draft *draft, Buffer *target)
+{
+    Arena *arena = &fuser->ctx->arena;
+    Kernel *kernel = arena_copy(arena, &draft->kernel, sizeof *kernel);
+    Step step = {.graph = fuser->graph,
+                 .kernel = kernel,
+                 .bindings = NEW_ARRAY(arena, Binding, draft->tensors.count),
+                 .checks = draft->checks.items,
+                 .boundary = group->boundary ? group->boundary : "it is a result of the entry"};
+    for (int i = 0; i < draft->tensors.count; i++) {
+        const Tensor *tensor = draft->tensors.items[i];
+        if (target && kernel->arguments.items[i].is_written)
+            step.bindings[i] = (Binding){target, tensor, group->copy_layout};
+        else
+            step.bindings[i] = (Binding){buffer_of(fuser, tensor), tensor, fuser->anchors.layout[tensor->id]};
+    }
+    kernel->stem = step_describe(fuser->ctx, &step, draft->nodes);
+    const Tensor *last = draft->tensors.items[draft->tensors.count - 1];
+    if (!step.sources.count && last->node->loc.source)
+        VEC_PUSH(arena, step.sources, last->node->loc);
+    VEC_PUSH(arena, fuser->schedule->steps, step);
+    return &fuser->schedule->steps.items[fuser->schedule->steps.count - 1];
+}
+
+static Step *add_copy(Fuser *fuser, const Tensor *tensor, Buffer *target, const char *boundary)
+{
+    Group group = {.copied = tensor, .copy_layout = target->type, .boundary = boundary};
+    Draft draft;
+    bool is_drafted = group_draft(&fuser->anchors, &group, NULL, &draft);
+    ASSERT(is_drafted);
+    return add_step(fuser, &group, &draft, target);
+}
+
+static bool uses_its_skeleton(const Kernel *kernel)
+{
+    VEC_EACH (s, kernel->scalars)
+        if (scalar_is_collective(*s))
+            return true;
+    return kernel->kind == KERNEL_POINTWISE;
+}
+
+static bool is_needed(const Fuser *fuser, const Group *group)
+{
+    VEC_EACH (member, group->members)
+        if (fuser->is_needed[(*member)->id])
+            return true;
+    VEC_EACH (follower, group->followers)
+        if (is_needed(fuser, follower->group))
+            return true;
+    return false;
+}
+
+static void start_scatters(Fuser *fuser, const Group *group)
+{
+    const Node *node = group_collective(group);
+    if (node && node->prim == PRIM_SCATTER && is_needed(fuser, group))
+        add_copy(fuser, node->operands[0], buffer_of(fuser, node->results[0]), "a scatter starts from it");
+    VEC_EACH (follower, group->followers)
+        start_scatters(fuser, follower->group);
+}
+
+/* A function's operands lie contiguously. One that has been given another layout needs a copy. */
+static Buffer *argument_buffer(Fuser *fuser, const Tensor *operand)
+{
+    if (shape_is_empty(&operand->type->shape) ||
+        !type_is_contiguous(fuser->ctx, fuser->anchors.layout[operand->id]))
+        return new_temporary(fuser->ctx, operand);
+    return buffer_of(fuser, operand);
+}
+
+/* Runs `function` under `test`, on the buffers in `inputs`. */
+static void add_control(Fuser *fuser, const Node *node, StepKind kind, Binding test, const Graph *function,
+                        Buffer **inputs, Buffer **targets)
+{
+    static const char *const NAMES[] = {[STEP_IF] = "if", [STEP_UNLESS] = "unless", [STEP_WHILE] = "while"};
+    Context *ctx = fuser->ctx;
+    int end = fuser->schedule->steps.count;
+    add_graph(fuser->planner, fuser->schedule, function, inputs, targets);
+    Kernel *kernel = NEW(&ctx->arena, Kernel);
+    *kernel = (Kernel){.name = NAMES[kind], .number = -1};
+    for (int role = 0; role < ROLE_COUNT; role++)
+        kernel->extents[role] = expr_int(ctx, 1);
+    VEC_PUSH(&ctx->arena, kernel->arguments, (Argument){.dtype = DTYPE_BOOL, .elements = expr_int(ctx, 1)});
+    Step step = {.kind = kind,
+                 .length = fuser->schedule->steps.count - end,
+                 .graph = fuser->graph,
+                 .kernel = kernel,
+                 .bindings = arena_copy(&ctx->arena, &test, sizeof test),
+                 .boundary = "it decides what runs next"};
+    step_describe(ctx, &step, (SourceList){&node, 1, 1});
+    VEC_PUSH(&ctx->arena, fuser->schedule->steps, step);
+}
+
+/* A loop's `go` and what it carries have buffers of their own, which each round updates as a call does state.
+ */
+static void add_choice_or_loop(Fuser *fuser, const Node *node)
+{
+    Context *ctx = fuser->ctx;
+    bool loops = node->prim == PRIM_WHILE_LOOP;
+    Buffer **operands = NEW_ARRAY(&ctx->arena, Buffer *, node->operand_count);
+    Buffer **results = NEW_ARRAY(&ctx->arena, Buffer *, node->result_count);
+    for (int i = 0; i < node->result_count; i++)
+        results[i] = buffer_of(fuser, node->results[i]);
+    int carried = loops ? 1 + node->result_count : 0;
+    for (int i = 0; i < node->operand_count; i++)
+        operands[i] = i >= carried ? argument_buffer(fuser, node->operands[i])
+                      : i          ? results[i - 1]
+                                   : new_temporary(ctx, node->operands[0]);
+    Binding test = {operands[0], node->operands[0], operands[0]->type};
+    if (loops) {
+        add_control(fuser, node, STEP_WHILE, test, node->args[LOOP_BODY].graph, operands + 1, operands);
+    } else {
+        Buffer **others = operands + 1 + node->args[COND_THEN_OPERANDS].count;
+        add_control(fuser, node, STEP_UNLESS, test, node->args[COND_ELSE].graph, others, results);
+        add_control(fuser, node, STEP_IF, test, node->args[COND_THEN].graph, operands + 1, results);
+    }
+    for (int i = node->operand_count - 1; i >= 0; i--)
+        if (!shape_is_empty(&node->operands[i]->type->shape) &&
+            operands[i] != buffer_of(fuser, node->operands[i]))
+            add_copy(fuser, node->operands[i], operands[i], "a choice or a loop starts from it");
+}
+
+static void add_group(Fuser *fuser, const Group *group)
+{
+    if (!is_needed(fuser, group))
+        return;
+    const Node *node = group_collective(group);
+    if (node && node_is(node, FAMILY_CONTROL)) {
+        add_choice_or_loop(fuser, node);
+        return;
+    }
+    Draft draft;
+    bool is_drafted = group_draft(&fuser->anchors, group, fuser->is_needed, &draft);
+    ASSERT(is_drafted);
+    if (uses_its_skeleton(&draft.kernel)) {
+        if (!expr_is(draft.kernel.extents[ROLE_ROW], 0))
+            add_step(fuser, group, &draft, NULL);
+        start_scatters(fuser, group);
+        return;
+    }
+    for (int i = group->followers.count - 1; i >= 0; i--)
+        add_group(fuser, group->followers.items[i].group);
+    for (int i = group->members.count - 1; i >= 0; i--)
+        add_group(fuser, &(Group){.members = {&group->members.items[i], 1, 1}, .boundary = group->boundary});
+}
+
+typedef struct {
+    const Tensor *value;
+    Buffer *target;
+} Copy;
+
+typedef VEC(Copy) CopyList;
+
+/* Returns the copies that must come first: of state, or what a loop carries, before any of it changes. */
+static CopyList add_outputs(Fuser *fuser, Buffer **targets)
+{
+    Arena *arena = &fuser->ctx->arena;
+    NodeList outputs = fuser->graph->outputs;
+    Map changed = {0};
+    for (int i = 0; i < outputs.count; i++)
+        map_put(arena, &changed, targets[i], targets[i]);
+    CopyList early = {0};
+    for (int i = outputs.count - 1; i >= 0; i--) {
+        const Tensor *value = outputs.items[i]->operands[0];
+        if (shape_is_empty(&value->type->shape) || buffer_of(fuser, value) == targets[i])
+            continue;
+        if (!map_get(&changed, buffer_of(fuser, value))) {
+            add_copy(fuser, value, targets[i], NULL);
+            continue;
+        }
+        Buffer *saved = new_temporary(fuser->ctx, value);
+        add_copy(fuser, value, targets[i], NULL)->bindings[0].buffer = saved;
+        VEC_PUSH(arena, early, (Copy){value, saved});
+    }
+    return early;
+}
+
+static void add_graph(const Planner *planner, Schedule *schedule, const Graph *graph, Buffer **inputs,
+                      Buffer **targets)
+{
+    Arena *arena = &graph->ctx->arena;
+    Fuser fuser = {.ctx = graph->ctx,
+                   .planner = planner,
+                   .schedule = schedule,
+                   .graph = graph,
+                   .anchors = anchors_choose(graph, planner->unit->no_fusion),
+                   .buffers = NEW_ARRAY(arena, Buffer *, graph->tensor_count),
+                   .is_needed = NEW_ARRAY(arena, bool, graph->tensor_count)};
+    anchors_lay_out(&fuser.anchors, graph);
+    GroupList groups = groups_form(&fuser.anchors, graph, planner->unit);
+    if (!planner->unit->no_fusion)
+        groups = groups_gather_small(&fuser.anchors, graph, groups);
+    for (int i = 0; i < graph->inputs.count; i++)
+        fuser.buffers[graph->inputs.items[i]->results[0]->id] = inputs[i];
+    CopyList early = add_outputs(&fuser, targets);
+    for (int i = groups.count - 1; i >= 0; i--)
+        add_group(&fuser, groups.items[i]);
+    VEC_EACH (copy, early)
+        add_copy(&fuser, copy->value, copy->target, "it keeps a value that is about to change");
+}
+
+void schedule_fill(const Planner *planner, Schedule *schedule, Buffer **targets)
+{
+    add_graph(planner, schedule, schedule->graph, schedule->inputs.items, targets);
+    Step *steps = schedule->steps.items;
+    for (int i = 0, j = schedule->steps.count - 1; i < j; i++, j--) {
+        Step first = steps[i];
+        steps[i] = steps[j];
+        steps[j] = first;
+    }
+}

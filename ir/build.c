@@ -47,13 +47,6 @@ Graph *graph_new(Context *ctx, const char *name)
     return graph;
 }
 
-Graph *graph_new_closure(Graph *parent)
-{
-    Graph *graph = graph_new(parent->ctx, parent->name);
-    graph->parent = parent;
-    return graph;
-}
-
 /* Counts the tensors in the arguments, and lists them too once the node has room for them. */
 static void find_operands(Node *node, const Arg *args, int count)
 {
@@ -72,32 +65,9 @@ static bool belongs_to(const Tensor *tensor, const Graph *graph)
     return tensor->node->id < graph->nodes.count && graph->nodes.items[tensor->node->id] == tensor->node;
 }
 
-static bool is_outside(const Tensor *tensor, const Graph *graph)
-{
-    return graph->parent && (belongs_to(tensor, graph->parent) || is_outside(tensor, graph->parent));
-}
-
-static Arg capture(void *data, Arg leaf)
-{
-    Graph *graph = data;
-    Context *ctx = graph->ctx;
-    if (leaf.kind != ARG_TENSOR || !is_outside(leaf.tensor, graph))
-        return leaf;
-    Tensor *input = map_get(&graph->captured, leaf.tensor);
-    if (!input) {
-        input = build_input(graph, NULL,
-                            type_contiguous(ctx, leaf.tensor->type->dtype, &leaf.tensor->type->shape));
-        map_put(&ctx->arena, &graph->captured, leaf.tensor, input);
-        VEC_PUSH(&ctx->arena, graph->captures, leaf.tensor);
-    }
-    return arg_tensor(input);
-}
-
 static Node *add_node(Graph *graph, NodeKind kind, const Arg *args, int count)
 {
     Context *ctx = graph->ctx;
-    if (graph->parent)
-        args = arg_map(ctx, arg_list(ctx, args, count), capture, graph).items;
     Node *node = NEW(&ctx->arena, Node);
     *node = (Node){.kind = kind, .id = graph->nodes.count, .loc = user_loc(ctx), .prim = PRIM_COUNT};
     node->args = arg_list(ctx, args, count).items;
@@ -145,8 +115,6 @@ Tensor *build_input(Graph *graph, const char *name, const Type *type)
 
 Tensor *build_global(Graph *graph, const Global *global)
 {
-    if (graph->parent)
-        return build_global(graph->parent, global);
     Tensor *value = map_get(&graph->globals, global);
     if (!value) {
         value = add_placeholder(graph, NODE_GLOBAL, global->type);
@@ -205,24 +173,6 @@ Node *build_primitive(Graph *graph, Prim prim, const Arg *args, int count)
         if (args[i].kind == ARG_GRAPH)
             VEC_PUSH(&graph->ctx->arena, graph->functions, args[i].graph);
     return node;
-}
-
-Node *build_control(Graph *graph, Prim prim, const Arg *args, int count)
-{
-    Context *ctx = graph->ctx;
-    infer_check_signature(ctx, prim, args, count);
-    Arg *closed = arena_copy(&ctx->arena, args, count * sizeof *args);
-    for (int i = 0; i < count; i++) {
-        if (args[i].kind != ARG_GRAPH)
-            continue;
-        VEC(Arg) operands = {0};
-        for (int j = 0; j < args[i + 1].count; j++)
-            VEC_PUSH(&ctx->arena, operands, args[i + 1].items[j]);
-        VEC_EACH (outer, args[i].graph->captures)
-            VEC_PUSH(&ctx->arena, operands, arg_tensor(*outer));
-        closed[i + 1] = arg_list(ctx, operands.items, operands.count);
-    }
-    return build_primitive(graph, prim, closed, count);
 }
 
 /* An operator's body for one set of argument types. */

@@ -13,21 +13,14 @@ Global *module_add_global(Module *module, GlobalKind kind, const char *key, cons
 
 Graph *graph_new(Context *ctx, const char *name);
 
-/* A function whose nodes may use the tensors of `parent` and of the graphs around that. Each becomes one more
- * input, so the function's own inputs must be built first. */
-Graph *graph_new_closure(Graph *parent);
-
 Tensor *build_input(Graph *graph, const char *name, const Type *type);
 
-/* Makes one node for each global, however often it is called; for a closure, in the outermost graph. */
+/* Makes one node for each global, however often it is called. */
 Tensor *build_global(Graph *graph, const Global *global);
 void build_output(Graph *graph, const char *name, Tensor *value);
 void build_global_output(Graph *graph, const Global *global, Tensor *value);
 
 Node *build_primitive(Graph *graph, Prim prim, const Arg *args, int count);
-
-/* Likewise for a control primitive on closures: what each has captured is added to the list after it. */
-Node *build_control(Graph *graph, Prim prim, const Arg *args, int count);
 
 /* Takes an argument for each parameter. The body is evaluated once for each set of argument types. */
 Node *build_operator(Graph *graph, const Operator *op, const Arg *args);

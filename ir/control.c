@@ -17,6 +17,8 @@ static bool are_alike(const Type *a, const Type *b)
 
 const Type *type_of_row(Context *ctx, const Type *stack)
 {
+    if (!stack->shape.rank)
+        fail(ctx, "scan goes along the first axis, which %s does not have", type_text(ctx, stack));
     Shape shape = {.rank = stack->shape.rank - 1};
     for (int axis = 0; axis < shape.rank; axis++)
         shape.at[axis] = stack->shape.at[axis + 1];
@@ -99,15 +101,13 @@ static int check_scan(Context *ctx, const Node *node)
     Arg stacks = node->args[SCAN_STACKS];
     if (!stacks.count)
         fail(ctx, "scan needs a tensor to go along");
+    check_inputs(ctx, node, body, node->args[SCAN_CARRIED], stacks, node->args[LOOP_INVARIANTS]);
     for (int i = 0; i < stacks.count; i++) {
         const Type *stack = item_type(stacks, i);
-        if (!stack->shape.rank)
-            fail(ctx, "scan goes along the first axis, which %s does not have", type_text(ctx, stack));
         if (stack->shape.at[0] != item_type(stacks, 0)->shape.at[0])
             fail(ctx, "scan needs tensors of one length, but got %s and %s",
                  type_text(ctx, item_type(stacks, 0)), type_text(ctx, stack));
     }
-    check_inputs(ctx, node, body, node->args[SCAN_CARRIED], stacks, node->args[LOOP_INVARIANTS]);
     check_carried(ctx, node, node->args[SCAN_CARRIED], 0);
     return body->outputs.count;
 }

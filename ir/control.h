@@ -14,7 +14,7 @@ int control_check(Context *ctx, const Node *node);
 
 const Type *control_type(Context *ctx, const Node *node, int result);
 
-/* The type of one position along the first axis. */
+/* The type of one position along the first axis. Fails if there is no such axis. */
 const Type *type_of_row(Context *ctx, const Type *stack);
 
 #endif

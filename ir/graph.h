@@ -125,10 +125,6 @@ struct Graph {
     int tensor_count;
     Map globals;                  /* from a Global to the tensor that reads it */
     VEC(const Graph *) functions; /* those that its control primitives run */
-    /* Of a closure while it is built. */
-    Graph *parent;
-    VEC(Tensor *) captures; /* the outer tensors that its last inputs stand for */
-    Map captured;           /* from each of them to that input */
 };
 
 struct Module {

@@ -4,6 +4,7 @@ typedef struct {
     const Module *module;
     const char *after;
     const Graph *graph;
+    bool is_function;
     const Node *node;
     int *uses; /* how many of each tensor's users have been seen */
 } Verifier;
@@ -17,7 +18,7 @@ static void require(const Verifier *v, bool holds, const char *rule)
                                     v->node->id, v->graph->name ? v->graph->name : "", rule));
 }
 
-static void verify_graph(const Module *module, const Graph *graph, const char *after);
+static void verify_graph(const Module *module, const Graph *graph, bool is_function, const char *after);
 
 static void verify_operands(const Verifier *v)
 {
@@ -32,7 +33,7 @@ static void verify_operands(const Verifier *v)
     }
     for (int i = 0; i < node->arg_count; i++)
         if (node->args[i].kind == ARG_GRAPH)
-            verify_graph(v->module, node->args[i].graph, v->after);
+            verify_graph(v->module, node->args[i].graph, true, v->after);
 }
 
 static void verify_global(const Verifier *v)
@@ -55,15 +56,15 @@ static void verify_node(const Verifier *v)
         verify_global(v);
     if (node->kind == NODE_OPERATOR)
         require(v, node->op->level >= v->module->level, "operators are legal at the module's level");
-    if (node->kind == NODE_INPUT)
+    if (node->kind == NODE_INPUT && !v->is_function)
         require(v, v->graph != v->module->load && type_is_contiguous(v->module->ctx, node->results[0]->type),
                 "inputs are contiguous, and the load step has none");
 }
 
-static void verify_graph(const Module *module, const Graph *graph, const char *after)
+static void verify_graph(const Module *module, const Graph *graph, bool is_function, const char *after)
 {
     Arena scratch = {0};
-    Verifier v = {.module = module, .after = after, .graph = graph};
+    Verifier v = {.module = module, .after = after, .graph = graph, .is_function = is_function};
     v.uses = NEW_ARRAY(&scratch, int, graph->tensor_count);
     Map written = {0};
     int tensors = 0;
@@ -84,7 +85,7 @@ static void verify_graph(const Module *module, const Graph *graph, const char *a
 void module_verify(const Module *module, const char *after)
 {
     VEC_EACH (entry, module->entries)
-        verify_graph(module, *entry, after);
+        verify_graph(module, *entry, false, after);
     if (module->load)
-        verify_graph(module, module->load, after);
+        verify_graph(module, module->load, false, after);
 }

@@ -28,11 +28,6 @@ static Tensor *is_before(Graph *graph, Tensor *position, Expr length)
                     BUILD(graph, PRIM_SCALAR, arg_size(length), arg_dtype(DTYPE_I64)));
 }
 
-static Tensor *input_like(Graph *graph, const Tensor *tensor)
-{
-    return build_input(graph, NULL, type_contiguous(graph->ctx, tensor->type->dtype, &tensor->type->shape));
-}
-
 static void copy_or_lower(Rewriter *r, const Node *node);
 
 /* It carries the position and the scan's results, and takes the stacks and the scan's invariants. */
@@ -45,9 +40,9 @@ static Graph *build_body(Context *ctx, const Node *scan, Expr length)
     Tensor **results = NEW_ARRAY(&ctx->arena, Tensor *, scan->result_count);
     Tensor **inputs = NEW_ARRAY(&ctx->arena, Tensor *, scan->operand_count);
     for (int i = 0; i < scan->result_count; i++)
-        results[i] = input_like(body, scan->results[i]);
+        results[i] = build_input_like(body, scan->results[i]);
     for (int i = 0; i < scan->operand_count; i++)
-        inputs[i] = i < carried ? results[i] : input_like(body, scan->operands[i]);
+        inputs[i] = i < carried ? results[i] : build_input_like(body, scan->operands[i]);
     for (int i = carried; i < carried + scan->args[SCAN_STACKS].count; i++)
         inputs[i] = BUILD(body, PRIM_GATHER, arg_tensor(inputs[i]), row_indices(body, inputs[i], position),
                           arg_bool(false));

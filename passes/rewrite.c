@@ -26,6 +26,11 @@ Graph *graph_like(const Graph *from)
     return to;
 }
 
+Tensor *build_input_like(Graph *graph, const Tensor *tensor)
+{
+    return build_input(graph, NULL, type_contiguous(graph->ctx, tensor->type->dtype, &tensor->type->shape));
+}
+
 Graph *rewrite_graph(const Graph *from, RewriteHook hook, void *data)
 {
     Rewriter r = rewrite_begin(graph_like(from), from, hook, data);

@@ -25,6 +25,9 @@ struct Rewriter {
 /* An empty graph of the same name and place. */
 Graph *graph_like(const Graph *from);
 
+/* An unnamed, contiguous input of the same shape and element type. */
+Tensor *build_input_like(Graph *graph, const Tensor *tensor);
+
 /* The functions among the nodes' arguments are rewritten too. */
 Graph *rewrite_graph(const Graph *from, RewriteHook hook, void *data);
 

@@ -51,6 +51,18 @@ Tensor *laid_out(Graph *graph, Tensor *x, const Type *layout)
     return BUILD(graph, PRIM_LAYOUT, arg_tensor(x), arg_shape(graph->ctx, &layout->strides), arg_bool(false));
 }
 
+Tensor *pad_last(Graph *graph, Tensor *x, Expr size, Number value)
+{
+    Context *ctx = graph->ctx;
+    Shape before = {.rank = x->type->shape.rank};
+    for (int axis = 0; axis < before.rank; axis++)
+        before.at[axis] = expr_int(ctx, 0);
+    Shape after = before;
+    after.at[after.rank - 1] = expr_sub(ctx, size, x->type->shape.at[after.rank - 1]);
+    return SIMPLE(graph, PRIM_PAD, arg_tensor(x), arg_shape(ctx, &before), arg_shape(ctx, &after),
+                  arg_number(ctx, value, x->type->dtype));
+}
+
 Tensor *transposed(Graph *graph, Tensor *x)
 {
     int order[MAX_RANK];

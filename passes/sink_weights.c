@@ -1,5 +1,6 @@
 /* Moves the weights and constants that a loop or a branch is given into its function. There the other passes
- * see them for what they are, and can lay them out, pack them and hoist the work on them. */
+ * see them for what they are, and can lay them out, pack them and hoist the work on them. The inputs that
+ * remain become contiguous. */
 #include "passes/match.h"
 #include "passes/passes.h"
 
@@ -15,8 +16,11 @@ typedef struct {
 static void copy_or_take_in(Rewriter *r, const Node *node)
 {
     Call *call = r->data;
-    int position =
-        node->kind == NODE_INPUT ? call->inputs_seen++ - (r->from->inputs.count - call->list.count) : -1;
+    if (node->kind != NODE_INPUT) {
+        rewrite_copy(r, node);
+        return;
+    }
+    int position = call->inputs_seen++ - (r->from->inputs.count - call->list.count);
     const Arg *given = position >= 0 ? &call->list.items[position] : NULL;
     if (given && call->is_fixed[given->tensor->id]) {
         rewrite_set(r, node->results[0], rewrite_early(&call->inward, given->tensor));
@@ -24,7 +28,7 @@ static void copy_or_take_in(Rewriter *r, const Node *node)
     }
     if (given)
         VEC_PUSH(&r->ctx->arena, call->kept, *given);
-    rewrite_copy(r, node);
+    rewrite_set(r, node->results[0], build_input_like(r->to, node->results[0]));
 }
 
 /* Replaces a function and the list after it, both of the old graph, by ones without what is fixed. */

@@ -1,8 +1,7 @@
 /* Does a long reduction with few results in two stages, since one would leave most of the device idle.
  *
- * The first stage reduces equal, aligned pieces, so it needs no masks. The second takes their results and the
- * few elements that are left over. The pieces depend only on the bounds of the sizes, never on the run. */
-#include "ir/infer.h"
+ * The first stage reduces equal, aligned pieces, the last of them padded. Their number depends only on the
+ * bounds of the sizes, so the order of a sum is the same on every device. */
 #include "passes/fusion/indexing.h"
 #include "passes/match.h"
 #include "passes/passes.h"
@@ -85,21 +84,16 @@ static Tensor *split(Rewriter *r, const Node *node)
         return NULL;
     int64_t alignment = reduction.is_across ? 1 : PIECE_ALIGNMENT;
     Expr piece =
-        expr_scale(ctx, expr_div(ctx, reduction.length, expr_int(ctx, pieces * alignment)), alignment);
-    Expr zero = expr_int(ctx, 0), covered = expr_scale(ctx, piece, pieces);
-    Expr left_over = expr_mod(ctx, reduction.length, expr_int(ctx, pieces * alignment));
-    if (!infer_slice_fits(ctx, reduction.length, zero, covered, 1) ||
-        !infer_slice_fits(ctx, reduction.length, covered, left_over, 1))
+        expr_scale(ctx, expr_ceil_div(ctx, reduction.length, expr_int(ctx, pieces * alignment)), alignment);
+    Expr covered = expr_scale(ctx, piece, pieces);
+    if (!expr_proves_less_equal(ctx, reduction.length, covered))
         return NULL;
     Tensor *rows = as_rows(r->to, rewrite_get(r, node->operands[0]), &reduction);
+    rows = pad_last(r->to, rows, covered, number_identity(prim_combiner(node->prim), rows->type->dtype));
     Shape shape = rows->type->shape;
     shape.at[axis] = expr_int(ctx, pieces);
     shape.at[shape.rank++] = piece;
-    Tensor *parts[2];
-    parts[0] =
-        reduce_last(r->to, node->prim, reshape_to(r->to, slice_of(r->to, rows, axis, zero, covered), &shape));
-    parts[1] = slice_of(r->to, rows, axis, covered, left_over);
-    return reduce_last(r->to, node->prim, cat_of(r->to, parts, COUNT_OF(parts), axis));
+    return reduce_last(r->to, node->prim, reduce_last(r->to, node->prim, reshape_to(r->to, rows, &shape)));
 }
 
 static void copy_or_split(Rewriter *r, const Node *node)

@@ -22,7 +22,7 @@ struct Builtin {
 };
 
 /* Each ends with a NULL name. */
-extern const BuiltinSpec SEQUENCE_BUILTINS[], NUMBER_BUILTINS[], QUERY_BUILTINS[];
+extern const BuiltinSpec SEQUENCE_BUILTINS[], NUMBER_BUILTINS[], QUERY_BUILTINS[], CONTROL_BUILTINS[];
 
 Value builtin_new(Evaluator *ev, const BuiltinSpec *spec);
 void builtins_declare(Evaluator *ev);

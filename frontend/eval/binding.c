@@ -73,7 +73,10 @@ static void settle(Evaluator *ev, Binding *binding)
 
 static const Value *assigned_value(const Evaluator *ev, const Binding *state)
 {
-    return map_get(&trace_root(ev)->states, state);
+    const Value *value = NULL;
+    for (const Trace *trace = ev->trace; trace && !value; trace = trace->parent)
+        value = map_get(&trace->states, state);
+    return value;
 }
 
 Value binding_value(Evaluator *ev, Binding *binding)
@@ -104,10 +107,9 @@ Binding *state_of_key(Evaluator *ev, const char *key)
 void state_assign(Evaluator *ev, Binding *state, Value value)
 {
     const char *name = state->declaration->slot.name;
-    if (ev->trace->parent)
+    if (ev->trace->parent && !ev->trace->carries_state)
         fail(ev->ctx,
-             "a function that is given to another, such as cond, scan or grad, can't assign to the state "
-             "'%s'; "
+             "a function that is given to another, such as grad, can't assign to the state '%s'; "
              "return the new value instead",
              name);
     Value old = binding_value(ev, state);

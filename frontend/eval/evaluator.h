@@ -46,6 +46,7 @@ typedef struct Trace {
     TensorList captures; /* of the parent; the graph's last inputs stand for them */
     Map captured;        /* from each of those to its input */
     Map states;          /* from the Binding of a state to the Value that was last assigned to it */
+    bool carries_state;  /* its caller passes on what it assigns to states */
 } Trace;
 
 struct Evaluator {
@@ -183,6 +184,12 @@ const Function *operator_function(const Operator *op);
 Value call_operator(Evaluator *ev, const Operator *op, const Value *values);
 Value call_primitive(Evaluator *ev, Prim prim, const Value *values, int count);
 Value value_from_arg(Evaluator *ev, Arg arg);
+
+/* control.c */
+
+/* The arguments of a control primitive: its functions traced, and their captures added to their lists. */
+const Arg *control_args(Evaluator *ev, Prim prim, const Value *values);
+Value control_build(Evaluator *ev, Prim prim, const Arg *args);
 
 /* entry.c */
 Graph *eval_entry(Evaluator *ev, const Function *function);

@@ -153,6 +153,8 @@ Value call_primitive(Evaluator *ev, Prim prim, const Value *values, int count)
 {
     if (prim == PRIM_SCALAR && count == 2 && value_is_number(values[0]) && values[1].kind == VALUE_DTYPE)
         return value_tensor(number_tensor(ev, values[0], values[1].dtype));
+    if (prim_info(prim)->family == FAMILY_CONTROL && count == (int)strlen(prim_info(prim)->signature))
+        return control_build(ev, prim, control_args(ev, prim, values));
     Conversion conversion = {ev, prim_info(prim)->name, float_type_for(values, count)};
     Arg *args = NEW_ARRAY(ev->arena, Arg, count);
     for (int i = 0; i < count; i++)

@@ -10,7 +10,7 @@
 #include "passes/passes.h"
 #include "passes/simplify.h"
 
-enum { MAX_PRODUCT_OPERANDS = 3 };
+enum { MAX_PRODUCT_OPERANDS = 3, SMALL_ELEMENTS = 1 << 18 };
 
 typedef struct {
     Context *ctx;
@@ -56,6 +56,19 @@ static void provide_for_product(Layouts *layouts, const Node *node)
     }
 }
 
+/* Small weights that are read over and over, as a depthwise filter is, lie in the order of their axes. */
+static void straighten(Layouts *layouts, const Node *broadcast)
+{
+    Context *ctx = layouts->ctx;
+    const Tensor *tensor = broadcast->operands[0];
+    const Type *type = tensor->type;
+    if (layouts->is_fixed[tensor->id] && !layouts->pinned[tensor->id] && tensor->node->prim != PRIM_LAYOUT &&
+        dtype_is_float(type->dtype) && !type_is_contiguous(ctx, type) &&
+        shape_elements(ctx, &type->shape)->max <= SMALL_ELEMENTS && only_user(broadcast->results[0]) &&
+        only_user(broadcast->results[0])->prim == PRIM_MUL)
+        layouts->pinned[tensor->id] = type_contiguous(ctx, type->dtype, &type->shape);
+}
+
 static Layouts *choose_layouts(const Graph *graph, const Target *target)
 {
     Arena *arena = &graph->ctx->arena;
@@ -70,6 +83,8 @@ static Layouts *choose_layouts(const Graph *graph, const Target *target)
             provide_for_product(layouts, *node);
         else if ((*node)->prim == PRIM_ATTEND)
             provide(layouts, *node, 2, NEED_MATRIX);
+        else if ((*node)->prim == PRIM_BROADCAST)
+            straighten(layouts, *node);
     }
     return layouts;
 }

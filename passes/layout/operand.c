@@ -48,6 +48,7 @@ typedef struct {
     Index index;
     Expr outer, inner;
     VEC(const Tensor *) chain; /* from the operand to its base */
+    bool refuses_transposed;   /* images that get a layout all get their channels last */
 } Search;
 
 static bool is_contiguous_along(Context *ctx, Scalar element, Expr var)
@@ -67,7 +68,8 @@ static bool will_do(const Search *s, const Tensor *stored, const Type *layout)
     if (need == NEED_INNER_CONTIGUOUS || need == NEED_OUTER_CONTIGUOUS)
         return is_contiguous_along(ctx, element, need == NEED_INNER_CONTIGUOUS ? s->inner : s->outer);
     MatrixView view;
-    return matrix_view(ctx, element, s->outer, s->inner, &view) ||
+    return (matrix_view(ctx, element, s->outer, s->inner, &view) &&
+            !(view.is_transposed && s->refuses_transposed && s->inner->vars)) ||
            (need == NEED_MATRIX_OR_PATCHES && matrix_gather(ctx, element, s->inner));
 }
 
@@ -84,8 +86,8 @@ static const Type *layout_with(Context *ctx, const Type *type, int innermost, in
                         &type_ordered(ctx, type->dtype, &padded, order.at)->strides);
 }
 
-/* The first to be tried is the order that PyTorch would have, in which the producer most likely works. */
-static const Type *find_layout(const Search *s, const Tensor *tensor, int multiple)
+/* Starts from the order that PyTorch would have, in which the producer most likely works. */
+static const Type *find_layout(const Search *s, const Tensor *tensor, bool keeps_innermost)
 {
     Context *ctx = s->ctx;
     const Type *type = tensor->type;
@@ -94,12 +96,26 @@ static const Type *find_layout(const Search *s, const Tensor *tensor, int multip
     const Type *layout = type_ordered(ctx, type->dtype, &type->shape, order);
     if (will_do(s, tensor, layout))
         return layout;
-    for (int i = type->shape.rank - 1; i >= 0; i--) {
-        layout = layout_with(ctx, type, order[i], multiple);
-        if (will_do(s, tensor, layout))
-            return layout;
+    int multiples[] = {1, MATRIX_ALIGNMENT_BYTES / dtype_bytes(type->dtype)};
+    for (int padded = 0; padded < (keeps_innermost ? 1 : COUNT_OF(multiples)); padded++) {
+        for (int i = type->shape.rank - 1; i >= (keeps_innermost ? type->shape.rank - 1 : 0) && i >= 0; i--) {
+            layout = layout_with(ctx, type, order[i], multiples[padded]);
+            if (will_do(s, tensor, layout))
+                return layout;
+        }
     }
     return NULL;
+}
+
+/* A producer can store any tensor that follows it one to one, and does so best along its innermost axis. */
+static void search_chain(const Search *s, bool keeps_innermost, Storage *storage)
+{
+    for (int i = s->chain.count - 1; i >= 0 && !storage->layout; i--) {
+        storage->stored = s->chain.items[i];
+        if (keeps_innermost && storage->stored != storage->base && !node_is_one_to_one(storage->stored->node))
+            return;
+        storage->layout = find_layout(s, storage->stored, keeps_innermost);
+    }
 }
 
 static const Type *layout_in_memory(const Tensor *tensor, const Type *const *pinned)
@@ -140,13 +156,9 @@ Storage operand_storage(Context *ctx, const Operand *operand, const Type *const 
     Storage storage = {.base = base, .stored = base, .is_base_stored = given};
     if (given && will_do(&s, base, given))
         return storage;
-    int alignment = MATRIX_ALIGNMENT_BYTES / dtype_bytes(base->type->dtype);
-    for (int i = s.chain.count - 1; i >= 0 && !storage.layout; i--) {
-        storage.stored = s.chain.items[i];
-        storage.layout = find_layout(&s, storage.stored, 1);
-        if (!storage.layout)
-            storage.layout = find_layout(&s, storage.stored, alignment);
-    }
+    s.refuses_transposed = s.operand.need == NEED_MATRIX_OR_PATCHES;
+    search_chain(&s, true, &storage);
+    search_chain(&s, false, &storage);
     ASSERT(storage.layout);
     return storage;
 }

@@ -51,18 +51,6 @@ static int64_t padded_channels(Rewriter *r, const Node *product, const Node *gat
     return is_cheap && would_store_patches(r, product, gather) ? padded : 0;
 }
 
-static Tensor *pad_last(Graph *graph, Tensor *x, Expr size)
-{
-    Context *ctx = graph->ctx;
-    Shape before = {.rank = x->type->shape.rank};
-    for (int axis = 0; axis < before.rank; axis++)
-        before.at[axis] = expr_int(ctx, 0);
-    Shape after = before;
-    after.at[after.rank - 1] = expr_sub(ctx, size, size_from_end(x, 1));
-    return BUILD(graph, PRIM_PAD, arg_tensor(x), arg_shape(ctx, &before), arg_shape(ctx, &after),
-                 arg_float(0));
-}
-
 static Tensor *padded_patches(Rewriter *r, const Node *gather, Expr channels)
 {
     Context *ctx = r->ctx;
@@ -76,7 +64,7 @@ static Tensor *padded_patches(Rewriter *r, const Node *gather, Expr channels)
                                       : BUILD(r->to, PRIM_IOTA, arg_size(channels));
         indices[i] = broadcast_to(r->to, index, &shape);
     }
-    Tensor *image = pad_last(r->to, rewrite_get(r, gather->operands[0]), channels);
+    Tensor *image = pad_last(r->to, rewrite_get(r, gather->operands[0]), channels, (Number){0});
     return BUILD(r->to, PRIM_GATHER, arg_tensor(image), arg_tensors(ctx, indices, count), gather->args[2]);
 }
 
@@ -88,8 +76,8 @@ static Tensor *padded_product(Rewriter *r, const Node *product, const Node *gath
     Expr old_channels = size_from_end(gather->results[0], 1), outputs = size_from_end(filters, 1);
     Expr taps = expr_div(ctx, size_from_end(filters, 2), old_channels), inner = expr_mul(ctx, taps, channels);
     filters = reshape_to(graph, transposed(graph, filters), &(Shape){3, {outputs, taps, old_channels}});
-    filters = transposed(
-        graph, reshape_to(graph, pad_last(graph, filters, channels), &(Shape){2, {outputs, inner}}));
+    filters = transposed(graph, reshape_to(graph, pad_last(graph, filters, channels, (Number){0}),
+                                           &(Shape){2, {outputs, inner}}));
     Shape shape = {2, {size_from_end(product->operands[0], 2), inner}};
     Tensor *patches = reshape_to(graph, padded_patches(r, gather, channels), &shape);
     return BUILD(graph, PRIM_MATMUL, arg_tensor(patches), arg_tensor(filters));

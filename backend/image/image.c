@@ -112,6 +112,24 @@ static void write_step(Imager *imager, Site site, StepList *steps, Numbers *temp
     }
 }
 
+/* A step that the runtime does itself. */
+static void write_command(Imager *imager, Site site, StepList *steps)
+{
+    static const TgStepKind KINDS[] = {
+        [STEP_IF] = TG_STEP_IF, [STEP_UNLESS] = TG_STEP_UNLESS, [STEP_WHILE] = TG_STEP_WHILE};
+    Writer *w = &imager->w;
+    Context *ctx = w->ctx;
+    VEC(TgArgument) arguments = {0};
+    for (int i = 0; i < site.step->kernel->arguments.count; i++)
+        VEC_PUSH(&ctx->arena, arguments,
+                 write_argument(imager, &site, &(LaunchInput){.kind = INPUT_ARGUMENT, .number = i}));
+    TgStep step = {.kernel = TG_NONE, .origin = site.origin, .kind = KINDS[site.step->kind]};
+    step.blocks = step.bytes = step.flops = write_size(w, expr_int(ctx, 0));
+    step.arguments = WRITE_VEC(w, arguments);
+    step.sources = write_string(w, step_sources_text(ctx, site.step));
+    VEC_PUSH(&ctx->arena, *steps, step);
+}
+
 static TgSpan write_buffer_numbers(Writer *w, BufferList buffers)
 {
     Numbers numbers = {0};
@@ -136,9 +154,16 @@ static TgEntry write_schedule(Imager *imager, const Schedule *schedule)
     Numbers temporaries = {0};
     int *starts = NEW_ARRAY(&w->ctx->arena, int, schedule->steps.count + 1);
     for (int i = 0; i < schedule->steps.count; i++) {
-        write_step(imager, (Site){.step = &schedule->steps.items[i], .origin = i}, &steps, &temporaries);
+        Site site = {.step = &schedule->steps.items[i], .origin = i};
+        if (site.step->kind == STEP_LAUNCH)
+            write_step(imager, site, &steps, &temporaries);
+        else
+            write_command(imager, site, &steps);
         starts[i + 1] = steps.count;
     }
+    for (int i = 0; i < schedule->steps.count; i++)
+        if (schedule->steps.items[i].length)
+            steps.items[starts[i]].length = starts[i + 1 + schedule->steps.items[i].length] - starts[i + 1];
     VEC_EACH (buffer, schedule->temporaries) {
         TgBuffer *written = &w->buffers.items[(*buffer)->number];
         written->first_step = starts[(*buffer)->first_step];

@@ -2,7 +2,7 @@
 
 TorchDynamo hands over a graph whose inputs include the parameters and every dynamic size. This makes it a module
 again, with parameters as weights and sizes read from tensors, and sends that the way of `tgc.compile`. A graph
-that needs gradients first goes through AOTAutograd, whose two graphs have no weights: a step changes them all.
+that needs gradients goes another way, through training.py.
 """
 
 import contextlib
@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch.export import Dim
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import training
@@ -25,7 +24,7 @@ from .sizes import expression
 
 
 def _example(node: Node) -> Any:
-    return node.meta["example_value" if "example_value" in node.meta else "val"]
+    return node.meta["example_value"]
 
 
 def _is_dynamic(size: object) -> bool:
@@ -48,8 +47,8 @@ def _is_wrapped_float(node: Node) -> bool:
 class _Roles:
     """What each input of Dynamo's graph is, by position. An input in none of these is unused."""
 
-    def __init__(self, placeholders: Sequence[Node], examples: Sequence[Any], has_weights: bool) -> None:
-        self.stored = [i for i, node in enumerate(placeholders) if has_weights and _is_stored(node, examples[i])]
+    def __init__(self, placeholders: Sequence[Node], examples: Sequence[Any]) -> None:
+        self.stored = [index for index, node in enumerate(placeholders) if _is_stored(node, examples[index])]
         self.floats = [index for index, node in enumerate(placeholders) if _is_wrapped_float(node)]
         others = sorted(set(range(len(placeholders))) - set(self.stored) - set(self.floats))
         tensors = [index for index in others if isinstance(examples[index], torch.Tensor)]
@@ -122,9 +121,9 @@ class _Variant:
 class _CompiledGraph:
     """Builds on the first call, and again when tracing tied a build to values that a later call lacks."""
 
-    def __init__(self, graph: GraphModule, examples: Sequence[Any], target: str, has_weights: bool) -> None:
+    def __init__(self, graph: GraphModule, examples: Sequence[Any], target: str) -> None:
         self._graph, self._target = graph, target
-        self._roles = _Roles(graph.graph.find_nodes(op="placeholder"), examples, has_weights)
+        self._roles = _Roles(graph.graph.find_nodes(op="placeholder"), examples)
         self._variants: dict[str, list[_Variant]] = {}
 
     def run(self, *values: Any) -> list[Any]:
@@ -132,8 +131,7 @@ class _CompiledGraph:
         for variant in variants:
             with contextlib.suppress(ArgumentError):
                 return variant(values)
-        with _disable_current_modes():  # AOTAutograd watches a first call through one
-            variants.append(_Variant(self._graph, self._roles, values, self._target))
+        variants.append(_Variant(self._graph, self._roles, values, self._target))
         return variants[-1](values)
 
 
@@ -144,7 +142,5 @@ def backend(graph: GraphModule, examples: Sequence[Any], options: Mapping[str, s
     if unknown := set(options or ()) - {"target"}:
         raise ValueError(f"the tgc back end has no option {unknown.pop()!r}")
     if training.needs_gradients(graph):
-        return training.differentiable(
-            graph, examples, lambda part, inputs: _CompiledGraph(part, inputs, target, has_weights=False).run
-        )
-    return _CompiledGraph(graph, examples, target, has_weights=True).run
+        return training.differentiable(graph, examples, target)
+    return _CompiledGraph(graph, examples, target).run

@@ -11,10 +11,12 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from . import layout, toolchain
+from .decompose import decompose
 from .nodes import recording_lines
 from .objects import open_objects
 from .program import Program
 from .sizes import TRACED_MINIMUM
+from .trace import Trace, of_export
 from .translate import translate
 
 Model = torch.nn.Module | Callable | ExportedProgram | str | os.PathLike
@@ -103,7 +105,11 @@ def capture(model: Model, args: Any, kwargs: Mapping[str, Any] | None, shapes: A
         names = _dim_names(module, args, kwargs, shapes)
     else:
         raise TypeError(f"expected a module, a function, an ExportedProgram or a path, not {type(model).__name__}")
-    program = translate(exported, in_process, names)
+    return program_of(of_export(decompose(exported)), in_process, names)
+
+
+def program_of(trace: Trace, in_process: bool, dim_names: Mapping[tuple[int, int], str]) -> Program:
+    program = translate(trace, in_process, dim_names)
     _settle_lower_bounds(program)
     return program
 

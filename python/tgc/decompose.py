@@ -38,6 +38,14 @@ def _further_rule(overload: OpOverload) -> Callable | None:
     return experts.RULES.get(overload.name()) or torch._decomp.decomposition_table.get(overload)
 
 
+@functools.cache
+def all_decompositions() -> Table:
+    """For a caller that cannot trace twice."""
+    known = (overload for overload in torch._decomp.decomposition_table if isinstance(overload, OpOverload))
+    lacking = [overload for overload in known if not is_printable(overload) and not overload._schema.is_mutable]
+    return {overload: torch._decomp.decomposition_table[overload] for overload in lacking} | _core_decompositions()
+
+
 def decompose(program: ExportedProgram) -> ExportedProgram:
     result = _run(program, _core_decompositions())
     missing = _missing(result)

@@ -6,10 +6,14 @@ import torch
 
 Order = tuple[int, ...]
 
+ANY_SIZE = 2  # stands for one that depends on data
+
 
 def example_size(size: int | torch.SymInt) -> int:
     """The value that a size had in the example, without tying the trace to it."""
-    return size if isinstance(size, int) else int(size.node.hint)
+    if isinstance(size, int):
+        return size
+    return ANY_SIZE if size.node.hint is None else int(size.node.hint)
 
 
 def logical_order(tensor: torch.Tensor) -> Order:

@@ -53,7 +53,8 @@ def _sources() -> dict[str, str]:
 def bind(overload: OpOverload) -> Binding | None:
     """None unless the overload is functional and a definition of its name takes its arguments."""
     name = overload.overloadpacket.__name__
-    if overload.namespace != "aten" or overload._schema.is_mutable or name not in _sources():
+    # SchemaInfo also knows of writes that a schema hides, as those of instance_norm to its running statistics.
+    if overload.namespace != "aten" or name not in _sources() or torch._C._SchemaInfo(overload._schema).is_mutable():
         return None
     definition = _parse(_sources()[name])
     arguments = overload._schema.arguments

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import sympy
 import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
@@ -15,6 +16,7 @@ from torch.utils import _pytree as pytree
 from . import collectives, control, layout, prelude
 from .errors import UnsupportedError
 from .nodes import named_arguments, source_line, tensors_of, value_of
+from .padding import Padding
 from .sizes import SizePrinter, Symbolic, expression
 from .syntax import INT64_MAX, Names, dtype_text, list_text, literal_text
 
@@ -88,6 +90,8 @@ class Printer:
         self.definitions: list[str] = []
         self.problems: dict[str, None] = {}
         self.read_by_stride: set[Node] = set()
+        self.padding = Padding(self)
+        self._failed: set[Node] = set()
         self.world_size: int | None = None  # once a collective is printed
 
     def is_size(self, node: Node) -> bool:
@@ -118,7 +122,7 @@ class Printer:
     def argument(self, value: object) -> str:
         if isinstance(value, Node):
             return self.sizes.text(value_of(value)) if self.is_size(value) else self.texts[value]
-        if isinstance(value, torch.SymInt):
+        if isinstance(value, (torch.SymInt, sympy.Expr)):
             return self.sizes.text(value)
         if isinstance(value, (list, tuple)):
             return list_text(map(self.argument, value))
@@ -139,22 +143,20 @@ class Printer:
         return self.number(value, NUMBER_DTYPES[type(example)])
 
     def _report(self, node: Node, error: UnsupportedError) -> None:
-        if node.target is operator.getitem or not all(map(self._has_known_shape, node.all_input_nodes)):
+        self._failed.add(node)
+        causes = self._failed.intersection(node.all_input_nodes)
+        if causes and (node.target is operator.getitem or self.padding.touches(node)):
             return  # it follows from a problem that is already listed
         line = source_line(node)
         place = f"{line[0]}:{line[1]}: " if line else ""
-        self.problems[f"{place}{node.target}: {error}"] = None
-
-    def _has_known_shape(self, node: Node) -> bool:
-        return all(self.sizes.knows(size) for tensor in tensors_of(node) for size in tensor.shape)
+        target = node.args[1] if node.target is torch.ops.higher_order.with_effects else node.target
+        self.problems[f"{place}{target}: {error}"] = None
 
     def _statement(self, node: Node, needed: set[Node]) -> Iterator[str]:
-        if not self._has_known_shape(node):
-            raise UnsupportedError("the size of its result depends on the values in a tensor")
         if self._is_plain_copy(node):
             self.texts[node] = self.texts[node.args[0]]
             return
-        right = self._expression(node)
+        right = (self.padding.touches(node) and self.padding.expression(node)) or self._expression(node)
         for tensor in tensors_of(node):
             dtype_text(tensor.dtype)
         if isinstance(value_of(node), (list, tuple)):

@@ -35,6 +35,8 @@ class Output:
     leaf: int  # its place among the model's flattened results, or among the arguments if `updates_input`
     updates_input: bool = False
     is_number: bool = False
+    is_size: bool = False  # it crosses as an integer input does, so reading it waits for nothing
+    cuts_axis: int | None = None  # it is the true length of this axis of the result before it, which is padded
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 
 from . import layout
 from .errors import ArgumentError, Error, UnsupportedError
-from .library import Context, Library
+from .library import Context, Library, view_of
 from .plan import Plan
 from .program import Program
 
@@ -55,6 +55,10 @@ class _Loaded:
         if device.type == "cuda":
             torch.cuda.synchronize(device)  # loading reads the weights on a stream of its own
         self.context = Context(library, device, weights, state | self._random)
+        # The first binding frees the state's own memory, which a call under capture must not do.
+        for wanted in (wanted for wanted in program.inputs if wanted.is_state):
+            shape = [int(wanted.sizes[axis]) for axis in wanted.order]
+            self.context.bind(wanted.name, view_of(torch.empty(shape, dtype=wanted.dtype, device=device)))
         # Tensors made in inference mode count no versions.
         self._counted = [
             index
@@ -213,6 +217,10 @@ class Runner:
         for output, tensor in zip(program.outputs, outputs, strict=True):
             if output.updates_input:
                 leaves[output.leaf].detach().copy_(tensor)
+            elif output.cuts_axis is not None:
+                results[output.leaf] = results[output.leaf].narrow(output.cuts_axis, 0, tensor.item())
+            elif output.is_size:
+                results[output.leaf] = tensor.shape[1]
             elif output.is_number:
                 results[output.leaf] = tensor.item()
             else:

@@ -67,15 +67,17 @@ class SizePrinter:
 
     def __init__(self, dims: Mapping[sympy.Symbol, Dim]) -> None:
         self.dims = dims
+        self.bounds: dict[sympy.Symbol, sympy.Expr] = {}  # what to print for the length of a padded tensor
 
     def knows(self, value: object) -> bool:
         """Whether the dims decide the value, as opposed to the contents of a tensor."""
         return bool(expression(value).free_symbols <= self.dims.keys())
 
     def text(self, value: object) -> str:
-        if not self.knows(value):
+        size = expression(value).subs(self.bounds) if self.bounds else expression(value)
+        if not self.knows(size):
             raise UnsupportedError("a size depends on the values in a tensor")
-        return self._text(expression(value))
+        return self._text(size)
 
     def _operand(self, value: sympy.Expr) -> str:
         is_atom = value.is_Symbol or (value.is_Integer and value >= 0)

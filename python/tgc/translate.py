@@ -1,24 +1,23 @@
 """Turns an ExportedProgram into a Program: declares its weights, inputs and results around the printed graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
-from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from . import layout
-from .decompose import decompose
 from .dims import find_dims, find_guards
 from .errors import UnsupportedError
-from .nodes import value_of
+from .nodes import tensors_of, value_of
 from .printer import NUMBER_DTYPES, Printer, permuted
 from .program import Input, Output, Program, Stored
 from .sizes import SizePrinter, expression
 from .syntax import DTYPES, INDENT, Names, dtype_text, list_text, literal_text
+from .trace import Trace
 
 STORED_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 STATE_KINDS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
@@ -26,13 +25,13 @@ DTYPE_NAMED = {name: dtype for dtype, name in DTYPES.items()}
 LINE_WIDTH = 120
 
 
-def translate(exported: ExportedProgram, in_process: bool, dim_names: Mapping[tuple[int, int], str]) -> Program:
+def translate(trace: Trace, in_process: bool, dim_names: Mapping[tuple[int, int], str]) -> Program:
     """A program `in_process` is called on PyTorch's tensors where they lie. Dense ones cross the boundary permuted
     so that they are contiguous, and those that it writes to are states.
 
     `dim_names` names the size at (number of the flattened argument, axis).
     """
-    return _Translator(decompose(exported), in_process).run(dim_names)
+    return _Translator(trace, in_process).run(dim_names)
 
 
 def _result_names(spec: pytree.TreeSpec) -> list[str]:
@@ -57,15 +56,12 @@ def _signature(parameters: Sequence[str], results: Sequence[str]) -> str:
 
 
 class _Translator:
-    def __init__(self, exported: ExportedProgram, in_process: bool) -> None:
-        self.exported, self.in_process = exported, in_process
-        self.program = Program(in_spec=exported.call_spec.in_spec, out_spec=exported.call_spec.out_spec)
+    def __init__(self, trace: Trace, in_process: bool) -> None:
+        self.trace, self.in_process = trace, in_process
+        self.program = Program(in_spec=trace.in_spec, out_spec=trace.out_spec)
         self.names = Names()
         self.printer = Printer(self.names, SizePrinter(self.program.dims))
-        signature = exported.graph_signature
-        self.placeholders = list(zip(signature.input_specs, exported.graph.find_nodes(op="placeholder"), strict=True))
-        self.results = list(zip(signature.output_specs, exported.graph.output_node().args[0], strict=True))
-        self.arguments = [node for spec, node in self.placeholders if spec.kind == InputKind.USER_INPUT]
+        self.placeholders, self.results, self.arguments = trace.inputs, trace.results, trace.arguments
         self.declarations: list[str] = []
         self.lines: list[str] = []
         self.state: dict[str, tuple[str, layout.Order]] = {}  # from a checkpoint key to the name and its order
@@ -80,13 +76,13 @@ class _Translator:
     def run(self, dim_names: Mapping[tuple[int, int], str]) -> Program:
         program, printer = self.program, self.printer
         argument_names = [self.names.fresh(node.name) for node in self.arguments]
-        program.dims.update(find_dims(self.exported, self.arguments, self.names, dim_names))
-        program.guards = find_guards(self.exported, self.arguments, program.dims)
+        program.dims.update(find_dims(self.trace, self.names, dim_names))
+        program.guards = find_guards(self.trace, program.dims)
         needed = printer.needed(result for _, result in self.results)
         for node, name in zip(self.arguments, argument_names, strict=True):
             self._read_argument(node, name, needed)
         self._declare_stored(needed)
-        self.lines += printer.statements(self.exported.graph, needed)
+        self.lines += printer.statements(self.trace.graph, needed)
         if printer.problems:
             raise UnsupportedError("\n  ".join(["tgc cannot compile this model:", *printer.problems]))
         parameters = [self._parameter(leaf, name) for leaf, name in enumerate(argument_names)]
@@ -143,7 +139,7 @@ class _Translator:
 
     def _declare_stored(self, needed: set[Node]) -> None:
         """Tied tensors are declared once, under the first of their keys."""
-        tensors = {**self.exported.state_dict, **self.exported.constants}
+        tensors = self.trace.tensors
         mutated = {spec.target for spec, _ in self.results if spec.kind in STATE_KINDS}
         groups: dict[object, list[tuple[Any, Node]]] = {}
         for spec, node in self.placeholders:
@@ -151,7 +147,7 @@ class _Translator:
                 tensor = tensors[spec.target]
                 place = layout.storage_identity(tensor), tensor.storage_offset(), tensor.stride()
                 groups.setdefault((place, tensor.shape, tensor.dtype), []).append((spec, node))
-            elif spec.kind != InputKind.USER_INPUT:
+            elif spec.kind not in (InputKind.USER_INPUT, InputKind.TOKEN):
                 raise UnsupportedError(f"the model has an input of kind {spec.kind.name}, which is not supported")
         for group in groups.values():
             spec = group[0][0]
@@ -197,6 +193,7 @@ class _Translator:
                     self.program.returned_arguments[leaf] = self.arguments.index(result)
                 elif isinstance(result, Node) and value_of(result) is not None:
                     returned.append(self._output(result, names.fresh(wish), leaf, updates_input=False))
+                    returned += self._lengths(result, names, wish, leaf)
                 else:
                     self.program.fixed_results[leaf] = None if isinstance(result, Node) else result
             elif spec.kind == OutputKind.USER_INPUT_MUTATION and spec.target not in self.argument_state:
@@ -214,9 +211,19 @@ class _Translator:
             self.lines.append(f"return {', '.join(text for _, _, text in results)}")
         return [declaration for _, declaration, _ in results]
 
+    def _lengths(self, node: Node, names: Names, wish: str, leaf: int) -> Iterator[tuple[Output, str, str]]:
+        for tensor in tensors_of(node):
+            for axis in self.printer.padding.axes(tensor):
+                name = names.fresh(f"{wish}_length")
+                output = Output(name, torch.int64, torch.device("cpu"), (), leaf, cuts_axis=axis)
+                yield output, f"{name}: i64[]", self.printer.padding.lengths[expression(tensor.shape[axis])]
+
     def _output(self, node: Node, name: str, leaf: int, updates_input: bool) -> tuple[Output, str, str]:
         """Gives the output, its declaration and its value."""
         value = value_of(node)
+        if self.in_process and self.printer.is_size(node) and expression(value).is_nonnegative:
+            output = Output(name, torch.uint8, torch.device("cpu"), (0, 1), leaf, is_size=True)
+            return output, name, f"aten.zeros([0, {self.printer.argument(node)}], dtype=u8)"
         if not isinstance(value, torch.Tensor):
             dtype = NUMBER_DTYPES[type(value)]
             output = Output(name, DTYPE_NAMED[dtype], torch.device("cpu"), (), leaf, is_number=True)

@@ -15,9 +15,9 @@ from .checks import F32_ERROR, assert_call_matches, assert_same, relative_error
 def builds(monkeypatch):
     """The text of each program that is built."""
     torch._dynamo.reset()
-    texts, build = [], tgc.backend.build
+    texts, build = [], tgc.toolchain.shared_library
     monkeypatch.setattr(
-        tgc.backend, "build", lambda program, target: texts.append(program.text) or build(program, target)
+        tgc.toolchain, "shared_library", lambda text, options: texts.append(text) or build(text, options)
     )
     return texts
 

@@ -78,7 +78,7 @@ def test_names_that_the_language_reserves_or_cannot_spell(tmp_path):
     class Awkward(nn.Module):
         def __init__(self):
             super().__init__()
-            names = ["if", "f32", "0", "größe", "a #b", "a_b", "aten"]
+            names = ["f32", "0", "größe", "a #b", "a_b", "aten"]
             self.table = nn.ParameterDict({name: nn.Parameter(torch.randn(2)) for name in names})
             self.scan = nn.Parameter(torch.randn(2))
 

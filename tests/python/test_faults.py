@@ -155,7 +155,7 @@ CASES = {
     "windows_past_the_edge": (ragged_pools, counting(1, 1, 5) + 6),
     "axis_past_65535": (
         lambda x, taps: (F.conv1d(x, taps), x.view(-1, 1, 1) @ taps[0], x.view(-1, 1).expand(-1, 2).softmax(1)),
-        counting(1, 1, 70001),
+        counting(1, 1, 70001) + 1,
         tensor([[[-1.0, 1.0]]]),
     ),
 }

@@ -97,8 +97,9 @@ static const Type *find_layout(const Search *s, const Tensor *tensor, bool keeps
     if (will_do(s, tensor, layout))
         return layout;
     int multiples[] = {1, MATRIX_ALIGNMENT_BYTES / dtype_bytes(type->dtype)};
-    for (int padded = 0; padded < (keeps_innermost ? 1 : COUNT_OF(multiples)); padded++) {
-        for (int i = type->shape.rank - 1; i >= (keeps_innermost ? type->shape.rank - 1 : 0) && i >= 0; i--) {
+    int first = keeps_innermost && type->shape.rank ? type->shape.rank - 1 : 0;
+    for (int padded = 0; padded < COUNT_OF(multiples); padded++) {
+        for (int i = type->shape.rank - 1; i >= first; i--) {
             layout = layout_with(ctx, type, order[i], multiples[padded]);
             if (will_do(s, tensor, layout))
                 return layout;
@@ -107,12 +108,16 @@ static const Type *find_layout(const Search *s, const Tensor *tensor, bool keeps
     return NULL;
 }
 
-/* A producer can store any tensor that follows it one to one, and does so best along its innermost axis. */
+/* Storing is fastest along the innermost axis, so that is tried first wherever it adds no kernel and no bytes:
+ * a producer can store what follows it one to one, and a copy can take a slice. */
 static void search_chain(const Search *s, bool keeps_innermost, Storage *storage)
 {
     for (int i = s->chain.count - 1; i >= 0 && !storage->layout; i--) {
         storage->stored = s->chain.items[i];
-        if (keeps_innermost && storage->stored != storage->base && !node_is_one_to_one(storage->stored->node))
+        const Node *node = storage->stored->node;
+        bool is_free = storage->stored == storage->base || node_is_one_to_one(node) ||
+                       (storage->is_base_stored && node->prim == PRIM_SLICE);
+        if (keeps_innermost && !is_free)
             return;
         storage->layout = find_layout(s, storage->stored, keeps_innermost);
     }

@@ -238,51 +238,20 @@ static void print_return(Scope *s, const Graph *graph)
     text_puts(&s->out, count ? "\n" : "");
 }
 
-/* Whether a variable may have this name without hiding something that a dump needs. */
-static bool is_usable(const Printer *p, const char *name)
-{
-    static const char RESERVED[] =
-        " and or not in is if elif else for break continue return assert def lambda"
-        " export import True False None aten prim inf nan min max int ";
-    for (const char *c = name; *c; c++)
-        if (!isalnum((unsigned char)*c) && *c != '_')
-            return false;
-    for (int dtype = 0; dtype < DTYPE_COUNT; dtype++)
-        if (strcmp(name, dtype_name((DType)dtype)) == 0)
-            return false;
-    VEC_EACH (dim, p->module->dims)
-        if (strcmp(name, (*dim)->name) == 0)
-            return false;
-    return *name && !isdigit((unsigned char)*name) &&
-           !strstr(RESERVED, arena_printf(&p->ctx->arena, " %s ", name));
-}
-
-/* Prints `name: type`, and returns the name. `outside` is what callers know it by, or NULL. */
-static const char *print_port(Scope *s, const char *outside, const char *stem, const Type *type)
-{
-    const char *name = outside && is_usable(s->printer, outside) ? outside : local_name(s, stem);
-    text_printf(&s->out, "%s: %s", name, type_text(s->printer->ctx, type));
-    if (outside && name != outside) {
-        text_puts(&s->out, " from ");
-        print_string(&s->out, outside);
-    }
-    return name;
-}
-
 static void print_signature(Scope *s, const Graph *graph, bool is_entry)
 {
+    Context *ctx = s->printer->ctx;
     text_puts(&s->out, "(");
     for (int i = 0; i < graph->inputs.count; i++) {
         const Tensor *input = graph->inputs.items[i]->results[0];
-        text_puts(&s->out, i ? ", " : "");
-        s->names[input->id] = print_port(s, is_entry ? input->node->name : NULL, "arg", input->type);
+        s->names[input->id] = is_entry ? input->node->name : local_name(s, "arg");
+        text_printf(&s->out, "%s%s: %s", i ? ", " : "", s->names[input->id], type_text(ctx, input->type));
     }
     int count = 0;
     VEC_EACH (output, graph->outputs) {
-        if (is_entry && !(*output)->global) {
-            text_puts(&s->out, count++ ? ", " : ") -> (");
-            print_port(s, (*output)->name, "result", (*output)->operands[0]->type);
-        }
+        if (is_entry && !(*output)->global)
+            text_printf(&s->out, "%s%s: %s", count++ ? ", " : ") -> (", (*output)->name,
+                        type_text(ctx, (*output)->operands[0]->type));
     }
     text_puts(&s->out, ") {\n");
 }

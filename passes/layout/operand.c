@@ -108,8 +108,8 @@ static const Type *find_layout(const Search *s, const Tensor *tensor, bool keeps
     return NULL;
 }
 
-/* Storing is fastest along the innermost axis, so that is tried first wherever it adds no kernel and no bytes:
- * a producer can store what follows it one to one, and a copy can take a slice. */
+/* Storing is fastest along the innermost axis, so that is tried first wherever it adds no kernel and no
+ * bytes: a producer can store what follows it one to one, and a copy can take a slice. */
 static void search_chain(const Search *s, bool keeps_innermost, Storage *storage)
 {
     for (int i = s->chain.count - 1; i >= 0 && !storage->layout; i--) {

@@ -172,6 +172,10 @@ Value gen_stack(Gen *g, int64_t bytes)
     ASSERT(!gen_is_ptx(g));
     Value slot = LLVMBuildAlloca(g->llvm->entry, LLVMArrayType2(llvm_type(g, (Form){LANE_I8, 1}), bytes), "");
     LLVMSetAlignment(slot, STACK_ALIGNMENT);
+    /* Keeps the prologue first. LLVM 22 may move it past code that uses r11, which probing the stack
+     * clobbers. */
+    if (!g->target.is_gpu)
+        LLVMSetVolatile(LLVMBuildStore(g->llvm->entry, gen_integer(g, LANE_I8, 0), slot), true);
     return slot;
 }
 

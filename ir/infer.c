@@ -277,6 +277,8 @@ static const Type *infer_view(Context *ctx, const Node *node)
         return infer_reshape(ctx, node, x);
     case PRIM_PERMUTE:
         return infer_permute(ctx, node, x);
+    case PRIM_BARRIER:
+        return x;
     default:
         return infer_slice(ctx, node, x);
     }

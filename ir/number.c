@@ -12,7 +12,7 @@ typedef struct {
     bool has_infinity;
 } Format;
 
-enum { F64_FRACTION_BITS = 52, F64_SIGN_BIT = 63 };
+enum { F64_FRACTION_BITS = 52, F64_EXPONENT_BITS = 11, F64_BIAS = 1023, F64_SIGN_BIT = 63 };
 
 static Format format_of(DType dtype)
 {
@@ -31,6 +31,12 @@ static Format format_of(DType dtype)
 static uint64_t low_bits(int count)
 {
     return ((uint64_t)1 << count) - 1;
+}
+
+/* Of an exponent that a normal f64 can have. */
+static double power_of_two(int exponent)
+{
+    return (Number){.i = (int64_t)(exponent + F64_BIAS) << F64_FRACTION_BITS}.f;
 }
 
 /* The exponent of the smallest normal number. */
@@ -59,8 +65,11 @@ static uint64_t encode_magnitude(Number value, Format format)
     if (isinf(value.f))
         return largest;
     int least = least_exponent(format);
-    int exponent = value.f == 0 || ilogb(value.f) < least ? least : ilogb(value.f);
-    uint64_t units = (uint64_t)nearbyint(ldexp(fabs(value.f), format.fraction_bits - exponent));
+    int own = (int)((uint64_t)value.i >> F64_FRACTION_BITS & low_bits(F64_EXPONENT_BITS)) - F64_BIAS;
+    int exponent = own < least ? least : own;
+    /* Adding 2^52 leaves the nearest integer in the fraction. */
+    Number shifted = {.f = fabs(value.f) * power_of_two(format.fraction_bits - exponent) + 0x1p52};
+    uint64_t units = (uint64_t)shifted.i & low_bits(F64_FRACTION_BITS);
     uint64_t code = ((uint64_t)(exponent - least) << format.fraction_bits) + units;
     return code < largest ? code : largest;
 }
@@ -76,7 +85,7 @@ static Number decode_magnitude(uint64_t code, Format format)
     int field = (int)(code >> format.fraction_bits);
     uint64_t units = field ? fraction + ((uint64_t)1 << format.fraction_bits) : fraction;
     int exponent = least_exponent(format) + (field ? field - 1 : 0);
-    return (Number){.f = ldexp((double)units, exponent - format.fraction_bits)};
+    return (Number){.f = (double)(int64_t)units * power_of_two(exponent - format.fraction_bits)};
 }
 
 uint64_t number_bits(Number value, DType dtype)

@@ -46,7 +46,7 @@ enum {
     X(BITCAST, bitcast, POINTWISE, ON_NUMBER | ON_STORAGE, "td")                                             \
     /* copy(x, order) changes only the strides: dense, with the axes nested in that order, outermost first.  \
      * layout(x, strides, sealed) also demands a buffer with those strides; only passes make it. No work on  \
-     * a sealed weight is hoisted, so that it stays in that form. */                                                 \
+     * a sealed weight is hoisted, so that it stays in that form. */                                         \
     X(COPY, copy, POINTWISE, ON_ANY, "tA")                                                                   \
     X(LAYOUT, layout, POINTWISE, ON_ANY, "tNb")                                                              \
     X(NEG, neg, POINTWISE, ON_NUMBER, "t")                                                                   \
@@ -115,6 +115,8 @@ enum {
     X(RESHAPE, reshape, VIEW, ON_ANY, "tN")                                                                  \
     X(PERMUTE, permute, VIEW, ON_ANY, "tA")                                                                  \
     X(SLICE, slice, VIEW, ON_ANY, "tannn")                                                                   \
+    /* barrier(x) is x, but work on it is never merged with the same work on x. */                           \
+    X(BARRIER, barrier, VIEW, ON_ANY, "t")                                                                   \
     /* pad(x, before, after, value) has a size of 0 or more for each axis in `before` and `after`. */        \
     X(PAD, pad, JOIN, ON_ANY, "tNNv")                                                                        \
     X(CAT, cat, JOIN, ON_ANY, "Ta")                                                                          \

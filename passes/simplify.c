@@ -316,6 +316,8 @@ static Tensor *simplify_view(Graph *graph, const Node *node)
         return shape_equal(&x->type->shape, shape) ? x : NULL;
     case PRIM_RESHAPE:
         return simplify_reshape(graph, x, shape);
+    case PRIM_BARRIER:
+        return NULL;
     case PRIM_PERMUTE:
         return simplify_permute(graph, x, node->args[1]);
     default:

@@ -114,6 +114,9 @@ static bool run_view(const Step *step)
         for (int axis = 0; axis < x->rank; axis++)
             result->strides[axis] = x->strides[arg_as_axis(args[1].items[axis])];
         break;
+    case PRIM_BARRIER:
+        *result = base;
+        break;
     default:
         *result = array_window(x, arg_as_axis(args[1]), size_of(step, args[2]), size_of(step, args[3]),
                                size_of(step, args[4]));

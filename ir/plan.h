@@ -60,7 +60,9 @@ typedef struct {
     ScalarList checks;  /* by their number */
 } Kernel;
 
-/* What a step passes for an argument. */
+/* What a step passes for an argument. A written buffer may also be read through another argument, but only at
+ * the same index, outside the collectives, and in a kernel that is pointwise, a matmul, or stores only by
+ * row. */
 typedef struct {
     Buffer *buffer;
     /* The tensor that the buffer holds when the step reads it or, if it is written, when the step ends; and

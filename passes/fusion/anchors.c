@@ -7,7 +7,7 @@ enum {
     MAX_SOURCE_BITS = 48
 };
 
-typedef enum { REPEATED_NEVER, REPEATED_BY_BROADCAST, REPEATED_BY_PRODUCT } Repetition;
+typedef enum { REPEATED_NEVER, REPEATED_BY_BROADCAST, REPEATED_BY_WINDOWS, REPEATED_BY_PRODUCT } Repetition;
 
 typedef struct {
     /* The epilogue of a collective is what follows it one to one. */
@@ -178,7 +178,7 @@ static bool deserves_memory(const Node *node, const Facts *facts, bool everythin
         return false;
     if (facts->repetition == REPEATED_BY_PRODUCT)
         return facts->work > 0 || node->prim == PRIM_CONVERT;
-    if (facts->repetition == REPEATED_BY_BROADCAST && facts->work > CHEAP_WORK)
+    if (facts->repetition && facts->work > (facts->repetition == REPEATED_BY_WINDOWS ? 1 : CHEAP_WORK))
         return true;
     return facts->is_shared && (facts->work > CHEAP_WORK || facts->full_reads > 1);
 }
@@ -191,7 +191,9 @@ static Repetition repetition_by(Context *ctx, const Node *node, int operand)
         return REPEATED_NEVER;
     Expr before = shape_elements(ctx, &node->operands[0]->type->shape);
     Expr after = shape_elements(ctx, &node->results[0]->type->shape);
-    return expr_proves_less_equal(ctx, after, before) ? REPEATED_NEVER : REPEATED_BY_BROADCAST;
+    if (expr_proves_less_equal(ctx, after, before))
+        return REPEATED_NEVER;
+    return node->prim == PRIM_GATHER ? REPEATED_BY_WINDOWS : REPEATED_BY_BROADCAST;
 }
 
 static void pass_uses_down(Chooser *chooser, const Node *node)
@@ -217,6 +219,7 @@ Anchors anchors_choose(const Graph *graph, bool everything)
     Arena *arena = &graph->ctx->arena;
     Chooser chooser = {.anchors = {.ctx = graph->ctx,
                                    .is_anchor = NEW_ARRAY(arena, bool, graph->tensor_count),
+                                   .replaces = NEW_ARRAY(arena, const Tensor *, graph->tensor_count),
                                    .layout = NEW_ARRAY(arena, const Type *, graph->tensor_count)},
                        .facts = NEW_ARRAY(arena, Facts, graph->tensor_count)};
     choose_required(&chooser, graph);

@@ -8,8 +8,9 @@
 /* Each array has an element for each tensor id. */
 typedef struct {
     Context *ctx;
-    bool *is_anchor;     /* inputs and globals too */
-    const Type **layout; /* of an anchor in memory */
+    bool *is_anchor;         /* inputs and globals too */
+    const Type **layout;     /* of an anchor in memory */
+    const Tensor **replaces; /* of a result that goes where a state or an input was: that tensor */
 } Anchors;
 
 Anchors anchors_choose(const Graph *graph, bool everything);

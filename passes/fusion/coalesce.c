@@ -52,14 +52,24 @@ static bool is_plain_copy(const Kernel *kernel)
 static bool reads_where_it_writes(const Coalescer *coalescer, Use read, Use write)
 {
     const Kernel *kernel = kernel_at(coalescer, write);
-    if (read.step != write.step || kernel->kind != KERNEL_POINTWISE)
+    if (read.step != write.step ||
+        !(kernel->kind == KERNEL_POINTWISE || kernel->kind == KERNEL_MATMUL || kernel->kind == KERNEL_REDUCE))
         return false;
     Expr written = NULL;
-    VEC_EACH (store, kernel->stores)
-        if (store->argument == write.argument && !store->is_scattered)
-            written = store->index;
+    VEC_EACH (store, kernel->stores) {
+        if (store->is_by_row != (kernel->kind == KERNEL_REDUCE))
+            return false;
+        if (store->argument == write.argument && (written || store->is_scattered || !expr_is(store->mask, 1)))
+            return false;
+        written = store->argument == write.argument ? store->index : written;
+    }
+    ScalarWalk elsewhere = {.ctx = coalescer->ctx};
     VEC_EACH (s, kernel->scalars)
-        if ((*s)->kind == SCALAR_LOAD && (*s)->number == read.argument && (*s)->index != written)
+        if (scalar_is_collective(*s))
+            walk_scalar(&elsewhere, *s);
+    VEC_EACH (s, kernel->scalars)
+        if ((*s)->kind == SCALAR_LOAD && (*s)->number == read.argument &&
+            ((*s)->index != written || map_get(&elsewhere.seen, *s)))
             return false;
     return true;
 }

@@ -186,6 +186,14 @@ static void start_pointwise(Placer *placer, const Tensor *model, const Axes *ord
     start_with(placer, model, &index);
 }
 
+static void start_in_memory_order(Placer *placer, const Tensor *model)
+{
+    const Type *layout = group_layout(placer->anchors, placer->group, model);
+    Axes order = {.count = layout->shape.rank};
+    type_order(placer->ctx, &layout, 1, order.at);
+    start_pointwise(placer, model, &order);
+}
+
 static void start_rows(Placer *placer, const Node *node, KernelKind kind, const Axes *along)
 {
     Context *ctx = placer->ctx;
@@ -227,11 +235,8 @@ static void start(Placer *placer)
     const Group *group = placer->group;
     const Node *node = group_collective(group);
     if (!node) {
-        const Tensor *model = group->copied ? group->copied : group->members.items[group->members.count - 1];
-        const Type *layout = group_layout(placer->anchors, group, model);
-        Axes order = {.count = layout->shape.rank};
-        type_order(placer->ctx, &layout, 1, order.at);
-        start_pointwise(placer, model, &order);
+        start_in_memory_order(placer,
+                              group->copied ? group->copied : group->members.items[group->members.count - 1]);
     } else if (node->prim == PRIM_SCATTER) {
         Axes order = anchors_reading_order(placer->anchors, node->args[3].tensor);
         start_pointwise(placer, node->args[3].tensor, &order);
@@ -248,6 +253,27 @@ static void start(Placer *placer)
     }
 }
 
+/* Returns the last member that is left without a place, or NULL. */
+static const Tensor *place_members(Placer *placer)
+{
+    const Tensor *unplaced = NULL;
+    for (int placed = 0, before = -1; placed > before && placed < placer->group->members.count;) {
+        before = placed;
+        placed = 0;
+        unplaced = NULL;
+        placer->lost = (Map){0};
+        VEC_EACH (member, placer->group->members) {
+            if (locate(placer, *member)) {
+                spread_back(placer, *member);
+                placed++;
+            } else {
+                unplaced = *member;
+            }
+        }
+    }
+    return unplaced;
+}
+
 bool group_domain(const Anchors *anchors, const Group *group, Expr row, Domain *domain)
 {
     *domain = (Domain){.kind = KERNEL_POINTWISE};
@@ -255,18 +281,8 @@ bool group_domain(const Anchors *anchors, const Group *group, Expr row, Domain *
         domain->extents[role] = expr_int(anchors->ctx, 1);
     Placer placer = {.ctx = anchors->ctx, .anchors = anchors, .group = group, .domain = domain, .row = row};
     start(&placer);
-    for (int placed = 0, before = -1; placed > before;) {
-        before = placed;
-        placed = 0;
-        placer.lost = (Map){0};
-        VEC_EACH (member, group->members) {
-            if (locate(&placer, *member)) {
-                spread_back(&placer, *member);
-                placed++;
-            }
-        }
-        if (placed == group->members.count)
-            return true;
-    }
-    return false;
+    const Tensor *unplaced = place_members(&placer);
+    for (; unplaced && group->is_assorted; unplaced = place_members(&placer))
+        start_in_memory_order(&placer, unplaced);
+    return !unplaced;
 }

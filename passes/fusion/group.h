@@ -24,6 +24,7 @@ struct Group {
     const Type *copy_layout;
     int position;         /* kernels run in the order of this */
     const char *boundary; /* why the first of its readers is not a member */
+    bool is_assorted;     /* its members have equally many elements, and need have nothing else in common */
     /* Of a reduction. */
     TensorList repeated; /* members of earlier groups, which it computes again */
     VEC(Follower) followers;
@@ -34,9 +35,6 @@ typedef VEC(Group *) GroupList;
 
 /* Every anchor that a primitive computes, in groups, in the order that they run. */
 GroupList groups_form(const Anchors *anchors, const Graph *graph, const Unit *unit);
-
-/* Moves the small steps on either side of a reduction with many rows into it. */
-GroupList groups_gather_small(const Anchors *anchors, const Graph *graph, GroupList groups);
 
 /* The element of a tensor that goes with a point of the kernel's domain. */
 typedef struct {

@@ -2,15 +2,9 @@
  * their launches are all that they cost. This moves them in. A reduction of the vector, such as a norm, is
  * repeated by the kernel; and what follows, such as gating, a rotation or a write to a cache, is done by the
  * row whose result it needs, with the rows taken in pairs if it needs two. */
-#include "passes/fusion/group.h"
+#include "passes/fusion/merge.h"
 
 enum { MIN_ROWS = 16, MAX_FOLLOWERS = 8, MAX_REPEATED_COLUMNS = 16384 };
-
-typedef struct {
-    Context *ctx;
-    const Anchors *anchors;
-    Group **group_of; /* by tensor id */
-} Gatherer;
 
 /* The elements of a reduction's results that the first point of a follower needs. */
 typedef struct {
@@ -35,11 +29,11 @@ static Scalar probe_fetch(Inliner *inliner, const Tensor *tensor, const Index *i
     return load;
 }
 
-static Probe probe_follower(const Gatherer *gatherer, const Group *host, const Group *follower,
+static Probe probe_follower(const Grouper *grouper, const Group *host, const Group *follower,
                             const Domain *first_point)
 {
-    Probe probe = {.inliner = {.ctx = gatherer->ctx, .fetch = probe_fetch},
-                   .anchors = gatherer->anchors,
+    Probe probe = {.inliner = {.ctx = grouper->ctx, .fetch = probe_fetch},
+                   .anchors = grouper->anchors,
                    .host = host,
                    .follower = follower,
                    .first = INT64_MAX,
@@ -48,17 +42,17 @@ static Probe probe_follower(const Gatherer *gatherer, const Group *host, const G
         const Node *node = (*member)->node;
         const Place *place = map_get(&first_point->places, *member);
         const Tensor *value = node->prim == PRIM_SCATTER ? node->args[3].tensor : *member;
-        inline_tensor(&probe.inliner, value, &place->index, expr_int(gatherer->ctx, 1));
+        inline_tensor(&probe.inliner, value, &place->index, expr_int(grouper->ctx, 1));
     }
     return probe;
 }
 
 /* The constant number of rows of a reduction that stores only by row, else 0. */
-static int64_t count_rows(const Gatherer *gatherer, const Group *group, Expr *columns)
+static int64_t count_rows(const Grouper *grouper, const Group *group, Expr *columns)
 {
     const Node *node = group_collective(group);
     Domain domain;
-    if (!node || !node_is(node, FAMILY_REDUCE) || !group_domain(gatherer->anchors, group, NULL, &domain) ||
+    if (!node || !node_is(node, FAMILY_REDUCE) || !group_domain(grouper->anchors, group, NULL, &domain) ||
         !expr_is_constant(domain.extents[ROLE_ROW]))
         return 0;
     *columns = domain.extents[ROLE_COLUMN];
@@ -69,63 +63,63 @@ static int64_t count_rows(const Gatherer *gatherer, const Group *group, Expr *co
 }
 
 /* A scatter's first operand is copied before the host runs, and its result is whole only afterwards. */
-static bool scatters_allow(const Gatherer *gatherer, const Group *host, const Group *follower)
+static bool scatters_allow(const Grouper *grouper, const Group *host, const Group *follower)
 {
     VEC_EACH (read, follower->reads)
-        if ((*read)->node->prim == PRIM_SCATTER && gatherer->group_of[(*read)->id] == host)
+        if ((*read)->node->prim == PRIM_SCATTER && grouper->group_of[(*read)->id] == host)
             return false;
     const Node *scatter = group_collective(follower);
     if (!scatter || shape_is_empty(&scatter->args[3].tensor->type->shape))
         return !scatter;
     const Tensor *start = scatter->operands[0];
-    Group copy = {.copied = start, .copy_layout = gatherer->anchors->layout[scatter->results[0]->id]};
+    Group copy = {.copied = start, .copy_layout = grouper->anchors->layout[scatter->results[0]->id]};
     Draft draft;
-    group_draft(gatherer->anchors, &copy, NULL, &draft);
+    group_draft(grouper->anchors, &copy, NULL, &draft);
     VEC_EACH (tensor, draft.tensors)
-        if (gatherer->group_of[(*tensor)->id] == host)
+        if (grouper->group_of[(*tensor)->id] == host)
             return false;
     return true;
 }
 
-static Group *latest_source(const Gatherer *gatherer, const Group *group)
+static Group *latest_source(const Grouper *grouper, const Group *group)
 {
     Group *latest = NULL;
     VEC_EACH (read, group->reads) {
-        Group *source = gatherer->group_of[(*read)->id];
+        Group *source = grouper->group_of[(*read)->id];
         if (source && (!latest || source->position > latest->position))
             latest = source;
     }
     return latest;
 }
 
-static bool follow(Gatherer *gatherer, const Group *follower)
+static bool follow(Grouper *grouper, const Group *follower)
 {
     const Node *skeleton = group_collective(follower);
-    Group *host = latest_source(gatherer, follower);
+    Group *host = latest_source(grouper, follower);
     if ((skeleton && skeleton->prim != PRIM_SCATTER) || !host || host->followers.count == MAX_FOLLOWERS)
         return false;
     Expr columns;
-    int64_t rows = count_rows(gatherer, host, &columns);
+    int64_t rows = count_rows(grouper, host, &columns);
     Domain domain;
-    if (rows < MIN_ROWS || !scatters_allow(gatherer, host, follower) ||
-        !group_domain(gatherer->anchors, follower, expr_int(gatherer->ctx, 0), &domain) ||
+    if (rows < MIN_ROWS || !scatters_allow(grouper, host, follower) ||
+        !group_domain(grouper->anchors, follower, expr_int(grouper->ctx, 0), &domain) ||
         !expr_is_constant(domain.extents[ROLE_ROW]))
         return false;
-    Probe probe = probe_follower(gatherer, host, follower, &domain);
+    Probe probe = probe_follower(grouper, host, follower, &domain);
     if (probe.last < 0 || probe.first < 0 || probe.first + domain.extents[ROLE_ROW]->constant > rows)
         return false;
     Group trial = *host;
     if (!trial.pair_distance)
         trial.pair_distance = probe.last - probe.first;
-    VEC_PUSH(&gatherer->ctx->arena, trial.followers, (Follower){follower, probe.first});
+    VEC_PUSH(&grouper->ctx->arena, trial.followers, (Follower){follower, probe.first});
     Draft draft;
     if ((trial.pair_distance && rows % (2 * trial.pair_distance)) ||
-        !group_draft(gatherer->anchors, &trial, NULL, &draft))
+        !group_draft(grouper->anchors, &trial, NULL, &draft))
         return false;
     trial.boundary = follower->boundary;
     *host = trial;
     VEC_EACH (member, follower->members)
-        gatherer->group_of[(*member)->id] = host;
+        grouper->group_of[(*member)->id] = host;
     return true;
 }
 
@@ -138,40 +132,32 @@ static bool reduces_one_row(const Group *group, Expr columns, Context *ctx)
            expr_is(shape_elements(ctx, &node->results[0]->type->shape), 1);
 }
 
-static void repeat_sources(const Gatherer *gatherer, Group *host)
+static void repeat_sources(const Grouper *grouper, Group *host)
 {
     Expr columns;
-    if (count_rows(gatherer, host, &columns) < MIN_ROWS || columns->max > MAX_REPEATED_COLUMNS)
+    if (count_rows(grouper, host, &columns) < MIN_ROWS || columns->max > MAX_REPEATED_COLUMNS)
         return;
     Group trial = *host;
     VEC_EACH (read, host->reads) {
-        const Group *source = gatherer->group_of[(*read)->id];
-        if (!source || tensors_hold(trial.repeated, *read) ||
-            !reduces_one_row(source, columns, gatherer->ctx))
+        const Group *source = grouper->group_of[(*read)->id];
+        if (!source || tensors_hold(trial.repeated, *read) || !reduces_one_row(source, columns, grouper->ctx))
             continue;
         int first = group_collective(source)->results[0]->id;
         VEC_EACH (member, source->members)
             if ((*member)->id >= first)
-                VEC_PUSH(&gatherer->ctx->arena, trial.repeated, *member);
+                VEC_PUSH(&grouper->ctx->arena, trial.repeated, *member);
     }
     Draft draft;
-    if (trial.repeated.count && group_draft(gatherer->anchors, &trial, NULL, &draft))
+    if (trial.repeated.count && group_draft(grouper->anchors, &trial, NULL, &draft))
         *host = trial;
 }
 
-GroupList groups_gather_small(const Anchors *anchors, const Graph *graph, GroupList groups)
+void grouper_gather_small(Grouper *grouper)
 {
-    Context *ctx = graph->ctx;
-    Gatherer gatherer = {
-        .ctx = ctx, .anchors = anchors, .group_of = NEW_ARRAY(&ctx->arena, Group *, graph->tensor_count)};
-    GroupList kept = {0};
-    VEC_EACH (group, groups) {
-        VEC_EACH (member, (*group)->members)
-            gatherer.group_of[(*member)->id] = *group;
-        if (!follow(&gatherer, *group))
-            VEC_PUSH(&ctx->arena, kept, *group);
-    }
-    VEC_EACH (group, kept)
-        repeat_sources(&gatherer, *group);
-    return kept;
+    VEC_EACH (group, grouper->groups)
+        if (*group && follow(grouper, *group))
+            *group = NULL;
+    VEC_EACH (group, grouper->groups)
+        if (*group)
+            repeat_sources(grouper, *group);
 }

@@ -221,6 +221,17 @@ static CopyList add_outputs(Fuser *fuser, Buffer **targets)
     return early;
 }
 
+static void find_replacements(Fuser *fuser, Buffer **targets)
+{
+    const Graph *graph = fuser->graph;
+    Map held = {0}; /* from a buffer to the tensor in it at the start */
+    VEC_EACH (node, graph->nodes)
+        if ((*node)->kind == NODE_INPUT || (*node)->kind == NODE_GLOBAL)
+            map_put(&fuser->ctx->arena, &held, buffer_of(fuser, (*node)->results[0]), (*node)->results[0]);
+    for (int i = 0; i < graph->outputs.count; i++)
+        fuser->anchors.replaces[graph->outputs.items[i]->operands[0]->id] = map_get(&held, targets[i]);
+}
+
 static void add_graph(const Planner *planner, Schedule *schedule, const Graph *graph, Buffer **inputs,
                       Buffer **targets)
 {
@@ -233,11 +244,10 @@ static void add_graph(const Planner *planner, Schedule *schedule, const Graph *g
                    .buffers = NEW_ARRAY(arena, Buffer *, graph->tensor_count),
                    .is_needed = NEW_ARRAY(arena, bool, graph->tensor_count)};
     anchors_lay_out(&fuser.anchors, graph);
-    GroupList groups = groups_form(&fuser.anchors, graph, planner->unit);
-    if (!planner->unit->no_fusion)
-        groups = groups_gather_small(&fuser.anchors, graph, groups);
     for (int i = 0; i < graph->inputs.count; i++)
         fuser.buffers[graph->inputs.items[i]->results[0]->id] = inputs[i];
+    find_replacements(&fuser, targets);
+    GroupList groups = groups_form(&fuser.anchors, graph, planner->unit);
     CopyList early = add_outputs(&fuser, targets);
     for (int i = groups.count - 1; i >= 0; i--)
         add_group(&fuser, groups.items[i]);

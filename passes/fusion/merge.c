@@ -1,0 +1,168 @@
+#include "passes/fusion/merge.h"
+
+#include <stdlib.h>
+
+enum { MAX_MEMBERS = 24, MAX_ARGUMENTS = 96, MAX_PRODUCTS = 2, NEARBY_POSITIONS = 16 };
+
+static void find_reads(Grouper *grouper, Group *group, const Node *node)
+{
+    for (int i = 0; i < node->operand_count; i++) {
+        const Tensor *operand = node->operands[i];
+        if (grouper->visitor[operand->id] == group || shape_is_empty(&operand->type->shape))
+            continue;
+        grouper->visitor[operand->id] = group;
+        if (grouper->anchors->is_anchor[operand->id])
+            VEC_PUSH(&grouper->ctx->arena, group->reads, operand);
+        else
+            find_reads(grouper, group, operand->node);
+    }
+}
+
+static bool can_rise(const Grouper *grouper, const Group *late, const Group *early)
+{
+    VEC_EACH (read, late->reads) {
+        const Group *source = grouper->group_of[(*read)->id];
+        if (source && source->position > early->position)
+            return false;
+    }
+    /* An update that passed a reader of the old value could no longer be made in place. */
+    VEC_EACH (member, late->members) {
+        const Tensor *old = grouper->anchors->replaces[(*member)->id];
+        for (int i = old ? grouper->readers[old->id].count - 1 : -1; i >= 0; i--) {
+            const Group *user = grouper->group_of[grouper->readers[old->id].items[i]->id];
+            if (user != late && user->position > early->position)
+                return false;
+        }
+    }
+    return true;
+}
+
+static double temporary_bytes(const Grouper *grouper, TensorList tensors)
+{
+    double bytes = 0;
+    VEC_EACH (tensor, tensors)
+        if (grouper->group_of[(*tensor)->id])
+            bytes += (double)shape_elements(grouper->ctx, &(*tensor)->type->shape)->max *
+                     dtype_bytes((*tensor)->type->dtype);
+    return bytes;
+}
+
+static bool can_sink(const Grouper *grouper, const Group *early, const Group *late)
+{
+    /* What it reads would stay in memory meanwhile, in place of what it makes. */
+    if (late->position - early->position > NEARBY_POSITIONS &&
+        temporary_bytes(grouper, early->reads) > temporary_bytes(grouper, early->members))
+        return false;
+    VEC_EACH (member, early->members) {
+        VEC_EACH (reader, grouper->readers[(*member)->id]) {
+            const Group *user = grouper->group_of[(*reader)->id];
+            if (user != early && user->position < late->position)
+                return false;
+        }
+    }
+    return true;
+}
+
+static int count_members(const Group *group, Prim prim)
+{
+    int count = 0;
+    VEC_EACH (member, group->members)
+        count += (*member)->node->prim == prim;
+    return count;
+}
+
+/* The tensor cores can keep two sets of sums going from one left operand. */
+static bool are_paired_products(const Grouper *grouper, const Group *early, const Group *late)
+{
+    const Node *a = group_collective(early), *b = group_collective(late);
+    return a->prim == PRIM_MATMUL && b->prim == PRIM_MATMUL && grouper->unit->target.is_gpu &&
+           a->operands[0] == b->operands[0] && dtype_is_half(a->operands[0]->type->dtype) &&
+           count_members(early, PRIM_MATMUL) + count_members(late, PRIM_MATMUL) <= MAX_PRODUCTS;
+}
+
+static const char *skeleton_conflict(const Grouper *grouper, const Group *early, const Group *late)
+{
+    const Node *a = group_collective(early), *b = group_collective(late);
+    if ((a && node_is(a, FAMILY_CONTROL)) || (b && node_is(b, FAMILY_CONTROL)))
+        return "a choice or a loop takes its operands from memory";
+    if ((a && a->prim == PRIM_SCATTER) || (b && b->prim == PRIM_SCATTER))
+        return "a scatter has a kernel of its own";
+    if (!a || !b || (node_is(a, FAMILY_REDUCE) && node_is(b, FAMILY_REDUCE)) ||
+        are_paired_products(grouper, early, late))
+        return NULL;
+    return node_is(b, FAMILY_CONTRACT) ? "a matrix product reads its operands from memory"
+                                       : "what uses it needs another kind of kernel";
+}
+
+static int compare_tensors(const void *a, const void *b)
+{
+    return (*(const Tensor *const *)a)->id - (*(const Tensor *const *)b)->id;
+}
+
+static Group united(const Grouper *grouper, const Group *early, const Group *late)
+{
+    Arena *arena = &grouper->ctx->arena;
+    Group both = {.is_assorted = early->is_assorted || late->is_assorted};
+    Map seen = {0};
+    for (int i = 0; i < 2; i++) {
+        const Group *part = i ? late : early;
+        VEC_EACH (member, part->members)
+            VEC_PUSH(arena, both.members, *member);
+        VEC_EACH (read, part->reads) {
+            if (grouper->group_of[(*read)->id] == early || map_get(&seen, *read))
+                continue;
+            map_put(arena, &seen, *read, *read);
+            VEC_PUSH(arena, both.reads, *read);
+        }
+    }
+    qsort((void *)both.members.items, (size_t)both.members.count, sizeof(Tensor *), compare_tensors);
+    return both;
+}
+
+const char *grouper_merge(Grouper *grouper, Group *a, Group *b)
+{
+    Group *early = a->position < b->position ? a : b, *late = early == a ? b : a;
+    if (grouper->unit->no_fusion)
+        return "fusion is turned off";
+    const char *conflict = skeleton_conflict(grouper, early, late);
+    if (conflict)
+        return conflict;
+    Group *home = can_rise(grouper, late, early) ? early : can_sink(grouper, early, late) ? late : NULL;
+    if (!home)
+        return "another kernel must run before what uses it";
+    Group both = united(grouper, early, late);
+    if (both.members.count > MAX_MEMBERS || both.members.count + both.reads.count > MAX_ARGUMENTS)
+        return "the kernel is as large as one may be";
+    Draft draft;
+    if (!group_draft(grouper->anchors, &both, NULL, &draft))
+        return count_members(late, PRIM_MATMUL) || count_members(late, PRIM_ATTEND)
+                   ? "a matrix product reads its operands from memory"
+                   : "what uses it reads its elements in another arrangement";
+    both.position = home->position;
+    both.boundary = early->boundary ? early->boundary : late->boundary;
+    grouper->groups.items[(home == early ? late : early)->position] = NULL;
+    *home = both;
+    VEC_EACH (member, home->members)
+        grouper->group_of[(*member)->id] = home;
+    return NULL;
+}
+
+Group *grouper_add(Grouper *grouper, const Node *node)
+{
+    Arena *arena = &grouper->ctx->arena;
+    const Tensor *anchor = node->results[0];
+    Group *group = NEW(arena, Group);
+    group->position = grouper->groups.count;
+    VEC_PUSH(arena, grouper->groups, group);
+    for (int i = 0; i < node->result_count; i++) {
+        VEC_PUSH(arena, group->members, node->results[i]);
+        grouper->group_of[node->results[i]->id] = group;
+    }
+    find_reads(grouper, group, node);
+    TensorList reads = group->reads;
+    if (reads.count)
+        qsort((void *)reads.items, (size_t)reads.count, sizeof(Tensor *), compare_tensors);
+    VEC_EACH (read, reads)
+        VEC_PUSH(arena, grouper->readers[(*read)->id], anchor);
+    return group;
+}

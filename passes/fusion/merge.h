@@ -1,0 +1,27 @@
+/* The groups of a graph while they form, and when two of them can become one. */
+#ifndef TG_PASSES_FUSION_MERGE_H
+#define TG_PASSES_FUSION_MERGE_H
+
+#include "passes/fusion/group.h"
+
+typedef struct {
+    Context *ctx;
+    const Anchors *anchors;
+    const Unit *unit;
+    GroupList groups; /* by position; NULL where one was merged into another */
+    /* By tensor id. */
+    Group **group_of;
+    TensorList *readers;
+    const Group **visitor; /* the last group whose reads were sought through the tensor */
+} Grouper;
+
+/* Puts the node's results in a new group, after all the others. */
+Group *grouper_add(Grouper *grouper, const Node *node);
+
+/* Returns why the two stay apart, or NULL when they have become one. */
+const char *grouper_merge(Grouper *grouper, Group *a, Group *b);
+
+/* Moves the small steps on either side of a reduction with many rows into it. */
+void grouper_gather_small(Grouper *grouper);
+
+#endif

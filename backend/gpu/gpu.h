@@ -19,4 +19,9 @@ bool gpu_wgmma_attention(Lowering *lowering);
 void gpu_general_matmul(Lowering *lowering);
 void gpu_general_attention(Lowering *lowering);
 
+/* Its two forms, for few rows and for many. Each runs where `serves` is 1. */
+Expr attention_is_thin(const Lowering *lowering);
+void gpu_thin_attention(Lowering *lowering, Expr serves);
+void gpu_mma_attention(Lowering *lowering, Expr serves);
+
 #endif

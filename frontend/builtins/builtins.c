@@ -3,7 +3,9 @@
 #include <math.h>
 #include <string.h>
 
-Value builtin_new(Evaluator *ev, const BuiltinSpec *spec)
+#include "frontend/transforms/transforms.h"
+
+static const Builtin *builtin_new(Evaluator *ev, const BuiltinSpec *spec)
 {
     Builtin *builtin = NEW(ev->arena, Builtin);
     *builtin = (Builtin){.signature = {.name = spec->name}, .run = spec->run, .variant = spec->variant};
@@ -18,7 +20,14 @@ Value builtin_new(Evaluator *ev, const BuiltinSpec *spec)
         signature->positional_count += !signature->has_rest;
         builtin->required_count += !signature->has_rest && *word != '?';
     }
-    return (Value){.kind = VALUE_BUILTIN, .builtin = builtin};
+    map_put(ev->arena, &ev->specs, spec, builtin);
+    return builtin;
+}
+
+Value builtin_closure(Evaluator *ev, const BuiltinSpec *spec, void *data)
+{
+    const Builtin *builtin = map_get(&ev->specs, spec);
+    return (Value){.kind = VALUE_BUILTIN, .builtin = builtin ? builtin : builtin_new(ev, spec), .data = data};
 }
 
 static void declare(Evaluator *ev, const char *name, Value value)
@@ -28,11 +37,10 @@ static void declare(Evaluator *ev, const char *name, Value value)
 
 void builtins_declare(Evaluator *ev)
 {
-    static const BuiltinSpec *const GROUPS[] = {SEQUENCE_BUILTINS, NUMBER_BUILTINS, QUERY_BUILTINS,
-                                                CONTROL_BUILTINS};
+    static const BuiltinSpec *const GROUPS[] = {SEQUENCE_BUILTINS, NUMBER_BUILTINS, QUERY_BUILTINS, NEST_BUILTINS, STATE_BUILTINS, TRANSFORM_BUILTINS};
     for (int i = 0; i < COUNT_OF(GROUPS); i++)
         for (const BuiltinSpec *spec = GROUPS[i]; spec->name; spec++)
-            declare(ev, spec->name, builtin_new(ev, spec));
+            declare(ev, spec->name, builtin_closure(ev, spec, NULL));
     for (int i = 0; i < DTYPE_COUNT; i++)
         declare(ev, dtype_name((DType)i), (Value){.kind = VALUE_DTYPE, .dtype = (DType)i});
     declare(ev, "inf", value_float(INFINITY));

@@ -22,9 +22,13 @@ struct Builtin {
 };
 
 /* Each ends with a NULL name. */
-extern const BuiltinSpec SEQUENCE_BUILTINS[], NUMBER_BUILTINS[], QUERY_BUILTINS[], CONTROL_BUILTINS[];
+extern const BuiltinSpec SEQUENCE_BUILTINS[], NUMBER_BUILTINS[], QUERY_BUILTINS[], NEST_BUILTINS[], STATE_BUILTINS[];
 
-Value builtin_new(Evaluator *ev, const BuiltinSpec *spec);
+/* The function finds `data` in its `self`. */
+Value builtin_closure(Evaluator *ev, const BuiltinSpec *spec, void *data);
 void builtins_declare(Evaluator *ev);
+
+/* The numbers of the states that were assigned in the trace, in ascending order. */
+Value assigned_states(Evaluator *ev, const Trace *trace);
 
 #endif

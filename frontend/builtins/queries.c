@@ -77,17 +77,11 @@ static Value run_is_contiguous(Evaluator *ev, Value self, const Value *args)
     return value_bool(ev, type_is_contiguous(ev->ctx, expect_tensor(ev, args[0])));
 }
 
-static Value run_state(Evaluator *ev, Value self, const Value *args)
+static Value run_definition(Evaluator *ev, Value self, const Value *args)
 {
     (void)self;
-    return binding_value(ev, state_of_key(ev, args[0].string));
-}
-
-static Value run_set_state(Evaluator *ev, Value self, const Value *args)
-{
-    (void)self;
-    state_assign(ev, state_of_key(ev, args[0].string), args[1]);
-    return NONE_VALUE;
+    Value definition = lookup_library(ev, args[0].string);
+    return definition.kind ? definition : NONE_VALUE;
 }
 
 const BuiltinSpec QUERY_BUILTINS[] = {
@@ -99,8 +93,7 @@ const BuiltinSpec QUERY_BUILTINS[] = {
     {"_exact_div", "a b", run_exact_div, 0},
     {"_view_strides", "self shape", run_view_strides, 0},
     {"_stride_order", "tensors", run_stride_order, 0},
-    {"_state", "key", run_state, 0},
-    {"_set_state", "key value", run_set_state, 0},
+    {"_definition", "name", run_definition, 0},
     {"stride", "self dim?", run_stride, 0},
     {"is_contiguous", "self", run_is_contiguous, 0},
     {0},

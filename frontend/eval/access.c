@@ -53,7 +53,7 @@ static Value dtype_attribute(Evaluator *ev, Value object, const char *name)
 static Value tensor_attribute(Evaluator *ev, Value object, const char *name)
 {
     static const char *const NAMES[] = {"shape", "dtype", "ndim"};
-    const Type *type = object.kind == VALUE_TYPE ? object.type : tensor_type(object);
+    const Type *type = tensor_type(object);
     if (strcmp(name, "shape") == 0)
         return value_shape(ev, &type->shape);
     if (object.kind == VALUE_TENSOR && strcmp(name, "dtype") != 0 && strcmp(name, "ndim") != 0) {
@@ -82,7 +82,7 @@ Value get_attribute(Evaluator *ev, Value object, const char *name)
     static const char *const SLICE_PARTS[] = {"start", "stop", "step"};
     if (object.kind == VALUE_RECORD)
         return object.items[field_position(ev, object, name)];
-    if (object.kind == VALUE_TENSOR || object.kind == VALUE_TYPE)
+    if (value_has_type(object))
         return tensor_attribute(ev, object, name);
     if (object.kind == VALUE_DTYPE)
         return dtype_attribute(ev, object, name);

@@ -64,7 +64,7 @@ static void settle(Evaluator *ev, Binding *binding)
     binding->is_pending = false;
     bool has_tensors = root.graph->nodes.count != nodes || ev->graph_reads != reads;
     binding->graph = has_tensors && binding->declaration->kind == DECLARATION_CONST ? root.graph : NULL;
-    if (root.states.count)
+    if (root.assigned.count)
         fail(ev->ctx, "the declaration of '%s' can't assign to a state", slot->name);
     ev->scope = scope;
     ev->trace = trace;
@@ -107,13 +107,10 @@ Binding *state_of_key(Evaluator *ev, const char *key)
 void state_assign(Evaluator *ev, Binding *state, Value value)
 {
     const char *name = state->declaration->slot.name;
-    if (ev->trace->parent && !ev->trace->carries_state)
-        fail(ev->ctx,
-             "a function that is given to another, such as grad, can't assign to the state '%s'; "
-             "return the new value instead",
-             name);
     Value old = binding_value(ev, state);
     value = conform(ev, value, old, arena_printf(ev->arena, "the state '%s'", name));
+    if (!map_get(&ev->trace->states, state))
+        VEC_PUSH(ev->arena, ev->trace->assigned, state);
     map_put(ev->arena, &ev->trace->states, state, arena_copy(ev->arena, &value, sizeof value));
 }
 

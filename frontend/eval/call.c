@@ -1,5 +1,6 @@
 /* Calls: matching arguments to parameters, and running a definition's body. */
 #include "frontend/builtins/builtins.h"
+#include "frontend/transforms/transforms.h"
 
 static void bind_keyword(Evaluator *ev, const Signature *signature, const Syntax *keyword, Value value,
                          Value *slots)
@@ -154,6 +155,8 @@ static Value dispatch(Evaluator *ev, Value callee, Arguments arguments)
         if (arguments.keyword_count)
             fail(ev->ctx, "%s takes no keyword arguments", value_text(ev, callee));
         return call_primitive(ev, callee.prim, arguments.values, arguments.positional_count);
+    case VALUE_GRAPH:
+        return graph_call(ev, callee.graph, list_of(ev, arguments.values, arguments.positional_count));
     case VALUE_DTYPE:
         return call_dtype(ev, callee, arguments);
     default:

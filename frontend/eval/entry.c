@@ -1,5 +1,6 @@
 /* Turns an exported definition into a graph. A list or a record crosses as one tensor for each leaf. */
 #include "frontend/eval/evaluator.h"
+#include "frontend/transforms/transforms.h"
 
 static const char SEPARATOR[] = "_";
 
@@ -72,10 +73,11 @@ Graph *eval_entry(Evaluator *ev, const Function *function)
     Trace trace = {.graph = graph_new(ev->ctx, function->signature.name)};
     ev->trace = &trace;
     ev->entry = function;
+    ev->has_transforms = false;
     Value inputs = build_inputs(ev, function);
     build_outputs(ev, function, run_function(ev, function, NULL, inputs.items));
     state_build_outputs(ev);
     ev->entry = NULL;
     ev->trace = outer;
-    return trace.graph;
+    return ev->has_transforms ? graph_tidy(trace.graph) : trace.graph;
 }

@@ -37,16 +37,12 @@ typedef struct {
     VEC(Binding *) bindings;
 } Table;
 
-typedef VEC(Tensor *) TensorList;
-
 /* A graph that is being built. That of a function argument has a parent, whose tensors it may capture. */
 typedef struct Trace {
     Graph *graph;
     struct Trace *parent;
-    TensorList captures; /* of the parent; the graph's last inputs stand for them */
-    Map captured;        /* from each of those to its input */
-    Map states;          /* from the Binding of a state to the Value that was last assigned to it */
-    bool carries_state;  /* its caller passes on what it assigns to states */
+    Map states;              /* from the Binding of a state to the Value that was last assigned to it here */
+    VEC(Binding *) assigned; /* those states, in the order of their first assignment */
 } Trace;
 
 struct Evaluator {
@@ -54,7 +50,9 @@ struct Evaluator {
     Arena *arena;
     Module *module;
     Table user, library, operators, builtins;
+    Map specs; /* from a BuiltinSpec to its Builtin */
     VEC(Binding *) states;
+    bool has_transforms; /* the entry has walked a graph, and so holds regions and unused nodes */
 
     Frame *frame;
     Scope *scope;
@@ -170,13 +168,13 @@ Value leaves_of(Evaluator *ev, Value tree);
 /* trace.c */
 Trace *trace_root(const Evaluator *ev);
 
-/* The tensor as one of the current graph. A number becomes a tensor of rank 0. */
+/* A number becomes a tensor of rank 0. */
 Tensor *tensor_of(Evaluator *ev, Value value);
 Tensor *number_tensor(Evaluator *ev, Value number, DType dtype);
 
-/* Calls the function with an input for each type among the arguments. The leaves of what it gives are the
- * graph's outputs, and `result` gets their types in the same nest. */
-Trace trace_function(Evaluator *ev, Value function, Value types, Value *result);
+/* Calls the function with an input for each tensor or type among the arguments. The leaves of what it gives are
+ * the graph's outputs, and `result` gets their types in the same nest. Its updates to states go no further. */
+Trace trace_function(Evaluator *ev, Value function, Value arguments, Value *result);
 
 /* operator.c */
 const Operator *operator_new(Evaluator *ev, Binding *binding);
@@ -184,12 +182,6 @@ const Function *operator_function(const Operator *op);
 Value call_operator(Evaluator *ev, const Operator *op, const Value *values);
 Value call_primitive(Evaluator *ev, Prim prim, const Value *values, int count);
 Value value_from_arg(Evaluator *ev, Arg arg);
-
-/* control.c */
-
-/* The arguments of a control primitive: its functions traced, and their captures added to their lists. */
-const Arg *control_args(Evaluator *ev, Prim prim, const Value *values);
-Value control_build(Evaluator *ev, Prim prim, const Arg *args);
 
 /* entry.c */
 Graph *eval_entry(Evaluator *ev, const Function *function);

@@ -55,14 +55,6 @@ static Value eval_format(Evaluator *ev, const Syntax *syntax)
     return value_string(text_string(&text));
 }
 
-static Value eval_record(Evaluator *ev, const Syntax *syntax)
-{
-    Value record = eval_items(ev, syntax->record.values);
-    record.kind = VALUE_RECORD;
-    record.fields = syntax->record.fields;
-    return record;
-}
-
 static Value eval_array_type(Evaluator *ev, const Syntax *syntax)
 {
     Value element = eval(ev, syntax->pair.left);
@@ -241,7 +233,7 @@ static Value eval_kind(Evaluator *ev, const Syntax *syntax)
     case SYNTAX_TUPLE:
         return eval_items(ev, syntax->items);
     case SYNTAX_RECORD:
-        return eval_record(ev, syntax);
+        return record_of(ev, syntax->record.fields, eval_items(ev, syntax->record.values).items);
     case SYNTAX_ARRAY_TYPE:
         return eval_array_type(ev, syntax);
     case SYNTAX_COMPREHENSION:

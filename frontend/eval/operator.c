@@ -2,6 +2,8 @@
 #include <string.h>
 
 #include "frontend/eval/evaluator.h"
+#include "ir/control.h"
+#include "ir/infer.h"
 
 /* What turning the values of one call into a node's arguments needs. */
 typedef struct {
@@ -32,6 +34,8 @@ static Arg to_arg(const Conversion *conversion, Value value)
         return arg_dtype(value.dtype);
     case VALUE_TENSOR:
         return arg_tensor(tensor_of(ev, value));
+    case VALUE_GRAPH:
+        return arg_graph(value.graph);
     case VALUE_LIST:
         break;
     default:
@@ -63,10 +67,10 @@ Value value_from_arg(Evaluator *ev, Arg arg)
         return (Value){.kind = VALUE_DTYPE, .dtype = arg.dtype};
     case ARG_TENSOR:
         return value_tensor(arg.tensor);
+    case ARG_GRAPH:
+        return value_graph(arg.graph);
     case ARG_LIST:
         break;
-    case ARG_GRAPH:
-        UNREACHABLE();
     }
     Value *items, list = list_new(ev, arg.count, &items);
     for (int i = 0; i < arg.count; i++)
@@ -132,20 +136,46 @@ Value call_operator(Evaluator *ev, const Operator *op, const Value *values)
     return value_from_arg(ev, node_result(ev->ctx, build_operator(ev->trace->graph, op, args)));
 }
 
-/* The function takes an earlier element of each tensor, and then a later one of each. */
-static Arg combining_function(Evaluator *ev, Value function, Value tensors)
+typedef enum { TAKES_WHOLE, TAKES_ROW, TAKES_ELEMENT } Intake;
+
+static void push_input_types(Evaluator *ev, Value tensors, Intake intake)
 {
-    expect_kind(ev, tensors, VALUE_LIST, "argument 2 of prim.scan");
-    Value *types, list = list_new(ev, 2 * (int64_t)tensors.count, &types);
-    for (int i = 0; i < list.count; i++) {
-        Value tensor = expect_kind(ev, tensors.items[i % tensors.count], VALUE_TENSOR, "what is scanned");
-        types[i] = value_type(type_contiguous(ev->ctx, tensor_type(tensor)->dtype, &(Shape){0}));
+    expect_kind(ev, tensors, VALUE_LIST, "what a primitive passes to its function");
+    for (int i = 0; i < tensors.count; i++) {
+        const Type *type = tensor_type(expect_kind(ev, tensors.items[i], VALUE_TENSOR, "each item of the list"));
+        if (intake == TAKES_ROW && type->shape.rank)
+            type = type_of_row(ev->ctx, type);
+        type = type_contiguous(ev->ctx, type->dtype, intake == TAKES_ELEMENT ? &(Shape){0} : &type->shape);
+        VEC_PUSH(ev->arena, ev->stack, value_type(type));
     }
+}
+
+/* Of the function that is the argument at `position`, as ir/primitive.h describes them. */
+static Value input_types(Evaluator *ev, Prim prim, const Value *values, int position)
+{
+    int first = ev->stack.count;
+    if (prim == PRIM_SCAN)
+        push_input_types(ev, values[position + 1], TAKES_ELEMENT);
+    if (prim == PRIM_WHILE_LOOP)
+        push_input_types(ev, values[WHILE_CARRIED], TAKES_WHOLE);
+    if (prim == PRIM_SCAN_LOOP) {
+        push_input_types(ev, values[SCAN_CARRIED], TAKES_WHOLE);
+        push_input_types(ev, values[SCAN_STACKS], TAKES_ROW);
+    }
+    push_input_types(ev, values[position + 1], prim == PRIM_SCAN ? TAKES_ELEMENT : TAKES_WHOLE);
+    return pop_list(ev, first);
+}
+
+static Arg function_arg(Evaluator *ev, Prim prim, const Value *values, int position)
+{
     Value result;
-    Trace trace = trace_function(ev, function, list, &result);
-    if (trace.captures.count)
-        fail(ev->ctx, "a combining function may use only its own arguments, not a %s from outside",
-             type_text(ev->ctx, trace.captures.items[0]->type));
+    Trace trace = trace_function(ev, values[position], input_types(ev, prim, values, position), &result);
+    if (trace.assigned.count)
+        fail(ev->ctx, "the function of prim.%s can't assign to the state '%s'", prim_info(prim)->name,
+             trace.assigned.items[0]->declaration->slot.name);
+    if (prim == PRIM_SCAN && trace.graph->captures.count)
+        fail(ev->ctx, "the function of prim.scan may use only its own arguments, not a %s from outside",
+             type_text(ev->ctx, trace.graph->captures.items[0]->type));
     return arg_graph(trace.graph);
 }
 
@@ -153,12 +183,14 @@ Value call_primitive(Evaluator *ev, Prim prim, const Value *values, int count)
 {
     if (prim == PRIM_SCALAR && count == 2 && value_is_number(values[0]) && values[1].kind == VALUE_DTYPE)
         return value_tensor(number_tensor(ev, values[0], values[1].dtype));
-    if (prim_info(prim)->family == FAMILY_CONTROL && count == (int)strlen(prim_info(prim)->signature))
-        return control_build(ev, prim, control_args(ev, prim, values));
-    Conversion conversion = {ev, prim_info(prim)->name, float_type_for(values, count)};
+    const PrimInfo *info = prim_info(prim);
+    Conversion conversion = {ev, info->name, float_type_for(values, count)};
     Arg *args = NEW_ARRAY(ev->arena, Arg, count);
+    if (count != (int)strlen(info->signature))
+        infer_check_signature(ev->ctx, prim, args, count);
     for (int i = 0; i < count; i++)
-        args[i] = prim == PRIM_SCAN && i == 0 && count > 1 ? combining_function(ev, values[0], values[1])
-                                                           : to_arg(&conversion, values[i]);
-    return value_from_arg(ev, node_result(ev->ctx, build_primitive(ev->trace->graph, prim, args, count)));
+        args[i] = info->signature[i] == 'g' && values[i].kind != VALUE_GRAPH ? function_arg(ev, prim, values, i)
+                                                                            : to_arg(&conversion, values[i]);
+    Node *node = (info->family == FAMILY_CONTROL ? build_control : build_primitive)(ev->trace->graph, prim, args, count);
+    return value_from_arg(ev, node_result(ev->ctx, node));
 }

@@ -103,13 +103,15 @@ static Value conform_tensor(Evaluator *ev, Value value, const Type *type)
 
 static Value conform_at(Evaluator *ev, Value value, Value model, const char *what, const Place *place)
 {
-    if (!value_is_container(model)) {
-        Value tensor = conform_tensor(ev, value, model.kind == VALUE_TYPE ? model.type : tensor_type(model));
+    if (model.kind == VALUE_NONE && value.kind == VALUE_NONE)
+        return value;
+    if (value_has_type(model)) {
+        Value tensor = conform_tensor(ev, value, tensor_type(model));
         if (!tensor.kind)
             fail_mismatch(ev, value, model, what, place);
         return tensor;
     }
-    if (!value_is_container(value) || value.count != model.count)
+    if (!value_is_container(value) || !value_is_container(model) || value.count != model.count)
         fail_mismatch(ev, value, model, what, place);
     if (value.items == model.items && value.count && value.items[0].kind == VALUE_TENSOR)
         return value;

@@ -37,6 +37,11 @@ Value value_string(const char *string)
     return (Value){.kind = VALUE_STRING, .string = string};
 }
 
+Value value_graph(const Graph *graph)
+{
+    return (Value){.kind = VALUE_GRAPH, .graph = graph};
+}
+
 Value value_type(const Type *type)
 {
     return (Value){.kind = VALUE_TYPE, .type = type};
@@ -69,6 +74,14 @@ Value list_of(Evaluator *ev, const Value *items, int count)
     for (int i = 0; i < count; i++)
         copies[i] = items[i];
     return list;
+}
+
+Value record_of(Evaluator *ev, const Names *fields, const Value *items)
+{
+    Value record = list_of(ev, items, fields->list.count);
+    record.kind = VALUE_RECORD;
+    record.fields = fields;
+    return record;
 }
 
 Value list_of_tensors(Evaluator *ev, Tensor *const *tensors, int count)
@@ -147,11 +160,18 @@ bool value_is_constant(Value value)
 bool value_is_callable(Value value)
 {
     return value.kind == VALUE_CLOSURE || value.kind == VALUE_BUILTIN || value.kind == VALUE_OPERATOR ||
-           value.kind == VALUE_PRIMITIVE || value.kind == VALUE_DTYPE;
+           value.kind == VALUE_PRIMITIVE || value.kind == VALUE_GRAPH || value.kind == VALUE_DTYPE;
+}
+
+bool value_has_type(Value value)
+{
+    return value.kind == VALUE_TENSOR || value.kind == VALUE_TYPE;
 }
 
 const Type *tensor_type(Value tensor)
 {
+    if (tensor.kind == VALUE_TYPE)
+        return tensor.type;
     return tensor.global ? tensor.global->type : tensor.tensor->type;
 }
 

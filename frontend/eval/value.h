@@ -30,7 +30,8 @@ typedef struct ListRoom ListRoom;
     X(CLOSURE, "function", "a function")                \
     X(BUILTIN, "function", "a function")                \
     X(OPERATOR, "function", "a function")               \
-    X(PRIMITIVE, "function", "a function")
+    X(PRIMITIVE, "function", "a function") \
+    X(GRAPH, "function", "a function")
 
 typedef enum {
 #define X(tag, name, phrase) VALUE_##tag,
@@ -55,6 +56,7 @@ typedef struct Value {
         const Builtin *builtin;
         const Operator *op;
         Prim prim;
+        const Graph *graph; /* a traced function: it takes tensors one by one, and gives a list */
     };
     union {
         ListRoom *room;       /* after a list's items, or NULL */
@@ -80,6 +82,7 @@ Value value_int(Evaluator *ev, int64_t integer);
 Value value_size(Expr size);
 Value value_float(double real);
 Value value_string(const char *string);
+Value value_graph(const Graph *graph);
 Value value_type(const Type *type);
 Value value_tensor(Tensor *tensor);
 Value value_shape(Evaluator *ev, const Shape *shape);
@@ -87,6 +90,7 @@ Value value_shape(Evaluator *ev, const Shape *shape);
 /* A list whose items the caller fills in through `*items`. */
 Value list_new(Evaluator *ev, int64_t count, Value **items);
 Value list_of(Evaluator *ev, const Value *items, int count);
+Value record_of(Evaluator *ev, const Names *fields, const Value *items);
 Value list_of_tensors(Evaluator *ev, Tensor *const *tensors, int count);
 
 /* Takes what has been pushed since the evaluator's stack had `first` values. */
@@ -104,6 +108,7 @@ bool value_is_integral(Value value);  /* a bool or an integer */
 bool value_is_number(Value value);
 bool value_is_constant(Value value); /* a number free of dims */
 bool value_is_callable(Value value);
+bool value_has_type(Value value); /* a tensor, or the type of one */
 const Type *tensor_type(Value tensor);
 
 const char *kind_name(ValueKind kind);

@@ -1,0 +1,30 @@
+/* The built-ins through which the prelude traces functions and walks their graphs. */
+#include "frontend/transforms/transforms.h"
+
+/* The graph takes what it captured as its last inputs, so it can be used anywhere. */
+static Value run_trace(Evaluator *ev, Value self, const Value *args)
+{
+    (void)self;
+    static const char *const FIELDS[] = {"graph", "captured", "results", "states"};
+    static const Names NAMES = CONSTANT_NAMES(FIELDS);
+    Value results;
+    Trace trace = trace_function(ev, args[0], args[1], &results);
+    Graph *graph = trace.graph;
+    Value captured = list_of_tensors(ev, graph->captures.items, graph->captures.count);
+    graph->captures.count = 0;
+    graph->parent = NULL;
+    return record_of(ev, &NAMES, (Value[]){value_graph(graph), captured, results, assigned_states(ev, &trace)});
+}
+
+static Value run_region(Evaluator *ev, Value self, const Value *args)
+{
+    (void)self;
+    return region_call(ev, args[0].graph, args[1], args[2]);
+}
+
+const BuiltinSpec TRANSFORM_BUILTINS[] = {
+    {"_trace", "f args", run_trace, 0},
+    {"_walk", "graph inputs tags visit is_shared", walk_forward, 0},
+    {"_region", "graph inputs rule", run_region, 0},
+    {0},
+};

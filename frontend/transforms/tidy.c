@@ -1,0 +1,96 @@
+/* Transformations leave regions behind, and work that turned out not to be needed. Neither reaches a dump. */
+#include "frontend/transforms/transforms.h"
+
+typedef struct {
+    Graph *to;
+    Tensor **map; /* by the id of an old tensor */
+} Copy;
+
+static Graph *copy_graph(const Graph *from);
+
+static bool *find_needed(const Graph *graph)
+{
+    bool *needed = NEW_ARRAY(&graph->ctx->arena, bool, graph->nodes.count);
+    for (int id = graph->nodes.count - 1; id >= 0; id--) {
+        const Node *node = graph->nodes.items[id];
+        needed[id] = needed[id] || node->kind == NODE_OUTPUT;
+        for (int i = 0; needed[id] && i < node->operand_count; i++)
+            needed[node->operands[i]->node->id] = true;
+    }
+    return needed;
+}
+
+static Arg copy_leaf(void *data, Arg leaf)
+{
+    const Copy *copy = data;
+    return leaf.kind == ARG_TENSOR ? arg_tensor(copy->map[leaf.tensor->id]) : arg_graph(copy_graph(leaf.graph));
+}
+
+static Copy copy_begin(Graph *to, const Graph *from)
+{
+    return (Copy){to, NEW_ARRAY(&to->ctx->arena, Tensor *, from->tensor_count)};
+}
+
+static void copy_body(Copy *copy, const Graph *from);
+
+static void inline_region(Copy *copy, const Node *node, const Graph *body)
+{
+    Copy inner = copy_begin(copy->to, body);
+    for (int i = 0; i < node->operand_count; i++)
+        inner.map[body->inputs.items[i]->results[0]->id] = copy->map[node->operands[i]->id];
+    copy_body(&inner, body);
+    for (int i = 0; i < node->result_count; i++)
+        copy->map[node->results[i]->id] = inner.map[body->outputs.items[i]->operands[0]->id];
+}
+
+static void copy_node(Copy *copy, const Node *node)
+{
+    if (node->kind == NODE_GLOBAL) {
+        copy->map[node->results[0]->id] = build_global(copy->to, node->global);
+    } else if (region_of(node)) {
+        inline_region(copy, node, node->body);
+    } else {
+        Arg list = {.kind = ARG_LIST, .count = node->arg_count, .items = node->args};
+        const Node *made = build_like(copy->to, node, arg_map(copy->to->ctx, list, copy_leaf, copy).items);
+        for (int i = 0; i < node->result_count; i++)
+            copy->map[node->results[i]->id] = made->results[i];
+    }
+}
+
+static void copy_body(Copy *copy, const Graph *from)
+{
+    Context *ctx = from->ctx;
+    const bool *needed = find_needed(from);
+    Frame frame = {.caller = ctx->frame};
+    ctx->frame = &frame;
+    VEC_EACH (each, from->nodes) {
+        const Node *node = *each;
+        frame.loc = node->loc;
+        if (needed[node->id] && node->kind != NODE_INPUT && node->kind != NODE_OUTPUT)
+            copy_node(copy, node);
+    }
+    ctx->frame = frame.caller;
+}
+
+static Graph *copy_graph(const Graph *from)
+{
+    Copy copy = copy_begin(graph_new(from->ctx, from->name), from);
+    copy.to->loc = from->loc;
+    VEC_EACH (input, from->inputs)
+        copy.map[(*input)->results[0]->id] = build_input(copy.to, (*input)->name, (*input)->results[0]->type);
+    copy_body(&copy, from);
+    VEC_EACH (output, from->outputs) {
+        Tensor *value = copy.map[(*output)->operands[0]->id];
+        if ((*output)->global)
+            build_global_output(copy.to, (*output)->global, value);
+        else
+            build_output(copy.to, (*output)->name, value);
+    }
+    return copy.to;
+}
+
+/* The second copy drops what only the unused results of a region needed. */
+Graph *graph_tidy(const Graph *entry)
+{
+    return copy_graph(copy_graph(entry));
+}

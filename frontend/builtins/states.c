@@ -3,7 +3,8 @@
 
 static Binding *state_named(Evaluator *ev, Value name)
 {
-    return name.kind == VALUE_STRING ? state_of_key(ev, name.string) : ev->states.items[name.integer->constant];
+    return name.kind == VALUE_STRING ? state_of_key(ev, name.string)
+                                     : ev->states.items[name.integer->constant];
 }
 
 static Value run_state(Evaluator *ev, Value self, const Value *args)

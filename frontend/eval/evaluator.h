@@ -41,6 +41,8 @@ typedef struct {
 typedef struct Trace {
     Graph *graph;
     struct Trace *parent;
+    VEC(Tensor *) captures;  /* of the parent; the graph's last inputs stand for them */
+    Map captured;            /* from each of those to its input */
     Map states;              /* from the Binding of a state to the Value that was last assigned to it here */
     VEC(Binding *) assigned; /* those states, in the order of their first assignment */
 } Trace;
@@ -168,12 +170,13 @@ Value leaves_of(Evaluator *ev, Value tree);
 /* trace.c */
 Trace *trace_root(const Evaluator *ev);
 
-/* A number becomes a tensor of rank 0. */
+/* The tensor as one of the current graph. A number becomes a tensor of rank 0. */
 Tensor *tensor_of(Evaluator *ev, Value value);
 Tensor *number_tensor(Evaluator *ev, Value number, DType dtype);
 
-/* Calls the function with an input for each tensor or type among the arguments. The leaves of what it gives are
- * the graph's outputs, and `result` gets their types in the same nest. Its updates to states go no further. */
+/* Calls the function with an input for each tensor or type among the arguments. The leaves of what it gives
+ * are the graph's outputs, and `result` gets their types in the same nest. Its updates to states go no
+ * further. */
 Trace trace_function(Evaluator *ev, Value function, Value arguments, Value *result);
 
 /* operator.c */

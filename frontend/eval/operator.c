@@ -142,7 +142,8 @@ static void push_input_types(Evaluator *ev, Value tensors, Intake intake)
 {
     expect_kind(ev, tensors, VALUE_LIST, "what a primitive passes to its function");
     for (int i = 0; i < tensors.count; i++) {
-        const Type *type = tensor_type(expect_kind(ev, tensors.items[i], VALUE_TENSOR, "each item of the list"));
+        const Type *type =
+            tensor_type(expect_kind(ev, tensors.items[i], VALUE_TENSOR, "each item of the list"));
         if (intake == TAKES_ROW && type->shape.rank)
             type = type_of_row(ev->ctx, type);
         type = type_contiguous(ev->ctx, type->dtype, intake == TAKES_ELEMENT ? &(Shape){0} : &type->shape);
@@ -166,17 +167,20 @@ static Value input_types(Evaluator *ev, Prim prim, const Value *values, int posi
     return pop_list(ev, first);
 }
 
-static Arg function_arg(Evaluator *ev, Prim prim, const Value *values, int position)
+/* What the function captures is added to the list after it. */
+static Value traced_argument(Evaluator *ev, Prim prim, Value *values, int position)
 {
     Value result;
     Trace trace = trace_function(ev, values[position], input_types(ev, prim, values, position), &result);
     if (trace.assigned.count)
         fail(ev->ctx, "the function of prim.%s can't assign to the state '%s'", prim_info(prim)->name,
              trace.assigned.items[0]->declaration->slot.name);
-    if (prim == PRIM_SCAN && trace.graph->captures.count)
+    if (prim == PRIM_SCAN && trace.captures.count)
         fail(ev->ctx, "the function of prim.scan may use only its own arguments, not a %s from outside",
-             type_text(ev->ctx, trace.graph->captures.items[0]->type));
-    return arg_graph(trace.graph);
+             type_text(ev->ctx, trace.captures.items[0]->type));
+    Value captured = list_of_tensors(ev, trace.captures.items, trace.captures.count);
+    values[position + 1] = list_join(ev, values[position + 1], captured);
+    return value_graph(trace.graph);
 }
 
 Value call_primitive(Evaluator *ev, Prim prim, const Value *values, int count)
@@ -188,9 +192,11 @@ Value call_primitive(Evaluator *ev, Prim prim, const Value *values, int count)
     Arg *args = NEW_ARRAY(ev->arena, Arg, count);
     if (count != (int)strlen(info->signature))
         infer_check_signature(ev->ctx, prim, args, count);
-    for (int i = 0; i < count; i++)
-        args[i] = info->signature[i] == 'g' && values[i].kind != VALUE_GRAPH ? function_arg(ev, prim, values, i)
-                                                                            : to_arg(&conversion, values[i]);
-    Node *node = (info->family == FAMILY_CONTROL ? build_control : build_primitive)(ev->trace->graph, prim, args, count);
-    return value_from_arg(ev, node_result(ev->ctx, node));
+    Value *given = arena_copy(ev->arena, values, (size_t)count * sizeof *values);
+    for (int i = 0; i < count; i++) {
+        if (info->signature[i] == 'g' && given[i].kind != VALUE_GRAPH)
+            given[i] = traced_argument(ev, prim, given, i);
+        args[i] = to_arg(&conversion, given[i]);
+    }
+    return value_from_arg(ev, node_result(ev->ctx, build_primitive(ev->trace->graph, prim, args, count)));
 }

@@ -9,6 +9,26 @@ Trace *trace_root(const Evaluator *ev)
     return trace;
 }
 
+static Tensor *capture(Evaluator *ev, Trace *trace, Tensor *tensor)
+{
+    const NodeList *nodes = &trace->graph->nodes;
+    if (tensor->node->id < nodes->count && nodes->items[tensor->node->id] == tensor->node)
+        return tensor;
+    if (!trace->parent)
+        fail(
+            ev->ctx,
+            "a rule for derivatives can use only its arguments, weights and constants, not a %s from outside",
+            type_text(ev->ctx, tensor->type));
+    Tensor *outer = capture(ev, trace->parent, tensor);
+    Tensor *input = map_get(&trace->captured, outer);
+    if (!input) {
+        input = build_input(trace->graph, NULL, outer->type);
+        map_put(ev->arena, &trace->captured, outer, input);
+        VEC_PUSH(ev->arena, trace->captures, outer);
+    }
+    return input;
+}
+
 static Tensor *formula_tensor(Evaluator *ev, const Formula *formula)
 {
     nest(ev);
@@ -40,7 +60,8 @@ Tensor *tensor_of(Evaluator *ev, Value value)
         return number_tensor(ev, value, DEFAULTS[number_kind(value)]);
     if (value.kind != VALUE_TENSOR)
         fail(ev->ctx, "expected a tensor or a number, but found %s", value_description(ev, value));
-    return value.global ? build_global(ev->trace->graph, value.global) : value.tensor;
+    Tensor *tensor = value.global ? build_global(trace_root(ev)->graph, value.global) : value.tensor;
+    return capture(ev, ev->trace, tensor);
 }
 
 static Value make_input(Evaluator *ev, void *data, Value leaf, const char *path)
@@ -61,7 +82,7 @@ static Value make_output(Evaluator *ev, void *data, Value leaf, const char *path
 
 Trace trace_function(Evaluator *ev, Value function, Value arguments, Value *result)
 {
-    Trace trace = {.graph = graph_new_closure(ev->trace->graph), .parent = ev->trace};
+    Trace trace = {.graph = graph_new(ev->ctx, "function"), .parent = ev->trace};
     ev->trace = &trace;
     Value inputs = map_leaves(ev, &(LeafMap){.leaf = make_input}, arguments, NULL);
     Value outputs = call_with(ev, function, inputs.items, inputs.count);

@@ -30,7 +30,7 @@ typedef struct ListRoom ListRoom;
     X(CLOSURE, "function", "a function")                \
     X(BUILTIN, "function", "a function")                \
     X(OPERATOR, "function", "a function")               \
-    X(PRIMITIVE, "function", "a function") \
+    X(PRIMITIVE, "function", "a function")              \
     X(GRAPH, "function", "a function")
 
 typedef enum {

@@ -12,7 +12,10 @@ typedef struct {
 } Names;
 
 /* For an array of names that is never added to. */
-#define CONSTANT_NAMES(array) {.list = {(const char **)(array), COUNT_OF(array), COUNT_OF(array)}}
+#define CONSTANT_NAMES(array)                                               \
+    {                                                                       \
+        .list = {(const char **)(array), COUNT_OF(array), COUNT_OF(array) } \
+    }
 
 /* The name's position, or -1. */
 int names_find(const Names *names, const char *name);

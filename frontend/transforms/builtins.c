@@ -9,11 +9,9 @@ static Value run_trace(Evaluator *ev, Value self, const Value *args)
     static const Names NAMES = CONSTANT_NAMES(FIELDS);
     Value results;
     Trace trace = trace_function(ev, args[0], args[1], &results);
-    Graph *graph = trace.graph;
-    Value captured = list_of_tensors(ev, graph->captures.items, graph->captures.count);
-    graph->captures.count = 0;
-    graph->parent = NULL;
-    return record_of(ev, &NAMES, (Value[]){value_graph(graph), captured, results, assigned_states(ev, &trace)});
+    Value captured = list_of_tensors(ev, trace.captures.items, trace.captures.count);
+    return record_of(ev, &NAMES,
+                     (Value[]){value_graph(trace.graph), captured, results, assigned_states(ev, &trace)});
 }
 
 static Value run_region(Evaluator *ev, Value self, const Value *args)

@@ -23,7 +23,8 @@ static bool *find_needed(const Graph *graph)
 static Arg copy_leaf(void *data, Arg leaf)
 {
     const Copy *copy = data;
-    return leaf.kind == ARG_TENSOR ? arg_tensor(copy->map[leaf.tensor->id]) : arg_graph(copy_graph(leaf.graph));
+    return leaf.kind == ARG_TENSOR ? arg_tensor(copy->map[leaf.tensor->id])
+                                   : arg_graph(copy_graph(leaf.graph));
 }
 
 static Copy copy_begin(Graph *to, const Graph *from)

@@ -1,5 +1,5 @@
-/* What grad, vmap and run-time control flow are made of: tracing a function to a graph, and walking that graph.
- * What happens at each node is written in prelude/lib/transforms/. */
+/* What grad, vmap and run-time control flow are made of: tracing a function to a graph, and walking that
+ * graph. What happens at each node is written in prelude/lib/transforms/. */
 #ifndef TG_FRONTEND_TRANSFORMS_TRANSFORMS_H
 #define TG_FRONTEND_TRANSFORMS_TRANSFORMS_H
 

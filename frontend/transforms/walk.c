@@ -6,7 +6,8 @@
 typedef struct {
     const Graph *graph;
     Value *values, *tags;
-    bool keeps_places; /* whether new nodes stand where the old ones do; an operator's body is shared by its calls */
+    bool keeps_places; /* whether new nodes stand where the old ones do; an operator's body is shared by its
+                          calls */
 } Tape;
 
 static Value gather(Evaluator *ev, const Value *by_id, Tensor *const *tensors, int count)
@@ -72,7 +73,8 @@ static Value at_ends(Evaluator *ev, const Value *by_id, NodeList ends)
 {
     Tensor **tensors = NEW_ARRAY(ev->arena, Tensor *, ends.count);
     for (int i = 0; i < ends.count; i++)
-        tensors[i] = ends.items[i]->kind == NODE_INPUT ? ends.items[i]->results[0] : ends.items[i]->operands[0];
+        tensors[i] =
+            ends.items[i]->kind == NODE_INPUT ? ends.items[i]->results[0] : ends.items[i]->operands[0];
     return gather(ev, by_id, tensors, ends.count);
 }
 

@@ -1,0 +1,162 @@
+#include "backend/gpu/reduce_shape.h"
+
+#include "backend/gpu/device.h"
+#include "backend/gpu/vectors.h"
+
+enum {
+    SMALL_BLOCK = 128,
+    LARGE_BLOCK = 256,
+    LARGEST_TEAM = 512,
+    LARGEST_CLUSTER = 8,
+    HELD_ELEMENTS = 32, /* of a row, by a thread */
+    HELD_VECTORS = 8,
+    LOOP_STEPS = 4,
+    BUSY_THREADS = 512,          /* for each processor */
+    LEAST_RAGGED_COLUMNS = 256,  /* shorter ragged rows are read by the element */
+    MOST_DYNAMIC_COLUMNS = 2048, /* a resident row costs what its upper bound costs */
+    MAX_UNROLLED_WORK = 8192,    /* scalars times elements */
+    LEAST_SECTOR_TEAMS = 8
+};
+
+int reduce_level(Context *ctx, Scalar s)
+{
+    bool is_reduce = s->kind == SCALAR_REDUCE;
+    ScalarList parts = scalar_parts(ctx, is_reduce ? s->operands[0] : s, true);
+    int deepest = 0;
+    VEC_EACH (part, parts) {
+        int level = (*part)->kind == SCALAR_REDUCE ? reduce_level(ctx, *part) : 0;
+        deepest = level > deepest ? level : deepest;
+    }
+    return deepest + is_reduce;
+}
+
+Scalar reduce_online_maximum(const Kernel *kernel, Scalar sum)
+{
+    Scalar power = sum->operands[0];
+    if (sum->prim != PRIM_ADD || power->kind != SCALAR_APPLY || kernel->extents[ROLE_COLUMN]->min < 1 ||
+        (power->prim != PRIM_EXP && power->prim != PRIM_FAST_EXP))
+        return NULL;
+    Scalar difference = power->operands[0];
+    if (difference->kind != SCALAR_APPLY || difference->prim != PRIM_SUB)
+        return NULL;
+    Scalar maximum = difference->operands[1];
+    bool matches = maximum->kind == SCALAR_REDUCE && maximum->prim == PRIM_MAXIMUM && maximum->operands[0] == difference->operands[0];
+    return matches ? maximum : NULL;
+}
+
+/* Whether a loop would read a large argument more than once. */
+static bool rereads(Context *ctx, const Kernel *kernel)
+{
+    VEC_EACH (store, kernel->stores)
+        if (!store->is_by_row)
+            return true;
+    VEC_EACH (s, kernel->scalars)
+        if ((*s)->kind == SCALAR_REDUCE && reduce_level(ctx, *s) > 1 + (reduce_online_maximum(kernel, *s) != NULL))
+            return true;
+    return false;
+}
+
+static bool prefers_rows(Context *ctx, const Kernel *kernel, StreamList streams)
+{
+    int balance = 0;
+    VEC_EACH (stream, streams)
+        if (expr_uses(stream->index, ROLE_COLUMN))
+            balance += stream_runs_along(ctx, kernel, *stream, ROLE_COLUMN) ? -1 : stream_runs_along(ctx, kernel, *stream, ROLE_ROW);
+    return balance ? balance > 0 : kernel->extents[ROLE_COLUMN]->max < WARP_SIZE;
+}
+
+static void hold_or_loop(const Kernel *kernel, ReduceShape *shape, int64_t vectors, int most_steps)
+{
+    int64_t steps = ceil_div(vectors, (int64_t)shape->team * shape->cluster);
+    while (most_steps > 1 && most_steps * shape->width * kernel->scalars.count > MAX_UNROLLED_WORK)
+        most_steps /= 2;
+    shape->is_resident = steps <= most_steps;
+    shape->steps = shape->is_resident ? (int)(steps ? steps : 1) : most_steps < LOOP_STEPS ? most_steps : LOOP_STEPS;
+}
+
+static ReduceShape shape_along_rows(Context *ctx, const Target *target, const Kernel *kernel, StreamList streams)
+{
+    Expr rows = kernel->extents[ROLE_ROW];
+    int64_t columns = kernel->extents[ROLE_COLUMN]->max;
+    ReduceShape shape = {.along_rows = true, .width = aligned_width(ctx, kernel, streams, ROLE_ROW), .cluster = 1, .repeats = 1};
+    while (!expr_is_multiple(rows, shape.width))
+        shape.width /= 2;
+    int64_t vectors = ceil_div(rows->max, shape.width);
+    int least_teams = power_of_2_within(vectors, 1, LEAST_SECTOR_TEAMS);
+    int most = power_of_2_within(columns / (2 * LOOP_STEPS), 1, LARGE_BLOCK / least_teams);
+    shape.team = power_of_2_within(ceil_div((int64_t)4 * BUSY_THREADS * target->processors, vectors ? vectors : 1), 1, most);
+    shape.teams = (shape.team == 1 ? SMALL_BLOCK : LARGE_BLOCK) / shape.team;
+    hold_or_loop(kernel, &shape, columns, HELD_VECTORS + 1);
+    return shape;
+}
+
+static void choose_width(Context *ctx, const Kernel *kernel, StreamList streams, ReduceShape *shape)
+{
+    Expr columns = kernel->extents[ROLE_COLUMN], var = kernel_var(ctx, kernel, ROLE_COLUMN);
+    shape->width = aligned_width(ctx, kernel, streams, ROLE_COLUMN);
+    while (!expr_is_multiple(columns, shape->width))
+        shape->width /= 2;
+    VEC_EACH (stream, streams) {
+        Expr stride = stream->load && !stream->index->has_value && expr_is(stream->mask, 1) ? expr_stride(ctx, stream->index, var) : NULL;
+        if (!stride || !expr_is(stride, 1))
+            continue;
+        if (columns->max >= LEAST_RAGGED_COLUMNS && 2 * shape->width * stream->bytes < VECTOR_BYTES) {
+            shape->width = VECTOR_BYTES / stream->bytes;
+            shape->ragged = stream->load;
+        }
+        return;
+    }
+}
+
+/* Whether rows have work in common, as in a matrix times a vector. */
+static bool rows_share_work(Context *ctx, const Kernel *kernel)
+{
+    ScalarList reduces = kernel_find(ctx, kernel, SCALAR_REDUCE);
+    VEC_EACH (reduce, reduces) {
+        Scalar term = (*reduce)->operands[0];
+        for (int i = 0; i < term->count && term->kind == SCALAR_APPLY && term->prim == PRIM_MUL; i++)
+            if (term->operands[i]->roles == ROLE_BIT(ROLE_COLUMN))
+                return true;
+    }
+    return false;
+}
+
+static void share_rows(const Target *target, const Kernel *kernel, int streams, ReduceShape *shape)
+{
+    int64_t threads = kernel->extents[ROLE_ROW]->max * shape->team;
+    while (shape->repeats < MAX_REPEATS && 2 * shape->repeats * shape->steps * streams <= HELD_VECTORS &&
+           threads / (2 * shape->repeats) >= (int64_t)BUSY_THREADS * target->processors)
+        shape->repeats *= 2;
+}
+
+static ReduceShape shape_along_columns(Context *ctx, const Target *target, const Kernel *kernel, StreamList streams)
+{
+    Expr columns = kernel->extents[ROLE_COLUMN];
+    int64_t rows = kernel->extents[ROLE_ROW]->max;
+    ReduceShape shape = {.cluster = 1, .repeats = 1};
+    choose_width(ctx, kernel, streams, &shape);
+    int64_t vectors = columns->max / shape.width;
+    int held = HELD_ELEMENTS / shape.width < HELD_VECTORS ? HELD_ELEMENTS / shape.width : HELD_VECTORS;
+    bool shares = !shape.ragged && rows_share_work(ctx, kernel);
+    bool is_bounded = expr_is_constant(columns) || columns->max <= MOST_DYNAMIC_COLUMNS;
+    bool must_hold = is_bounded && !shares && rereads(ctx, kernel);
+
+    int least = shape.ragged ? WARP_SIZE : power_of_2_within(vectors / 2, 1, WARP_SIZE);
+    int most = must_hold ? LARGEST_TEAM : LARGE_BLOCK;
+    shape.team = power_of_2_within(ceil_div(vectors, shares ? 2 : held), least, most);
+    while (shape.team < most && shape.team < vectors && rows * shape.team < (int64_t)BUSY_THREADS * target->processors)
+        shape.team *= 2;
+    if (must_hold && target->has_wgmma && vectors <= (int64_t)LARGEST_CLUSTER * most * held)
+        shape.cluster = power_of_2_within(ceil_div(vectors, (int64_t)most * held), 1, LARGEST_CLUSTER);
+    shape.teams = shape.team < SMALL_BLOCK ? SMALL_BLOCK / shape.team : 1;
+    hold_or_loop(kernel, &shape, vectors, is_bounded ? held : LOOP_STEPS);
+    if (shares)
+        share_rows(target, kernel, streams.count, &shape);
+    return shape;
+}
+
+ReduceShape reduce_shape(Context *ctx, const Target *target, const Kernel *kernel)
+{
+    StreamList streams = main_streams(ctx, kernel);
+    return (prefers_rows(ctx, kernel, streams) ? shape_along_rows : shape_along_columns)(ctx, target, kernel, streams);
+}

@@ -1,0 +1,86 @@
+#include "backend/gpu/team.h"
+
+#include "backend/gpu/device.h"
+
+static void combine_lanes(Gen *g, Partial *partial, int least_mask, int end_mask)
+{
+    for (int mask = least_mask; mask < end_mask; mask *= 2) {
+        Value other = gpu_shuffle_xor(g, partial->value, mask);
+        partial->value = emit_combine(g, partial->combiner, partial->dtype, partial->value, other);
+    }
+}
+
+static Form stored_form(const Partial *partial, int copies)
+{
+    return (Form){lane_in_memory(partial->dtype), form_of(partial->value).width * copies};
+}
+
+static int stored_bytes(const Partial *partial)
+{
+    return form_of(partial->value).width * dtype_bytes(partial->dtype);
+}
+
+static void put(Gen *g, Value address, const Partial *partial)
+{
+    gpu_shared_store(g, address, 0, gen_cast(g, partial->value, lane_in_memory(partial->dtype)));
+}
+
+/* Each team has a run of slots, one for each of its warps. */
+static void combine_warps(Emitter *e, Team team, int in_warp, Partial *partials, int count)
+{
+    Gen *g = e->g;
+    int warps = team.size / in_warp, teams = e->launch->threads / team.size;
+    Value thread = gpu_thread(g);
+    Value number = team.stride > 1 ? gen_opi(g, OP_UREM, thread, team.stride) : gen_opi(g, OP_UDIV, thread, team.size);
+    Value member = gen_opi(g, OP_UREM, gen_opi(g, OP_UDIV, thread, team.stride), team.size);
+    Value *runs = NEW_ARRAY(&e->ctx->arena, Value, count);
+    for (int i = 0; i < count; i++) {
+        int bytes = warps * stored_bytes(&partials[i]);
+        runs[i] = gen_mad(g, number, bytes, gpu_shared(e, teams * bytes, VECTOR_BYTES));
+    }
+    GEN_IF (g, gen_is_zero(g, gen_opi(g, OP_UREM, member, in_warp))) {
+        Value warp = gen_opi(g, OP_UDIV, member, in_warp);
+        for (int i = 0; i < count; i++)
+            put(g, gen_mad(g, warp, stored_bytes(&partials[i]), runs[i]), &partials[i]);
+    }
+    gpu_sync(e);
+    for (Partial *partial = partials; partial < partials + count; partial++) {
+        int width = form_of(partial->value).width;
+        Value all = gen_cast(g, gpu_shared_load(g, stored_form(partial, warps), runs[partial - partials], 0), lane_of(partial->dtype));
+        for (int half = warps * width / 2; half >= width; half /= 2) {
+            Value low = gen_lanes(g, all, 0, half);
+            all = emit_combine(g, partial->combiner, partial->dtype, low, gen_lanes(g, all, half, half));
+        }
+        partial->value = all;
+    }
+}
+
+static void combine_blocks(Emitter *e, Team team, Partial *partials, int count)
+{
+    Gen *g = e->g;
+    Value thread = gpu_thread(g), *slots = NEW_ARRAY(&e->ctx->arena, Value, count);
+    for (int i = 0; i < count; i++)
+        slots[i] = gpu_shared(e, stored_bytes(&partials[i]), VECTOR_BYTES);
+    GEN_IF (g, gen_is_zero(g, thread))
+        for (int i = 0; i < count; i++)
+            put(g, slots[i], &partials[i]);
+    gpu_cluster_sync(g);
+    Value rank = gen_opi(g, OP_UREM, thread, team.cluster);
+    for (int i = 0; i < count; i++) {
+        Value theirs = gpu_remote_load(g, stored_form(&partials[i], 1), slots[i], 0, rank);
+        partials[i].value = gen_cast(g, theirs, lane_of(partials[i].dtype));
+        combine_lanes(g, &partials[i], 1, team.cluster);
+    }
+}
+
+void team_reduce(Emitter *e, Team team, Partial *partials, int count)
+{
+    int fitting = team.stride < WARP_SIZE ? WARP_SIZE / team.stride : 1;
+    int in_warp = team.size < fitting ? team.size : fitting;
+    for (int i = 0; i < count; i++)
+        combine_lanes(e->g, &partials[i], team.stride, team.stride * in_warp);
+    if (team.size > in_warp && count)
+        combine_warps(e, team, in_warp, partials, count);
+    if (team.cluster > 1 && count)
+        combine_blocks(e, team, partials, count);
+}

@@ -1,0 +1,65 @@
+#include "backend/gpu/vectors.h"
+
+#include "backend/emit/split.h"
+#include "backend/gpu/device.h"
+#include "ir/access.h"
+
+/* An argument is large unless another has this many times its elements. */
+enum { MINOR_RATIO = 4 };
+
+static int64_t touched(const Kernel *kernel, int argument, Expr index)
+{
+    double points = 1;
+    for (int role = 0; role < ROLE_COUNT; role++)
+        points *= expr_uses(index, role) ? (double)kernel->extents[role]->max : 1;
+    int64_t elements = kernel->arguments.items[argument].elements->max;
+    return points < (double)elements ? (int64_t)points : elements;
+}
+
+StreamList main_streams(Context *ctx, const Kernel *kernel)
+{
+    ScalarList loads = kernel_find(ctx, kernel, SCALAR_LOAD);
+    int count = loads.count + kernel->stores.count;
+    Stream *all = NEW_ARRAY(&ctx->arena, Stream, count);
+    int64_t *sizes = NEW_ARRAY(&ctx->arena, int64_t, count), largest = 0;
+    for (int i = 0; i < count; i++) {
+        Scalar load = i < loads.count ? loads.items[i] : NULL;
+        const Store *store = load ? NULL : &kernel->stores.items[i - loads.count];
+        int argument = load ? load->number : store->argument;
+        all[i] = (Stream){load, load ? load->index : store->index, load ? load->mask : store->mask,
+                          dtype_bytes(kernel->arguments.items[argument].dtype)};
+        sizes[i] = touched(kernel, argument, all[i].index);
+        largest = sizes[i] > largest ? sizes[i] : largest;
+    }
+    StreamList streams = {0};
+    for (int i = 0; i < count; i++)
+        if (sizes[i] > largest / MINOR_RATIO)
+            VEC_PUSH(&ctx->arena, streams, all[i]);
+    return streams;
+}
+
+int aligned_width(Context *ctx, const Kernel *kernel, StreamList streams, Role role)
+{
+    Expr var = kernel_var(ctx, kernel, role);
+    int bytes = 0;
+    VEC_EACH (stream, streams)
+        if (stream->bytes > bytes && access_along(ctx, stream->index, stream->mask, var, 2) == ACCESS_ALIGNED)
+            bytes = stream->bytes;
+    for (int width = bytes ? VECTOR_BYTES / bytes : 1; width > 1; width /= 2)
+        VEC_EACH (stream, streams)
+            if (width <= kernel->extents[role]->max && access_along(ctx, stream->index, stream->mask, var, width) == ACCESS_ALIGNED)
+                return width;
+    return 1;
+}
+
+bool stream_runs_along(Context *ctx, const Kernel *kernel, Stream stream, Role role)
+{
+    Expr var = kernel_var(ctx, kernel, role);
+    Terms terms = expr_terms(stream.index);
+    for (int i = 0; i < terms.count; i++) {
+        Term term = term_at(&terms, i);
+        if (term.coefficient == 1 && (term.factor == var || (term.factor->kind == EXPR_MOD && term.factor->a == var)))
+            return true;
+    }
+    return var->kind == EXPR_VAR && index_runs_along(ctx, kernel, stream.index, role, 2);
+}

@@ -1,0 +1,39 @@
+/* How wide a thread's accesses can be. */
+#ifndef TG_BACKEND_GPU_VECTORS_H
+#define TG_BACKEND_GPU_VECTORS_H
+
+#include "ir/plan.h"
+
+/* A load, or a store, for which `load` is NULL. */
+typedef struct {
+    Scalar load;
+    Expr index, mask;
+    int bytes; /* of an element */
+} Stream;
+
+typedef VEC(Stream) StreamList;
+
+/* The accesses to the kernel's largest arguments, which decide its speed. */
+StreamList main_streams(Context *ctx, const Kernel *kernel);
+
+/* The most lanes along `role`, up to 16 bytes of the widest element, that some stream has aligned. */
+int aligned_width(Context *ctx, const Kernel *kernel, StreamList streams, Role role);
+
+/* Whether the stream's neighbours in memory lie along `role`. */
+bool stream_runs_along(Context *ctx, const Kernel *kernel, Stream stream, Role role);
+
+static inline int64_t ceil_div(int64_t a, int64_t b)
+{
+    return a / b + (a % b != 0);
+}
+
+/* The least power of 2 that reaches `value`, kept between two others. */
+static inline int power_of_2_within(int64_t value, int least, int most)
+{
+    int power = least;
+    while (power < value && power < most)
+        power *= 2;
+    return power;
+}
+
+#endif

@@ -63,21 +63,39 @@ static Value index_as(Emitter *e, Expr index, Lane lane)
     return gen_cast(e->g, emit_index(e, index), lane);
 }
 
+static void note_age(void *data, Expr part)
+{
+    int64_t *age = data, own = part->kind == EXPR_VAR ? INT64_MAX : part->kind == EXPR_VALUE ? part->constant : 0;
+    *age = own > *age ? own : *age;
+}
+
+/* The number of the last leaf made that it uses. The lane counts as later than any. */
+static int64_t newest_leaf(Expr index)
+{
+    int64_t age = 0;
+    expr_visit(index, note_age, &age);
+    return age;
+}
+
+/* The terms of the newest leaf are summed apart from the others, so that each part can leave a loop or be shared. */
 static Value emit_sum(Emitter *e, Expr sum, Lane lane)
 {
     Gen *g = e->g;
-    Value total = NULL;
-    /* What all lanes share comes first, so that it is added once. */
-    for (int varies = 0; varies < 2; varies++) {
-        for (int i = 0; i < sum->term_count; i++) {
-            Term term = sum->terms[i];
-            if (expr_uses(term.factor, SLOT_LANE) != varies)
-                continue;
-            Value product = gen_opi(g, OP_MUL, index_as(e, term.factor, lane), term.coefficient);
-            total = total ? gen_add(g, total, product) : product;
-        }
+    int64_t newest = newest_leaf(sum);
+    Expr late = expr_int(e->ctx, 0);
+    for (int i = 0; i < sum->term_count; i++)
+        if (newest_leaf(sum->terms[i].factor) == newest)
+            late = expr_add(e->ctx, late, expr_scale(e->ctx, sum->terms[i].factor, sum->terms[i].coefficient));
+    if (late != sum) {
+        Value early = index_as(e, expr_sub(e->ctx, sum, late), lane);
+        return gen_add(g, index_as(e, late, lane), early);
     }
-    return gen_opi(g, OP_ADD, total, sum->constant);
+    Value total = NULL;
+    for (int i = 0; i < sum->term_count; i++) {
+        Value product = gen_opi(g, OP_MUL, index_as(e, sum->terms[i].factor, lane), sum->terms[i].coefficient);
+        total = total ? gen_add(g, total, product) : product;
+    }
+    return total;
 }
 
 /* Outside the domain a divisor may be anything, so it is kept from trapping. */

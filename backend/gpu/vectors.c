@@ -1,6 +1,5 @@
 #include "backend/gpu/vectors.h"
 
-#include "backend/emit/split.h"
 #include "backend/gpu/device.h"
 #include "ir/access.h"
 
@@ -61,5 +60,6 @@ bool stream_runs_along(Context *ctx, const Kernel *kernel, Stream stream, Role r
         if (term.coefficient == 1 && (term.factor == var || (term.factor->kind == EXPR_MOD && term.factor->a == var)))
             return true;
     }
-    return var->kind == EXPR_VAR && index_runs_along(ctx, kernel, stream.index, role, 2);
+    Access access = access_along(ctx, stream.index, NULL, var, 2);
+    return access == ACCESS_ALIGNED || access == ACCESS_CONTIGUOUS;
 }

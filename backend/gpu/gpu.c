@@ -9,7 +9,17 @@ void gpu_lower(Lowering *lowering)
     case KERNEL_REDUCE:
         gpu_reduce(lowering);
         break;
-    default:
-        fail(lowering->ctx, "this kind of kernel has no GPU skeleton");
+    case KERNEL_SCAN:
+        gpu_scan(lowering);
+        break;
+    case KERNEL_SORT:
+        gpu_sort(lowering);
+        break;
+    case KERNEL_MATMUL:
+        gpu_general_matmul(lowering);
+        break;
+    case KERNEL_ATTENTION:
+        gpu_general_attention(lowering);
+        break;
     }
 }

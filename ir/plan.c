@@ -18,6 +18,17 @@ ScalarList kernel_find(Context *ctx, const Kernel *kernel, ScalarKind kind)
     return found;
 }
 
+bool kernel_is_copy(const Kernel *kernel)
+{
+    if (kernel->kind != KERNEL_POINTWISE || kernel->arguments.count != 2 || kernel->scalars.count != 1 ||
+        kernel->stores.count != 1)
+        return false;
+    const Store *store = &kernel->stores.items[0];
+    Scalar value = store->value;
+    return !store->is_scattered && value->kind == SCALAR_LOAD && value->index == store->index &&
+           kernel->arguments.items[0].elements == kernel->arguments.items[1].elements;
+}
+
 static Expr points(Context *ctx, const Kernel *kernel, uint64_t roles)
 {
     Expr count = expr_int(ctx, 1);

@@ -60,9 +60,8 @@ typedef struct {
     ScalarList checks;  /* by their number */
 } Kernel;
 
-/* What a step passes for an argument. A written buffer may also be read through another argument, but only at
- * the same index, outside the collectives, and in a kernel that is pointwise, a matmul, or stores only by
- * row. */
+/* What a step passes for an argument. A kernel that is pointwise, a reduction or a matmul may read the buffer
+ * that it writes, through another argument: at the same index, and outside its collectives. */
 typedef struct {
     Buffer *buffer;
     /* The tensor that the buffer holds when the step reads it or, if it is written, when the step ends; and
@@ -112,6 +111,9 @@ Expr kernel_var(Context *ctx, const Kernel *kernel, Role role);
 
 /* The kernel's scalars of one kind, each after those that it depends on. */
 ScalarList kernel_find(Context *ctx, const Kernel *kernel, ScalarKind kind);
+
+/* Whether it moves all of argument 0 to the same places in argument 1. */
+bool kernel_is_copy(const Kernel *kernel);
 
 /* Each argument counted once, and no larger than the kernel's domain. */
 Expr kernel_bytes(Context *ctx, const Kernel *kernel);

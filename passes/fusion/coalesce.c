@@ -36,18 +36,6 @@ static bool is_write(const Coalescer *coalescer, Use use)
     return kernel_at(coalescer, use)->arguments.items[use.argument].is_written;
 }
 
-/* Whether it moves all of argument 0 to the same places in argument 1. */
-static bool is_plain_copy(const Kernel *kernel)
-{
-    if (kernel->kind != KERNEL_POINTWISE || kernel->arguments.count != 2 || kernel->scalars.count != 1 ||
-        kernel->stores.count != 1)
-        return false;
-    const Store *store = &kernel->stores.items[0];
-    Scalar value = store->value;
-    return !store->is_scattered && value->kind == SCALAR_LOAD && value->index == store->index &&
-           kernel->arguments.items[0].elements == kernel->arguments.items[1].elements;
-}
-
 /* Whether the step reads each element of one buffer only at the point where it writes that of the other. */
 static bool reads_where_it_writes(const Coalescer *coalescer, Use read, Use write)
 {
@@ -56,13 +44,17 @@ static bool reads_where_it_writes(const Coalescer *coalescer, Use read, Use writ
         !(kernel->kind == KERNEL_POINTWISE || kernel->kind == KERNEL_MATMUL || kernel->kind == KERNEL_REDUCE))
         return false;
     Expr written = NULL;
+    bool has_point_stores = false;
     VEC_EACH (store, kernel->stores) {
-        if (store->is_by_row != (kernel->kind == KERNEL_REDUCE))
+        bool is_own = store->argument == write.argument;
+        has_point_stores |= !store->is_by_row;
+        if (is_own && (written || store->is_scattered || !expr_is(store->mask, 1)))
             return false;
-        if (store->argument == write.argument && (written || store->is_scattered || !expr_is(store->mask, 1)))
-            return false;
-        written = store->argument == write.argument ? store->index : written;
+        written = is_own ? store->index : written;
     }
+    /* Stores by row and by point happen at different times. */
+    if (kernel->kind == KERNEL_REDUCE && has_point_stores && !expr_uses(written, ROLE_COLUMN))
+        return false;
     ScalarWalk elsewhere = {.ctx = coalescer->ctx};
     VEC_EACH (s, kernel->scalars)
         if (scalar_is_collective(*s))
@@ -142,7 +134,7 @@ static void drop_idle_steps(Context *ctx, Schedule *schedule)
     for (int i = count - 1; i >= 0; i--) {
         Step *step = &steps[i];
         step->length = kept_from[i + 1] - kept_from[i + 1 + step->length];
-        bool is_idle = step->kind == STEP_LAUNCH ? is_plain_copy(step->kernel) &&
+        bool is_idle = step->kind == STEP_LAUNCH ? kernel_is_copy(step->kernel) &&
                                                        step->bindings[0].buffer == step->bindings[1].buffer
                                                  : step->kind != STEP_WHILE && !step->length;
         kept_from[i] = kept_from[i + 1] + !is_idle;
@@ -164,7 +156,7 @@ static void coalesce(Context *ctx, Schedule *schedule)
         }
     }
     for (int step = schedule->steps.count - 1; step >= 0; step--)
-        if (is_plain_copy(steps[step].kernel))
+        if (kernel_is_copy(steps[step].kernel))
             try_copy(&coalescer, step);
     drop_idle_steps(ctx, schedule);
 }

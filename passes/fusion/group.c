@@ -98,6 +98,26 @@ static void merge_small_neighbours(Grouper *grouper)
     }
 }
 
+/* An update waits for the readers of the old value, if nothing waits for it meanwhile. */
+static GroupList in_running_order(const Grouper *grouper)
+{
+    Arena *arena = &grouper->ctx->arena;
+    GroupList groups = {0}, *waiting = NEW_ARRAY(arena, GroupList, grouper->groups.count);
+    for (int position = 0; position < grouper->groups.count; position++) {
+        Group *group = grouper->groups.items[position];
+        if (!group)
+            continue;
+        int last = group_collective(group) ? -1 : grouper_last_old_use(grouper, group);
+        if (last > position && grouper_can_sink(grouper, group, last + 1))
+            VEC_PUSH(arena, waiting[last], group);
+        else
+            VEC_PUSH(arena, groups, group);
+        VEC_EACH (update, waiting[position])
+            VEC_PUSH(arena, groups, *update);
+    }
+    return groups;
+}
+
 GroupList groups_form(const Anchors *anchors, const Graph *graph, const Unit *unit)
 {
     Arena *arena = &graph->ctx->arena;
@@ -114,9 +134,5 @@ GroupList groups_form(const Anchors *anchors, const Graph *graph, const Unit *un
     if (!unit->no_fusion)
         grouper_gather_small(&grouper);
     merge_small_neighbours(&grouper);
-    GroupList groups = {0};
-    VEC_EACH (group, grouper.groups)
-        if (*group)
-            VEC_PUSH(arena, groups, *group);
-    return groups;
+    return in_running_order(&grouper);
 }

@@ -25,6 +25,7 @@ struct Group {
     int position;         /* kernels run in the order of this */
     const char *boundary; /* why the first of its readers is not a member */
     bool is_assorted;     /* its members have equally many elements, and need have nothing else in common */
+    bool is_alias;        /* a copy that costs nothing if it stays alone, since its two buffers can be one */
     /* Of a reduction. */
     TensorList repeated; /* members of earlier groups, which it computes again */
     VEC(Follower) followers;

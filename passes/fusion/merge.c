@@ -18,6 +18,19 @@ static void find_reads(Grouper *grouper, Group *group, const Node *node)
     }
 }
 
+int grouper_last_old_use(const Grouper *grouper, const Group *group)
+{
+    int last = -1;
+    VEC_EACH (member, group->members) {
+        const Tensor *old = grouper->anchors->replaces[(*member)->id];
+        for (int i = 0; old && i < grouper->readers[old->id].count; i++) {
+            const Group *user = grouper->group_of[grouper->readers[old->id].items[i]->id];
+            last = user != group && user->position > last ? user->position : last;
+        }
+    }
+    return last;
+}
+
 static bool can_rise(const Grouper *grouper, const Group *late, const Group *early)
 {
     VEC_EACH (read, late->reads) {
@@ -25,16 +38,7 @@ static bool can_rise(const Grouper *grouper, const Group *late, const Group *ear
         if (source && source->position > early->position)
             return false;
     }
-    /* An update that passed a reader of the old value could no longer be made in place. */
-    VEC_EACH (member, late->members) {
-        const Tensor *old = grouper->anchors->replaces[(*member)->id];
-        for (int i = old ? grouper->readers[old->id].count - 1 : -1; i >= 0; i--) {
-            const Group *user = grouper->group_of[grouper->readers[old->id].items[i]->id];
-            if (user != late && user->position > early->position)
-                return false;
-        }
-    }
-    return true;
+    return grouper_last_old_use(grouper, late) <= early->position;
 }
 
 static double temporary_bytes(const Grouper *grouper, TensorList tensors)
@@ -47,16 +51,16 @@ static double temporary_bytes(const Grouper *grouper, TensorList tensors)
     return bytes;
 }
 
-static bool can_sink(const Grouper *grouper, const Group *early, const Group *late)
+bool grouper_can_sink(const Grouper *grouper, const Group *early, int position)
 {
     /* What it reads would stay in memory meanwhile, in place of what it makes. */
-    if (late->position - early->position > NEARBY_POSITIONS &&
+    if (position - early->position > NEARBY_POSITIONS &&
         temporary_bytes(grouper, early->reads) > temporary_bytes(grouper, early->members))
         return false;
     VEC_EACH (member, early->members) {
         VEC_EACH (reader, grouper->readers[(*member)->id]) {
             const Group *user = grouper->group_of[(*reader)->id];
-            if (user != early && user->position < late->position)
+            if (user != early && user->position < position)
                 return false;
         }
     }
@@ -124,10 +128,14 @@ const char *grouper_merge(Grouper *grouper, Group *a, Group *b)
     Group *early = a->position < b->position ? a : b, *late = early == a ? b : a;
     if (grouper->unit->no_fusion)
         return "fusion is turned off";
+    if (early->is_alias || late->is_alias)
+        return "what uses it shares its buffer";
     const char *conflict = skeleton_conflict(grouper, early, late);
     if (conflict)
         return conflict;
-    Group *home = can_rise(grouper, late, early) ? early : can_sink(grouper, early, late) ? late : NULL;
+    Group *home = can_rise(grouper, late, early)                     ? early
+                  : grouper_can_sink(grouper, early, late->position) ? late
+                                                                     : NULL;
     if (!home)
         return "another kernel must run before what uses it";
     Group both = united(grouper, early, late);
@@ -147,6 +155,17 @@ const char *grouper_merge(Grouper *grouper, Group *a, Group *b)
     return NULL;
 }
 
+static bool is_alias(const Grouper *grouper, const Group *group)
+{
+    if (group->reads.count != 1 || group_collective(group))
+        return false;
+    const Tensor *read = group->reads.items[0];
+    const Group *source = grouper->group_of[read->id];
+    Draft draft;
+    return (!source || source->is_alias || node_stands_alone(read->node)) &&
+           group_draft(grouper->anchors, group, NULL, &draft) && kernel_is_copy(&draft.kernel);
+}
+
 Group *grouper_add(Grouper *grouper, const Node *node)
 {
     Arena *arena = &grouper->ctx->arena;
@@ -164,5 +183,6 @@ Group *grouper_add(Grouper *grouper, const Node *node)
         qsort((void *)reads.items, (size_t)reads.count, sizeof(Tensor *), compare_tensors);
     VEC_EACH (read, reads)
         VEC_PUSH(arena, grouper->readers[(*read)->id], anchor);
+    group->is_alias = is_alias(grouper, group);
     return group;
 }

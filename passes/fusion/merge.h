@@ -21,6 +21,13 @@ Group *grouper_add(Grouper *grouper, const Node *node);
 /* Returns why the two stay apart, or NULL when they have become one. */
 const char *grouper_merge(Grouper *grouper, Group *a, Group *b);
 
+/* Whether the group may as well run just before the one at `position`. */
+bool grouper_can_sink(const Grouper *grouper, const Group *early, int position);
+
+/* The position of the last other group that reads a value which this one replaces, or -1. Only after that can
+ * it work in place. */
+int grouper_last_old_use(const Grouper *grouper, const Group *group);
+
 /* Moves the small steps on either side of a reduction with many rows into it. */
 void grouper_gather_small(Grouper *grouper);
 

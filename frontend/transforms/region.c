@@ -24,9 +24,9 @@ static Arg expand_region(const Operator *op, Graph *graph, const Arg *args)
     Evaluator *ev = region->ev;
     Trace *outer = ev->trace;
     ev->trace = &(Trace){.graph = graph};
-    Value results = graph_call(ev, region->graph, value_from_arg(ev, args[0]));
+    Arg results = tensors_arg(ev, graph_call(ev, region->graph, value_from_arg(ev, args[0])));
     ev->trace = outer;
-    return tensors_arg(ev, results);
+    return results;
 }
 
 Value region_call(Evaluator *ev, const Graph *graph, Value inputs, Value rule)

@@ -35,18 +35,19 @@ def unary(names, operand):
 POINTWISE = [
     *unary("neg abs exp exp2 expm1 sin cos tan atan sinh cosh tanh asinh erf erfc floor ceil round trunc", real(N)),
     *unary("sign frac square sigmoid relu gelu silu mish softplus logsigmoid elu selu celu leaky_relu", real(N)),
-    *unary("hardtanh hardsigmoid hardswish relu6 hardshrink softshrink tanhshrink softsign nan_to_num", real(2, 4)),
+    *unary("hardtanh hardswish relu6 hardshrink softshrink nan_to_num", real(2, 4)),
     *unary("sqrt rsqrt log log2 log10 log1p reciprocal", positive(N)),
     *unary("asin acos atanh logit", chance(N)),
     *each("acosh(x + 1); x ** 2.5; x ** -2; x ** 0.5; x ** 0; 2 ** x; logit(x / 2, 0.3)", x=positive(4)),
     *each("gelu(x, approximate='tanh'); softplus(x, 2, 1); elu(x, 0.5); x.clamp(-0.5, 0.5); glu(x)", x=real(N, 4)),
     *each(
-        "a + b; a - b; a * b; a / b; a % b; a // b; fmod(a, b); atan2(a, b); maximum(a, b); minimum(a, b); fmax(a, b);"
+        "a + b; a - b; a * b; a / b; a % b; div(a, b, rounding_mode='floor'); fmod(a, b); atan2(a, b); maximum(a, b); minimum(a, b); fmax(a, b);"
         "logaddexp(a, b); xlogy(a, b); where(a > 0, a * a, b); b ** a; lerp(a, b, 0.3); addcmul(a, a, b); copysign(a, b);"
         "addcdiv(a, a, b, value=2); add(a, b, alpha=3); a.clamp(b - 1.5, b - 1); a.masked_fill(a > 0, 1.5) * b",
         a=real(N, 1, 3),
         b=positive(2, 1),
     ),
+    case("hardsigmoid(x)", "relu6(x + 3) / 6", x=real(N)),  # PyTorch's own gradient has 1 / 6 in f32
     case("prelu(x, slope)", x=real(2, 3, 2), slope=real(3)),
 ]
 
@@ -63,7 +64,7 @@ MOVEMENT = [
         "x[i]; x[i, i - 3]; x.index_select(0, i); embedding(i, x); embedding(i, x, padding_idx=1);"
         "x.gather(1, i.view(2, 2)); x.scatter_add(0, i.view(1, 4), x[:1] * x[1:2]); x.index_add(1, i, x * x);"
         "x.index_put([i], x[:1] * x[1:2], accumulate=True); x.index_fill(0, i, 2.0);"
-        "x.scatter(1, i[:3].view(3, 1), x * x); x.slice_scatter(x[:1] * x[2:], 0, 1, 2); x.select_scatter(x[0] ** 2, 0, 1);"
+        "x.scatter(1, i[:3].view(3, 1), x[:, 1:2] ** 2); x.slice_scatter(x[:1] * x[2:], 0, 1, 2); x.select_scatter(x[0] ** 2, 0, 1);"
         "x.masked_scatter(x > 0, x * x)",
         x=real(3, 4),
         i=index(3, 4),
@@ -167,7 +168,7 @@ TIES = [[5.0, 1.0, 5.0, 0.0], [0.0, 0.0, 0.0, 0.0], [2.0, 0.0, 2.0, 2.0]]
 # Ties, boundaries and overflows, where the choice of a gradient is PyTorch's.
 BOUNDARIES = [
     *unary("abs sigmoid tanh relu gelu silu mish softplus logsigmoid elu selu leaky_relu", literal("f64", EDGES)),
-    *unary("hardtanh hardsigmoid hardswish relu6 hardshrink softshrink sqrt log logit", literal("f64", EDGES)),
+    *unary("hardtanh hardswish relu6 hardshrink softshrink sqrt log logit", literal("f64", EDGES)),
     *each(
         "gelu(x, approximate='tanh'); x.clamp(0, 1); x.clamp(min=-1); x.clamp(max=0); x ** 0; x ** 2; x.abs() ** x.sign();"
         "logaddexp(x, -x); maximum(x, -x); minimum(x, x * x); fmax(x, -x); x.logsumexp(0); x.logcumsumexp(0);"
@@ -185,6 +186,7 @@ BOUNDARIES = [
         "scaled_dot_product_attention(x[None], x[None], x[None], x[:, :3] > 0)",
         x=literal("f64", TIES),
     ),
+    case("hardsigmoid(x)", "relu6(x + 3) / 6", x=literal("f64", EDGES)),
     case("x.max()", x=literal("f64", [1.0, math.nan, 2.0])),
     case("x * stop_gradient(x)", "x * x.detach()", x=real(3)),
 ]

@@ -3,11 +3,10 @@
 import pytest
 import torch
 
-from numeric.batch import Batch
 from numeric.case import Operand
 from numeric.program import INTERPRETER, CommandError, Program
 from numeric.reference import NAMESPACE
-from transforms.cases import BOUNDARIES, SMOOTH
+from transforms.cases import BOUNDARIES, SMOOTH, N
 
 CASES_PER_PROGRAM = 16
 EXACT = {"rtol": 1e-9, "atol": 1e-11, "equal_nan": True}
@@ -73,6 +72,10 @@ def gradients(outputs, inputs, cotangents):
     return torch.autograd.grad(total, inputs, create_graph=True, allow_unused=True, materialize_grads=True)
 
 
+def type_text(operand):
+    return f"{operand.dtype}[{', '.join('N' if size is N else str(size) for size in operand.shape)}]"
+
+
 class Trial:
     """One case with the data of one run."""
 
@@ -126,15 +129,14 @@ class Trial:
 class Suite:
     def __init__(self, cases, check):
         self.check = check
-        self.batch = Batch(cases)
-        self.runs = [[Trial(case, run) for case in cases] for run in range(len(self.batch.inputs))]
+        self.runs = [[Trial(case, run) for case in cases] for run in range(len(N.values))]
 
     def source(self):
-        lines = [CHECKS, *(f"dim {name} in {dim.low}..{dim.high}" for dim, name in self.batch.dims.items())]
-        parameters, calls = [], []
+        lines = [CHECKS, f"dim N in {N.low}..{N.high}"]
+        parameters, calls = ["size: bool[N]"], []
         for i, trial in enumerate(self.runs[0]):
             for group, names in trial.groups.items():
-                types = (self.batch.type_text(trial.case.operands[name]) for name in names)
+                types = (type_text(trial.case.operands[name]) for name in names)
                 parameters.append(f"{group}_{i}: [{', '.join(types)}]")
             lines.append(f"def case{i}(floats, others) {{")
             lines.append(f"    [{', '.join(trial.floats + trial.others)}] = floats + others")
@@ -146,8 +148,8 @@ class Suite:
         lines.append(f"export def main({', '.join(parameters)}) -> (found) {{ return [{', '.join(calls)}] }}")
         return "\n".join(lines)
 
-    def inputs(self, trials):
-        inputs = {}
+    def inputs(self, trials, size):
+        inputs = {"size": torch.zeros(size, dtype=torch.bool)}
         for i, trial in enumerate(trials):
             inputs |= {f"{group}_{i}_{j}": x for group, xs in trial.data.items() for j, x in enumerate(xs)}
             room = max(run[i].w.numel() for run in self.runs) - trial.w.numel()
@@ -156,8 +158,8 @@ class Suite:
 
     def faults(self, folder):
         program = Program(folder, INTERPRETER, self.source())
-        for trials in self.runs:
-            found = program.run(self.inputs(trials))
+        for trials, size in zip(self.runs, N.values, strict=True):
+            found = program.run(self.inputs(trials, size))
             for i, trial in enumerate(trials):
                 for name, got, want, tolerance in comparisons(getattr(trial, self.check)(), found, f"found_{i}_"):
                     if got.shape != want.shape or not torch.allclose(got, want, **tolerance):
@@ -181,7 +183,7 @@ def faults(cases, check, folder):
         return list(Suite(cases, check).faults(folder))
     except CommandError as error:
         if len(cases) == 1:
-            return [f"{cases[0]}\n{error.message}"]
+            return [f"{cases[0]}\n{error.message[:600]}"]
         return [fault for case in cases for fault in faults([case], check, folder)]
 
 

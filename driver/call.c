@@ -16,24 +16,6 @@ const int64_t *call_dims(Arena *arena, const TgImage *image, const TgEntry *entr
     return values;
 }
 
-Map call_globals(Arena *arena, const TgImage *image)
-{
-    Map globals = {0};
-    const TgBuffer *buffers = tg_span(image, image->buffers);
-    for (const TgBuffer *buffer = buffers; buffer < buffers + image->buffers.count; buffer++)
-        if (buffer->kind == TG_BUFFER_WEIGHT || buffer->kind == TG_BUFFER_DERIVED ||
-            buffer->kind == TG_BUFFER_STATE)
-            map_put_string(arena, &globals, tg_string(image, buffer->name), buffer);
-    return globals;
-}
-
-int call_global_buffer(const TgImage *image, const Map *globals, const Global *global)
-{
-    const TgBuffer *buffers = tg_span(image, image->buffers);
-    const TgBuffer *buffer = map_get_string(globals, global->key);
-    return buffer ? (int)(buffer - buffers) : TG_NONE;
-}
-
 TgStatus call_fault(Context *ctx, const InterpretFault *fault, TgError *error)
 {
     Loc loc = fault->loc;

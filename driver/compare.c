@@ -71,18 +71,35 @@ static Values contiguous_copy(Arena *arena, const Replay *replay, Placement plac
     return values;
 }
 
-static Placements with_known(Arena *arena, const Replay *replay, Placements read)
+/* One element, everywhere. It spoils any float that depends on it, and is harmless as a divisor. */
+static Placement stand_in(Context *ctx, Arena *arena, const Tensor *tensor)
+{
+    const Type *type = tensor->type;
+    Number value = dtype_is_float(type->dtype) ? (Number){.f = NAN} : (Number){.i = 1};
+    uint64_t bits = number_bits(value, type->dtype);
+    Shape *strides = arena_copy(arena, &type->shape, sizeof *strides);
+    for (int axis = 0; axis < strides->rank; axis++)
+        strides->at[axis] = expr_int(ctx, 0);
+    return (Placement){.tensor = tensor, .data = arena_copy(arena, &bits, sizeof bits), .strides = strides};
+}
+
+/* A kernel does not read an operand that it has proved it does not need, but the interpreter evaluates it. */
+static Placements with_stand_ins(Arena *arena, const Graph *graph, Placements read)
 {
     Placements given = {0};
-    Map is_read = {0};
+    bool *is_read = NEW_ARRAY(arena, bool, graph->tensor_count);
     VEC_EACH (placement, read) {
-        if (!map_get(&is_read, placement->tensor))
+        if (!is_read[placement->tensor->id])
             VEC_PUSH(arena, given, *placement);
-        map_put(arena, &is_read, placement->tensor, placement);
+        is_read[placement->tensor->id] = true;
     }
-    VEC_EACH (placement, replay->known)
-        if (!map_get(&is_read, placement->tensor))
-            VEC_PUSH(arena, given, *placement);
+    VEC_EACH (each, graph->nodes) {
+        const Node *node = *each;
+        bool is_computed = node->kind == NODE_PRIMITIVE && !node_is(node, FAMILY_CONTROL);
+        for (int i = 0; i < node->result_count && !is_computed; i++)
+            if (!is_read[node->results[i]->id])
+                VEC_PUSH(arena, given, stand_in(graph->ctx, arena, node->results[i]));
+    }
     return given;
 }
 
@@ -114,7 +131,7 @@ static void allow_for_sensitivity(const Replay *replay, const Tensor *tensor, Va
             VEC_PUSH(&arena, read, nudged(&arena, replay, *operand, trial));
         Values moved;
         InterpretFault fault;
-        if (evaluate(&arena, replay, with_known(&arena, replay, read), tensor, &moved, &fault))
+        if (evaluate(&arena, replay, with_stand_ins(&arena, replay->graph, read), tensor, &moved, &fault))
             for (int64_t i = 0; i < want.count; i++)
                 allowed[i] = fmax(allowed[i], SENSITIVITY_MARGIN * distance(moved, want, i));
         arena_free(&arena);
@@ -174,7 +191,8 @@ bool compare_result(Arena *arena, const Replay *replay, Placement result, Compar
                     InterpretFault *fault)
 {
     Values want, got = contiguous_copy(arena, replay, result);
-    if (!evaluate(arena, replay, with_known(arena, replay, replay->read), result.tensor, &want, fault))
+    if (!evaluate(arena, replay, with_stand_ins(arena, replay->graph, replay->read), result.tensor, &want,
+                  fault))
         return false;
     *comparison = (Comparison){.total = want.count};
     double *allowed = plain_tolerances(arena, want, replay->coarsest);

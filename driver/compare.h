@@ -8,9 +8,8 @@
 typedef struct {
     const Graph *graph;
     const int64_t *dims;
-    Placements read;  /* what the kernel read */
-    Placements known; /* other tensors, for operands that the kernel proved it does not need */
-    DType coarsest;   /* the least precise float type in the kernel */
+    Placements read; /* what the kernel read */
+    DType coarsest;  /* the least precise float type in the kernel */
 } Replay;
 
 typedef struct {

@@ -122,7 +122,7 @@ static void describe_steps(Explainer *self, const TgEntry *entry, const Schedule
     Map found = {0};
     for (uint32_t i = 0; i < entry->steps.count; i++) {
         const TgStep *launch = tg_step(self->image, entry, i);
-        if (self->sizes[launch->blocks] == 0)
+        if (launch->kind != TG_STEP_LAUNCH || self->sizes[launch->blocks] == 0)
             continue;
         const char *name = tg_string(self->image, tg_kernel(self->image, launch->kernel)->name);
         const char *description = describe_step(self, launch, &schedule->steps.items[launch->origin]);

@@ -5,12 +5,27 @@
 
 #include "backend/backend.h"
 #include "driver/call.h"
+#include "runtime/image.h"
 
 typedef struct {
     const Module *module;
     const TgImage *image;
-    Map globals;
+    Map globals; /* from the key of a weight or a state to its TgBuffer */
 } Interpreter;
+
+static void find_globals(Arena *arena, Interpreter *self)
+{
+    for (uint32_t i = 0; i < self->image->buffers.count; i++) {
+        const TgBuffer *buffer = tg_buffer(self->image, i);
+        if (buffer->kind == TG_BUFFER_WEIGHT || buffer->kind == TG_BUFFER_STATE)
+            map_put_string(arena, &self->globals, tg_string(self->image, buffer->name), buffer);
+    }
+}
+
+static int global_buffer(const Interpreter *self, const Global *global)
+{
+    return (int)((const TgBuffer *)map_get_string(&self->globals, global->key) - tg_buffer(self->image, 0));
+}
 
 static TgStatus execute(void *user, TgContext *context, const TgEntry *entry, TgError *error)
 {
@@ -29,8 +44,8 @@ static TgStatus execute(void *user, TgContext *context, const TgEntry *entry, Tg
         if (node->kind == NODE_OPERATOR || node->kind == NODE_PRIMITIVE)
             continue;
         bool is_output = node->kind == NODE_OUTPUT;
-        int buffer = node->global ? call_global_buffer(image, &self->globals, node->global)
-                                  : *(is_output ? next_output++ : next_input++);
+        int buffer =
+            node->global ? global_buffer(self, node->global) : *(is_output ? next_output++ : next_input++);
         void *data = tg_context_address(context, buffer);
         if (is_output)
             VEC_PUSH(&arena, wanted, (Placement){.tensor = node->operands[0], .data = data});
@@ -48,7 +63,7 @@ int interpret_main(Session *session, int argc, char **argv)
 {
     const Module *module = session->unit.module;
     Interpreter interpreter = {.module = module, .image = backend_describe(module).data};
-    interpreter.globals = call_globals(&session->ctx.arena, interpreter.image);
+    find_globals(&session->ctx.arena, &interpreter);
     TgProgram program = {.image = interpreter.image, .device = &tg_cpu_device};
     TgHooks hooks = {.user = &interpreter, .execute = execute};
     int status = tg_main(&program, &hooks, argc, argv);

@@ -12,15 +12,8 @@
 typedef struct {
     const Plan *plan;
     const TgImage *image;
-    Map globals;
     void **constants; /* for each buffer: a weight's copy on the host, once there is one */
     int launches_checked;
-
-    /* The call in progress. */
-    Arena call_arena;
-    const TgEntry *entry;
-    int last_launch;
-    Placements known;
 
     /* The step in progress, which may take several launches. */
     Arena step_arena;
@@ -69,31 +62,6 @@ static bool is_constant(const Moment *now, const Buffer *buffer)
     return buffer->kind == BUFFER_WEIGHT || (buffer->kind == BUFFER_DERIVED && is_loaded);
 }
 
-/* Keeps the inputs and globals of the call. */
-static TgStatus begin_call(const Moment *now)
-{
-    Verifier *self = now->verifier;
-    arena_free(&self->call_arena);
-    self->known = (Placements){0};
-    Buffer *const *next_input = now->schedule->inputs.items;
-    VEC_EACH (each, now->schedule->graph->nodes) {
-        const Node *node = *each;
-        int number = node->kind == NODE_INPUT ? (*next_input++)->number
-                     : node->kind == NODE_GLOBAL
-                         ? call_global_buffer(self->image, &self->globals, node->global)
-                         : TG_NONE;
-        if (number == TG_NONE)
-            continue;
-        const Buffer *buffer = self->plan->buffers.items[number];
-        Placement placement = {.tensor = node->results[0], .strides = &buffer->type->strides};
-        TgStatus status = snapshot(now, &self->call_arena, number, is_constant(now, buffer), &placement.data);
-        if (status != TG_OK)
-            return status;
-        VEC_PUSH(&self->call_arena, self->known, placement);
-    }
-    return TG_OK;
-}
-
 /* The tensor that a step reads through an argument, or NULL. A scatter updates its operand where it lies. */
 static const Tensor *tensor_read(const Step *step, int argument)
 {
@@ -127,13 +95,10 @@ static TgStatus before_launch(void *user, TgContext *context, const TgEntry *ent
 {
     Verifier *self = user;
     Moment now = moment_of(self, context, entry, launch, error);
-    TgStatus status = entry != self->entry || launch <= self->last_launch ? begin_call(&now) : TG_OK;
-    if (status == TG_OK && !self->in_step)
-        status = begin_step(&now);
-    self->entry = entry;
-    self->last_launch = launch;
+    if (now.launch->kind != TG_STEP_LAUNCH || self->in_step)
+        return TG_OK;
     self->in_step = true;
-    return status;
+    return begin_step(&now);
 }
 
 static bool is_last_of_step(const Moment *now, const TgEntry *entry)
@@ -191,15 +156,16 @@ static TgStatus after_launch(void *user, TgContext *context, const TgEntry *entr
 {
     Verifier *self = user;
     Moment now = moment_of(self, context, entry, launch, error);
+    if (now.launch->kind != TG_STEP_LAUNCH)
+        return TG_OK;
     self->launches_checked++;
     if (!is_last_of_step(&now, entry))
         return TG_OK;
     self->in_step = false;
     const Kernel *kernel = now.step->kernel;
-    Replay replay = {.graph = now.schedule->graph,
+    Replay replay = {.graph = now.step->graph,
                      .dims = call_dims(&self->step_arena, self->image, entry, context),
                      .read = self->read,
-                     .known = self->known,
                      .coarsest = coarsest_float(kernel)};
     TgStatus status = TG_OK;
     for (int i = 0; i < kernel->arguments.count && status == TG_OK; i++)
@@ -213,11 +179,9 @@ int verify_main(Session *session, int argc, char **argv)
     Context *ctx = &session->ctx;
     const TgProgram *program = link_into_process(session);
     Verifier verifier = {.plan = session->unit.plan, .image = program->image};
-    verifier.globals = call_globals(&ctx->arena, program->image);
     verifier.constants = NEW_ARRAY(&ctx->arena, void *, program->image->buffers.count);
     TgHooks hooks = {.user = &verifier, .before_step = before_launch, .after_step = after_launch};
     int status = tg_main(program, &hooks, argc, argv);
-    arena_free(&verifier.call_arena);
     arena_free(&verifier.step_arena);
     session_lap(session, "verification");
     if (status == EXIT_SUCCESS)

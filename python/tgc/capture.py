@@ -4,7 +4,7 @@ import inspect
 import os
 import types
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.export import ExportedProgram
@@ -19,7 +19,7 @@ from .sizes import TRACED_MINIMUM
 from .trace import Trace, of_export
 from .translate import translate
 
-Model = torch.nn.Module | Callable | ExportedProgram | str | os.PathLike
+Model: TypeAlias = torch.nn.Module | Callable | ExportedProgram | str | os.PathLike
 
 
 class _Function(torch.nn.Module):
@@ -28,7 +28,7 @@ class _Function(torch.nn.Module):
         if isinstance(function, types.MethodType) and isinstance(function.__self__, torch.nn.Module):
             self.module = function.__self__
         if isinstance(function, (types.FunctionType, types.MethodType)):
-            self.forward = function
+            self.forward: Callable = function
         else:
             self.forward = lambda *args, **kwargs: function(*args, **kwargs)
 
@@ -56,7 +56,7 @@ def _named_sizes(value: Any, shapes: Any) -> Iterator[tuple[torch.Tensor, int, s
     for key, shape in keyed:
         if isinstance(value, torch.Tensor):
             if isinstance(shape, torch.export.Dim):
-                yield value, key % value.ndim, getattr(shape, "root", shape).__name__
+                yield value, key % value.ndim, (getattr(shape, "root", None) or shape).__name__
         elif isinstance(value, Mapping):
             yield from _named_sizes(value.get(key) if isinstance(shapes, Mapping) else [*value.values()][key], shape)
         elif isinstance(value, (list, tuple)):
@@ -100,9 +100,9 @@ def capture(model: Model, args: Any, kwargs: Mapping[str, Any] | None, shapes: A
     elif callable(model):
         module = model if isinstance(model, torch.nn.Module) else _Function(model)
         args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
-        args, kwargs = unshared((args, dict(kwargs or {})), module)
-        exported = _export(module, args, kwargs, shapes)
-        names = _dim_names(module, args, kwargs, shapes)
+        args, keywords = unshared((args, dict(kwargs or {})), module)
+        exported = _export(module, args, keywords, shapes)
+        names = _dim_names(module, args, keywords, shapes)
     else:
         raise TypeError(f"expected a module, a function, an ExportedProgram or a path, not {type(model).__name__}")
     return program_of(of_export(decompose(exported)), in_process, names)

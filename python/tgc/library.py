@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -50,7 +51,7 @@ class TensorInfo(ctypes.Structure):
 
 
 # The arguments before the last, which is always a TgError. Each returns a status.
-SIGNATURES = {
+SIGNATURES: dict[str, list[Any]] = {
     "tg_tensor_info": [c_void_p, c_int, c_int, c_int, c_void_p],
     "tg_output_info": [c_void_p, c_int, c_void_p, c_int, c_void_p, c_int],
     "tg_model_create": [c_void_p, c_int, c_void_p, c_void_p, c_int, c_int, c_void_p],
@@ -123,7 +124,7 @@ class Context:
         self._tensors = weights, state
         model, self._handle = c_void_p(), c_void_p()
         # At exit the driver may be gone already, and the process is about to give everything back.
-        weakref.finalize(self, _free, library, model, self._handle).atexit = False
+        weakref.finalize(self, _free, library, model, self._handle).atexit = False  # type: ignore[misc]
         keys = (c_char_p * len(weights))(*(key.encode() for key in weights))
         views = array_of([view_of(tensor) for tensor in weights.values()])
         number = device.index or 0

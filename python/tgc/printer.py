@@ -229,7 +229,7 @@ class Printer:
         assert binding
         given = self._given_arguments(node)
         defaults = binding.definition.defaults
-        texts = []
+        texts: list[str] = []
         positional = 0
         for argument in node.target._schema.arguments:
             parameter = binding.parameter_of.get(argument.name)

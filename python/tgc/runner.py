@@ -36,7 +36,8 @@ class _Loaded:
     """A context on one version of the model's parameters and buffers."""
 
     def __init__(self, program: Program, library: Library, device: torch.device, tensors: Sequence[torch.Tensor]):
-        weights, state = {}, {}
+        weights: dict[str, torch.Tensor] = {}
+        state: dict[str, torch.Tensor] = {}
         self.mirrors = []  # pairs of a buffer that can't be used where it lies, and the state that stands for it
         for stored, tensor in zip(program.stored, tensors, strict=True):
             if tensor.is_meta:
@@ -211,7 +212,7 @@ class Runner:
 
     def _deliver(self, leaves: Sequence[Any], outputs: Sequence[torch.Tensor]) -> list[Any]:
         program = self._program
-        results = [program.fixed_results.get(leaf) for leaf in range(program.out_spec.num_leaves)]
+        results: list[Any] = [program.fixed_results.get(leaf) for leaf in range(program.out_spec.num_leaves)]
         for result, argument in program.returned_arguments.items():
             results[result] = leaves[argument]
         for output, tensor in zip(program.outputs, outputs, strict=True):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "python"))
+pytest.register_assert_rewrite(f"{__package__}.checks")
 os.environ.setdefault("TGC", shutil.which("tgc") or "tgc")
 
 

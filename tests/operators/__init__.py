@@ -1,0 +1,1 @@
+"""The prelude against eager PyTorch."""

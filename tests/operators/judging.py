@@ -1,0 +1,66 @@
+"""Whether the results of a case are PyTorch's."""
+
+import contextlib
+
+import torch
+
+# torch.testing's relative tolerances. Its absolute one, 1e-5, is made to grow with the size of the result, since an
+# element that cancels carries the rounding errors of larger terms.
+RELATIVE = {torch.float64: 1e-7, torch.float32: 1.3e-6, torch.float16: 1e-3, torch.bfloat16: 1.6e-2}
+ABSOLUTE = 1e-5
+
+
+def finite(x):
+    return x.nan_to_num(0, 0, 0)
+
+
+def near(got, want, slack):
+    """Elementwise. NaN and the infinities must agree."""
+    if not got.is_floating_point():
+        return got == want
+    relative = RELATIVE[got.dtype]
+    got, want = got.double(), want.double()
+    scale = max(1.0, float(finite(want).abs().median()))
+    close = want.isfinite() & ((got - want).abs() <= slack + ABSOLUTE * scale + relative * want.abs())
+    return close | (got == want) | (got.isnan() & want.isnan())
+
+
+def result_fault(got, eager, precise):
+    """A float may be eager's, or as near to the f64 result as twice eager's own distance from it."""
+    if not got.numel():
+        return None
+    right = near(got, eager, 0)
+    if got.is_floating_point() and precise is not None and precise.shape == got.shape:
+        right |= near(got, precise, 2 * float(finite(eager.double() - precise.double()).abs().max()))
+    if right.all():
+        return None
+    first = tuple((~right).nonzero()[0].tolist())
+    count = f"{int((~right).sum())} of {right.numel()} elements differ"
+    return f"{count}; at {list(first)} got {got[first].item()!r}, expected {eager[first].item()!r}"
+
+
+def name_equal_elements(got, eager, x):
+    """Whether two tensors of positions along some axis of `x` differ only in their choice among equal elements."""
+    if type_fault([got], [eager]):
+        return False
+    for axis in range(x.ndim):
+        ours, theirs = (places if places.ndim == x.ndim else places.unsqueeze(axis) for places in (got, eager))
+        with contextlib.suppress(RuntimeError):
+            if torch.equal(x.gather(axis, ours), x.gather(axis, theirs)) and ours.sort(axis)[0].diff(dim=axis).all():
+                return True
+    return False
+
+
+def type_fault(results, expected):
+    got, wanted = ([(x.dtype, list(x.shape)) for x in tensors] for tensors in (results, expected))
+    return None if got == wanted else f"got {got}, expected {wanted}"
+
+
+def fault(results, expected, precise=None):
+    """None if the results are right, else what is wrong with the first that is not."""
+    if wrong := type_fault(results, expected):
+        return wrong
+    for number, (got, eager) in enumerate(zip(results, expected, strict=True)):
+        if wrong := result_fault(got, eager, precise[number] if precise else None):
+            return f"result {number}: {wrong}"
+    return None

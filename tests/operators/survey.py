@@ -1,0 +1,80 @@
+"""Runs PyTorch's operator samples and reports the pass rates. From tests/, with python/ on PYTHONPATH:
+
+python -m operators.survey --target cpu -j 2                 # all of them
+python -m operators.survey --only 'conv|pool' --limit 10 -v  # some, listing the refusals too
+
+Its status is 1 if a value is wrong, or if too few of the samples that export to Core ATen pass.
+"""
+
+import argparse
+import collections
+import functools
+import multiprocessing
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from operators import lowering, running, samples, spelling
+from operators.running import Outcome
+
+WRITTEN = "written"
+ROUTES = [*lowering.ROUTES, WRITTEN]
+SAMPLES_PER_EXPORT = 100
+LEAST_CORE_RATE = 0.98
+
+
+def cases_of(chosen, route):
+    if route == WRITTEN:
+        return list(filter(None, map(spelling.spell, chosen)))
+    starts = range(0, len(chosen), SAMPLES_PER_EXPORT)
+    return [case for start in starts for case in lowering.lower(chosen[start : start + SAMPLES_PER_EXPORT], route)]
+
+
+def group_of(case, route):
+    return "Core ATen" if route == "core" and case.is_core else "beyond Core ATen" if route == "core" else route
+
+
+def survey_operator(options, name):
+    chosen = [sample for dtype in samples.DTYPES for sample in samples.samples(name, dtype, options.limit)]
+    with tempfile.TemporaryDirectory() as folder:
+        return [
+            (group_of(verdict.case, route), verdict.outcome, str(verdict))
+            for route in options.routes
+            for verdict in running.run(cases_of(chosen, route), options.target, Path(folder))
+        ]
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--target", default="interpreter", choices=["interpreter", "cpu", "cuda-sim", "cuda"])
+    parser.add_argument("--routes", nargs="+", default=ROUTES, choices=ROUTES)
+    parser.add_argument("--only", default="", help="a regular expression for the operators' names")
+    parser.add_argument("--limit", type=int, help="the most samples of one operator and element type")
+    parser.add_argument("-j", "--jobs", type=int, default=1)
+    parser.add_argument("-v", "--verbose", action="store_true", help="list the refusals too")
+    return parser.parse_args()
+
+
+def main():
+    options = parse_arguments()
+    torch.set_num_threads(1)
+    names = [name for name in samples.operators() if re.search(options.only, name)]
+    counts = collections.defaultdict(collections.Counter)
+    with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
+        for verdicts in pool.imap_unordered(functools.partial(survey_operator, options), names):
+            for group, outcome, text in verdicts:
+                counts[group][outcome] += 1
+                if outcome == Outcome.WRONG or (options.verbose and outcome != Outcome.PASSED):
+                    print(f"[{group}] {text}", flush=True)
+    rates = {group: count[Outcome.PASSED] / count.total() for group, count in counts.items()}
+    for group, count in counts.items():
+        parts = ", ".join(f"{count[outcome]} {outcome.value}" for outcome in Outcome)
+        print(f"{group}: {rates[group]:.2%} of {count.total()} ({parts})")
+    return int(any(count[Outcome.WRONG] for count in counts.values()) or rates.get("Core ATen", 1) < LEAST_CORE_RATE)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

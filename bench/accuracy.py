@@ -17,10 +17,9 @@ FLOORS = {torch.float32: 1e-4, torch.float16: 2**-11, torch.bfloat16: 2**-8}
 
 def reference(function: Callable, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Leaves the module and its buffers as they are."""
-    is_module = isinstance(function, torch.nn.Module)
-    tensors = [*inputs, *(function.parameters() if is_module else ())]
+    tensors = [*inputs, *(function.parameters() if isinstance(function, torch.nn.Module) else ())]
     wider = next(WIDER[tensor.dtype] for tensor in tensors if tensor.is_floating_point())
-    widened = copy.deepcopy(function).to(wider) if is_module else function
+    widened = copy.deepcopy(function).to(wider) if isinstance(function, torch.nn.Module) else function
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         return pytree.tree_leaves(widened(*(x.to(wider) if x.is_floating_point() else x for x in inputs)))
 

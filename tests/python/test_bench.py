@@ -1,0 +1,60 @@
+"""The benchmark tells a wrong result, and one workload's failure costs no other."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+sys.path.append(str(Path(__file__).resolve().parents[2] / "bench"))
+
+import accuracy
+import pool
+import report
+
+
+def crashes(link):
+    link.report(found=1)
+    os._exit(3)
+
+
+def hangs(link):
+    link.wait_for_turn()
+    time.sleep(60)
+
+
+def raises(link):
+    raise ValueError("no")
+
+
+def succeeds(link):
+    link.wait_for_turn()
+    link.report(found=2)
+
+
+def test_each_job_fails_alone(exhaustive):
+    jobs = {job.__name__: job for job in (crashes, hangs, raises, succeeds)}
+    findings = dict(pool.run(jobs, at_once=4, prepare_seconds=120, turn_seconds=2))
+    assert findings["crashes"] == {"found": 1, "failure": "the process ended with status 3"}
+    assert findings["hangs"] == {"failure": "it took more than 2 s"}
+    assert findings["raises"]["failure"] == "ValueError: no"
+    assert findings["succeeds"] == {"found": 2}
+
+
+@pytest.mark.parametrize("stray, is_right", [(0.0, True), (0.5, False), (torch.nan, False)])
+def test_one_stray_element_makes_a_result_wrong(stray, is_right):
+    exact = torch.randn(1 << 16)
+    result = exact.bfloat16()
+    result[7] += stray
+    assert accuracy.compare(result, exact.bfloat16(), [exact])["correct"] == is_right
+
+
+@pytest.mark.parametrize(
+    "time_us, correct, verdict", [(50, True, "met"), (51, True, "tie"), (60, True, "missed"), (1, False, "WRONG")]
+)
+def test_the_verdict_is_against_the_faster_peer(time_us, correct, verdict):
+    row = {"tgc_us": time_us, "eager_us": 200, "compiled_us": 100, "correct": correct}
+    report.judge(row, speedup=2.0, share=None, ceiling=None)
+    assert row["verdict"] == verdict

@@ -3,6 +3,7 @@
 #include "runtime/context.h"
 #include "runtime/error.h"
 #include "runtime/program.h"
+#include "runtime/ranks/collective.h"
 #include "runtime/sizes.h"
 
 static TgStatus take_tensors(TgContext *context, const TgEntry *entry, const DLTensor *inputs,
@@ -115,6 +116,7 @@ TgStatus tg_context_call(TgContext *context, const TgEntry *entry, const DLTenso
 {
     TG_TRY(take_tensors(context, entry, inputs, outputs, error));
     TG_TRY(choose_layout(context, entry, error));
+    TG_TRY(tg_context_agree(context, error));
     TG_TRY(assign_addresses(context, stream, error));
     TG_TRY(copy_staged(context, 0, entry->inputs.count, stream, error));
     context->has_unchecked_call = true;

@@ -10,10 +10,12 @@
 /* A workspace that has to grow takes this share more than it needs, so that rising dims seldom move it. */
 enum { HEADROOM_DIVISOR = 4 };
 
-static void measure_entry(TgContext *context, const TgEntry *entry, uint32_t *most_tensors)
+static void measure_entry(TgContext *context, const TgEntry *entry)
 {
-    if (tg_call_tensors(entry) > *most_tensors)
-        *most_tensors = tg_call_tensors(entry);
+    if (tg_call_tensors(entry) > context->most_tensors)
+        context->most_tensors = tg_call_tensors(entry);
+    if (entry->steps.count > context->most_steps)
+        context->most_steps = entry->steps.count;
     for (uint32_t i = 0; i < entry->steps.count; i++)
         if (tg_step(context->image, entry, i)->arguments.count > context->most_arguments)
             context->most_arguments = tg_step(context->image, entry, i)->arguments.count;
@@ -22,15 +24,15 @@ static void measure_entry(TgContext *context, const TgEntry *entry, uint32_t *mo
 static TgStatus make_tables(TgContext *context, TgError *error)
 {
     const TgImage *image = context->image;
-    uint32_t most_tensors = 1;
+    context->most_tensors = 1;
     context->most_arguments = 1;
-    measure_entry(context, &image->load, &most_tensors);
+    measure_entry(context, &image->load);
     for (int i = 0; tg_entry(image, i); i++)
-        measure_entry(context, tg_entry(image, i), &most_tensors);
+        measure_entry(context, tg_entry(image, i));
     context->slots = calloc(image->buffers.count + 1, sizeof *context->slots);
     context->states = calloc(image->buffers.count + 1, sizeof *context->states);
-    context->tensors = calloc(most_tensors, sizeof *context->tensors);
-    context->bindings = calloc(most_tensors, sizeof *context->bindings);
+    context->tensors = calloc(context->most_tensors, sizeof *context->tensors);
+    context->bindings = calloc(context->most_tensors, sizeof *context->bindings);
     context->words = calloc(context->most_arguments, sizeof *context->words);
     if (!context->slots || !context->states || !context->tensors || !context->bindings || !context->words)
         return TG_NO_MEMORY(error);
@@ -144,13 +146,12 @@ static TgStatus add_workspace(TgContext *context, int64_t bytes, TgError *error)
 TgStatus tg_context_reserve(TgContext *context, int64_t bytes, void *stream, TgError *error)
 {
     TgDevice *device = context->device;
-    bool is_capturing;
-    TG_TRY(device->ops->is_capturing(device, stream, &is_capturing, error));
+    TG_TRY(device->ops->is_capturing(device, stream, &context->is_capturing, error));
     if (!context->workspace) {
         TG_TRY(add_workspace(context, bytes, error));
     } else if (context->workspace->bytes < bytes) {
         /* A stream that is capturing can't be waited for, so the old workspace may still be in use. */
-        if (!is_capturing && !context->workspace->is_captured) {
+        if (!context->is_capturing && !context->workspace->is_captured) {
             TG_TRY(device->ops->wait(device, stream, error));
             drop_workspace(context);
         }
@@ -159,7 +160,7 @@ TgStatus tg_context_reserve(TgContext *context, int64_t bytes, void *stream, TgE
             add_workspace(context, ample, NULL) != TG_OK)
             TG_TRY(add_workspace(context, bytes, error));
     }
-    context->workspace->is_captured |= is_capturing;
+    context->workspace->is_captured |= context->is_capturing;
     return TG_OK;
 }
 

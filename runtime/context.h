@@ -35,8 +35,9 @@ struct TgContext {
     TgTensor *tensors;      /* its inputs, then its outputs */
     TgBinding *bindings;    /* parallel to `tensors` */
     uint64_t *words;        /* room for the arguments of any step */
-    uint32_t most_arguments;
-    void *launcher; /* the device's own */
+    uint32_t most_arguments, most_tensors, most_steps;
+    bool is_capturing; /* the stream of the current call is */
+    void *launcher;    /* the device's own */
 };
 
 TgStatus tg_context_open(TgModel *model, bool has_state, TgContext **context, TgError *error);
@@ -52,10 +53,20 @@ TgStatus tg_context_reserve(TgContext *context, int64_t bytes, void *stream, TgE
 TgStatus tg_context_call(TgContext *context, const TgEntry *entry, const DLTensor *inputs,
                          const DLTensor *outputs, void *stream, TgError *error);
 
-/* Calls `visit` for each of these steps of the bound call, as its turn comes. */
+/* Calls `visit` for each launch and collective among these steps of the bound call, as its turn comes. */
 typedef TgStatus (*TgVisitor)(void *user, TgContext *context, int step, void *stream, TgError *error);
 TgStatus tg_context_walk(TgContext *context, int first, int count, TgVisitor visit, void *user, void *stream,
                          TgError *error);
+
+/* Runs steps on a device whose memory is the host's, given the visitor that launches one kernel. */
+TgStatus tg_context_run_on_host(TgContext *context, int first, int count, TgVisitor launch, TgError *error);
+
+/* Whether the steps that `step` governs run now. It waits for the stream. */
+TgStatus tg_context_decide(TgContext *context, const TgStep *step, bool is_first_round, void *stream,
+                           bool *runs, TgError *error);
+
+/* The address of the buffer that is a step's argument. */
+void *tg_context_operand(const TgContext *context, const TgStep *step, int index);
 
 /* Runs the bound call under the model's hooks. */
 TgStatus tg_context_observe(TgContext *context, void *stream, TgError *error);

@@ -2,6 +2,7 @@
 #ifndef TG_RUNTIME_DEVICE_H
 #define TG_RUNTIME_DEVICE_H
 
+#include "runtime/ranks/world.h"
 #include "runtime/tensor.h"
 
 /* Changes whenever the image or this file's structures do, so that mixed libraries refuse each other. */
@@ -21,7 +22,34 @@ typedef struct {
     double peak_bytes_per_second; /* 0 if unknown */
     double peak_flops;            /* of dense 16-bit matmul; 0 if unknown */
     char name[TG_DEVICE_NAME_BYTES];
+    int rank;
+    TgWorld *world; /* NULL if the program has one rank */
+    void *link;     /* the device's own, for its collectives */
 } TgDevice;
+
+/* Which device to open. A number that `wraps` is a local rank, and counts modulo the devices that there are.
+ */
+typedef struct {
+    int number;
+    bool wraps;
+} TgPlace;
+
+/* The operands of a step that is a collective. `count` is of the source's elements. */
+typedef struct {
+    TgStepKind kind;
+    TgCombiner combiner;
+    int root;
+    TgElement element;
+    const void *source;
+    void *target;
+    int64_t count;
+} TgCollective;
+
+/* Whether the source has a part for each rank. */
+static inline bool tg_collective_scatters(const TgCollective *collective)
+{
+    return collective->kind == TG_STEP_REDUCE_SCATTER || collective->kind == TG_STEP_ALL_TO_ALL;
+}
 
 typedef enum {
     TG_MEMORY_DEVICE,
@@ -40,7 +68,7 @@ typedef struct {
  * effect in its order, and are done with host memory when they return. */
 struct TgDeviceOps {
     int version;
-    TgStatus (*open)(const TgProgram *program, int number, TgDevice **device, TgError *error);
+    TgStatus (*open)(const TgProgram *program, TgPlace place, TgDevice **device, TgError *error);
     void (*close)(TgDevice *device);
 
     /* Makes the device the calling thread's. `saved` carries what `leave` restores. */
@@ -59,6 +87,13 @@ struct TgDeviceOps {
     /* Runs steps of the call that the context has bound. It may keep a cache in the context's `launcher`. */
     TgStatus (*launch)(TgContext *context, int first, int count, void *stream, TgError *error);
     void (*free_launcher)(TgContext *context);
+
+    /* Only with a `world`. Disconnecting follows any attempt to connect. */
+    TgStatus (*connect)(TgDevice *device, TgError *error);
+    void (*disconnect)(TgDevice *device);
+    TgStatus (*communicate)(TgDevice *device, const TgCollective *group, int count, void *stream,
+                            TgError *error);
+
     TgStatus (*wait)(TgDevice *device, void *stream, TgError *error);
     TgStatus (*is_capturing)(TgDevice *device, void *stream, bool *capturing, TgError *error);
 

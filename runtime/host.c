@@ -20,12 +20,12 @@ enum { HUGE_PAGE_BYTES = 2 << 20 };
 /* Round to nearest, keep subnormals, and trap on nothing. */
 enum { IEEE_MXCSR = 0x1f80 };
 
-TgStatus tg_host_check_number(int number, TgError *error)
+TgStatus tg_host_check_place(TgPlace place, TgError *error)
 {
-    if (number == 0)
+    if (place.number == 0 || place.wraps)
         return TG_OK;
     return TG_FAIL(error, TG_ERROR_DEVICE, "there is no device %d: this program runs on the host, device 0",
-                   number);
+                   place.number);
 }
 
 TgStatus tg_host_setting(const char *name, int64_t least, int64_t most, int64_t *value, TgError *error)

@@ -2,17 +2,18 @@
 #ifndef TG_RUNTIME_HOST_H
 #define TG_RUNTIME_HOST_H
 
-#include "runtime/device.h"
+#include "runtime/ranks/mpi.h"
 
 /* The members of a TgDeviceOps that such a device need not write itself. */
 #define TG_HOST_OPS                                                                                       \
     .version = TG_RUNTIME_VERSION, .enter = tg_host_enter, .leave = tg_host_leave,                        \
     .allocate = tg_host_allocate, .release = tg_host_release, .copy = tg_host_copy, .zero = tg_host_zero, \
     .wait = tg_host_wait, .is_capturing = tg_host_is_capturing, .mark = tg_host_mark,                     \
-    .elapsed = tg_host_elapsed, .free_mark = tg_host_free_mark
+    .elapsed = tg_host_elapsed, .free_mark = tg_host_free_mark, .connect = tg_mpi_connect,                \
+    .disconnect = tg_mpi_disconnect, .communicate = tg_mpi_communicate
 
 /* Refuses any device number but 0. */
-TgStatus tg_host_check_number(int number, TgError *error);
+TgStatus tg_host_check_place(TgPlace place, TgError *error);
 
 /* Reads a whole number from the environment, if the variable is set. */
 TgStatus tg_host_setting(const char *name, int64_t least, int64_t most, int64_t *value, TgError *error);

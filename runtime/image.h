@@ -4,6 +4,8 @@
 
 #include "runtime/hooks.h"
 
+#include <stdbool.h>
+
 #define TG_TABLE(Type, image, span) ((const Type *)tg_span(image, span))
 
 /* Element `index` of a span of int32_t, such as an entry's inputs or a buffer's shape. */
@@ -45,9 +47,28 @@ static inline int tg_argument_buffer(const TgImage *image, const TgArgument *arg
     return argument->kind == TG_ARGUMENT_BUFFER ? argument->index : TG_NONE;
 }
 
+static inline bool tg_step_governs(const TgStep *step)
+{
+    return step->kind >= TG_STEP_IF && step->kind <= TG_STEP_WHILE;
+}
+
+static inline bool tg_step_communicates(const TgStep *step)
+{
+    return step->kind >= TG_STEP_ALL_REDUCE && step->kind <= TG_STEP_ALL_TO_ALL;
+}
+
+/* Of a launch or a collective. */
 static inline const char *tg_step_name(const TgImage *image, const TgStep *step)
 {
-    return tg_string(image, tg_kernel(image, step->kernel)->name);
+    static const char *const COLLECTIVES[] = {"all_reduce", "broadcast",      "reduce",
+                                              "all_gather", "reduce_scatter", "all_to_all"};
+    return tg_step_communicates(step) ? COLLECTIVES[step->kind - TG_STEP_ALL_REDUCE]
+                                      : tg_string(image, tg_kernel(image, step->kernel)->name);
+}
+
+static inline int tg_world_size(const TgImage *image)
+{
+    return image->world_size > 1 ? image->world_size : 1;
 }
 
 /* The tensors of a call are its inputs, then its outputs. */

@@ -52,6 +52,19 @@ static TgStatus pack(const TgImage *image, const TgEntry *entry, TgLayout *layou
     return TG_OK;
 }
 
+static void survey(const TgImage *image, const TgEntry *entry, TgLayout *layout)
+{
+    layout->has_control = layout->has_collectives = layout->has_governed_collectives = false;
+    for (int64_t i = 0, last_governed = TG_NONE; i < entry->steps.count; i++) {
+        const TgStep *step = tg_step(image, entry, i);
+        if (tg_step_governs(step) && i > last_governed)
+            last_governed = i + step->length;
+        layout->has_control |= tg_step_governs(step);
+        layout->has_collectives |= tg_step_communicates(step);
+        layout->has_governed_collectives |= tg_step_communicates(step) && i <= last_governed;
+    }
+}
+
 static TgStatus make(TgLayout *layout, const TgDevice *device, const TgEntry *entry, const TgTensor *inputs,
                      TgError *error)
 {
@@ -67,8 +80,9 @@ static TgStatus make(TgLayout *layout, const TgDevice *device, const TgEntry *en
     for (uint32_t i = 0; i < image->dims.count; i++)
         layout->dims[i] = TG_UNKNOWN;
     TG_TRY(tg_solve_dims(image, entry, inputs, layout->dims, error));
-    TG_TRY(tg_evaluate_sizes(image, layout->dims, device->processors, layout->sizes, error));
+    TG_TRY(tg_evaluate_sizes(image, layout->dims, device->processors, device->rank, layout->sizes, error));
     TG_TRY(pack(image, entry, layout, layout->offsets + buffers, error));
+    survey(image, entry, layout);
     layout->entry = entry;
     return TG_OK;
 }

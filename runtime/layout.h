@@ -11,6 +11,7 @@ typedef struct {
     int64_t *sizes;
     int64_t *offsets; /* in the workspace, parallel to the entry's temporaries */
     int64_t workspace_bytes;
+    bool has_control, has_collectives, has_governed_collectives;
     uint64_t last_use;
 } TgLayout;
 

@@ -4,6 +4,7 @@
 #include "runtime/context.h"
 #include "runtime/error.h"
 #include "runtime/program.h"
+#include "runtime/ranks/collective.h"
 #include "runtime/sizes.h"
 
 #include <stdlib.h>
@@ -22,21 +23,29 @@ void tg_slot_release(TgSlot *slot, TgDevice *device)
     *slot = (TgSlot){0};
 }
 
-TgStatus tg_invent(TgDevice *device, const TgTensor *target, TgInventor invent, const void *user,
-                   const char *name, TgError *error)
+TgStatus tg_fill_buffer(TgDevice *device, const TgBuffer *buffer, void *address, const TgTensor *whole,
+                        TgError *error)
 {
-    if (device->gpu == TG_NONE) {
-        invent(user, name, target);
-        return TG_OK;
-    }
-    TgTensor host = *target;
-    host.on_gpu = false;
-    host.data = malloc(tg_tensor_bytes(&host) + 1);
-    if (!host.data)
+    const TgImage *image = device->program->image;
+    TgTensor part = *whole;
+    TG_TRY(tg_take_shard(image, buffer, device->rank, &part, error));
+    return tg_blame(image, buffer, tg_transfer(device, address, buffer->dtype, &part, NULL, error), error);
+}
+
+TgStatus tg_invent_buffer(TgDevice *device, const TgBuffer *buffer, void *address, const int64_t *dims,
+                          TgInventor invent, const void *user, TgError *error)
+{
+    const TgImage *image = device->program->image;
+    TgTensor whole = tg_whole_tensor(image, buffer, dims);
+    bool is_direct = device->gpu == TG_NONE && !buffer->is_sharded;
+    whole.data = is_direct ? address : malloc(tg_tensor_bytes(&whole) + 1);
+    if (!whole.data)
         return TG_NO_MEMORY(error);
-    invent(user, name, &host);
-    TgStatus status = tg_transfer(device, target->data, target->element, &host, NULL, error);
-    free(host.data);
+    invent(user, tg_string(image, buffer->name), &whole);
+    if (is_direct)
+        return TG_OK;
+    TgStatus status = tg_fill_buffer(device, buffer, address, &whole, error);
+    free(whole.data);
     return status;
 }
 
@@ -51,7 +60,7 @@ static TgStatus fill_slot(TgModel *model, const TgWeightSource *source, uint32_t
         given = tg_archive_find(source->archive, tg_string(image, buffer->name));
     if (!given && !is_weight && buffer->kind != TG_BUFFER_DERIVED)
         return TG_OK;
-    if (is_weight && given && source->may_borrow && given->element == buffer->dtype &&
+    if (is_weight && given && source->may_borrow && !buffer->is_sharded && given->element == buffer->dtype &&
         tg_device_can_use(model->device, given)) {
         slot->address = given->data;
         return TG_OK;
@@ -59,14 +68,10 @@ static TgStatus fill_slot(TgModel *model, const TgWeightSource *source, uint32_t
     TG_TRY(
         tg_slot_allocate(slot, model->device, (size_t)tg_declared_size(image, buffer->bytes, NULL), error));
     if (given)
-        return tg_blame(image, buffer,
-                        tg_transfer(model->device, slot->address, buffer->dtype, given, NULL, error), error);
-    if (!is_weight)
-        return TG_OK;
-    TgTensor target = tg_declared_tensor(image, buffer, NULL);
-    target.data = slot->address;
-    return tg_invent(model->device, &target, source->invent, source->user, tg_string(image, buffer->name),
-                     error);
+        return tg_fill_buffer(model->device, buffer, slot->address, given, error);
+    return is_weight ? tg_invent_buffer(model->device, buffer, slot->address, NULL, source->invent,
+                                        source->user, error)
+                     : TG_OK;
 }
 
 static TgStatus derive_weights(TgModel *model, TgError *error)
@@ -83,6 +88,8 @@ static TgStatus derive_weights(TgModel *model, TgError *error)
 static TgStatus fill(TgModel *model, const TgWeightSource *source, TgError *error)
 {
     const TgImage *image = model->image;
+    if (model->world)
+        TG_TRY(model->device->ops->connect(model->device, error));
     for (uint32_t i = 0; i < image->buffers.count; i++)
         TG_TRY(fill_slot(model, source, i, error));
     TG_TRY(derive_weights(model, error));
@@ -92,13 +99,25 @@ static TgStatus fill(TgModel *model, const TgWeightSource *source, TgError *erro
     return TG_OK;
 }
 
-static TgStatus build(TgModel *model, const TgProgram *program, int device, const TgWeightSource *source,
+static TgStatus join_world(TgModel *model, TgError *error)
+{
+    TgMembership self;
+    if (tg_world_size(model->image) == 1)
+        return TG_OK;
+    TG_TRY(tg_find_membership(tg_world_size(model->image), &self, error));
+    return tg_world_open(&self, tg_build_hash(model->image), &model->world, error);
+}
+
+static TgStatus build(TgModel *model, const TgProgram *program, TgPlace place, const TgWeightSource *source,
                       TgError *error)
 {
     model->slots = calloc(model->image->buffers.count + 1, sizeof *model->slots);
     if (!model->slots)
         return TG_NO_MEMORY(error);
-    TG_TRY(program->device->open(program, device, &model->device, error));
+    TG_TRY(join_world(model, error));
+    TG_TRY(program->device->open(program, place, &model->device, error));
+    model->device->world = model->world;
+    model->device->rank = model->world ? model->world->self.rank : 0;
     TG_TRY(tg_check_weights(model->image, source, error));
     int saved;
     TG_TRY(model->device->ops->enter(model->device, &saved, error));
@@ -107,15 +126,23 @@ static TgStatus build(TgModel *model, const TgProgram *program, int device, cons
     return status;
 }
 
-TgStatus tg_model_open(const TgProgram *program, int device, const TgWeightSource *source,
+void tg_model_give_up(TgModel *model, const TgError *cause)
+{
+    if (model->world)
+        tg_world_fail(model->world, NULL, "rank %d failed: %s", model->world->self.rank,
+                      cause ? cause->message : "see its own report");
+}
+
+TgStatus tg_model_open(const TgProgram *program, TgPlace place, const TgWeightSource *source,
                        const TgHooks *hooks, TgModel **model, TgError *error)
 {
     *model = calloc(1, sizeof **model);
     if (!*model)
         return TG_NO_MEMORY(error);
     **model = (TgModel){.image = program->image, .hooks = hooks};
-    TgStatus status = build(*model, program, device, source, error);
+    TgStatus status = build(*model, program, place, source, error);
     if (status != TG_OK) {
+        tg_model_give_up(*model, error);
         tg_model_free(*model);
         *model = NULL;
     }
@@ -131,7 +158,7 @@ TgStatus tg_model_load(const TgProgram *program, int device, const char *path, T
     TgStatus status = path ? tg_read_checkpoint(&archive, path, error) : TG_OK;
     TgWeightSource source = {.archive = &archive, .origin = path};
     if (status == TG_OK)
-        status = tg_model_open(program, device, &source, NULL, model, error);
+        status = tg_model_open(program, (TgPlace){.number = device}, &source, NULL, model, error);
     tg_archive_free(&archive);
     return status;
 }
@@ -165,7 +192,7 @@ TgStatus tg_model_create(const TgProgram *program, int device, const char *const
     TgWeightSource source = {
         .archive = &archive, .origin = "the tensors given", .may_borrow = flags & TG_BORROW};
     if (status == TG_OK)
-        status = tg_model_open(program, device, &source, NULL, model, error);
+        status = tg_model_open(program, (TgPlace){.number = device}, &source, NULL, model, error);
     tg_archive_free(&archive);
     return status;
 }
@@ -179,10 +206,14 @@ void tg_model_free(TgModel *model)
     if (device && device->ops->enter(device, &saved, NULL) == TG_OK) {
         for (uint32_t i = 0; i < model->image->buffers.count; i++)
             tg_slot_release(&model->slots[i], device);
+        if (model->world)
+            device->ops->disconnect(device);
         device->ops->leave(device, saved);
     }
     if (device)
         device->ops->close(device);
+    if (model->world)
+        tg_world_close(model->world);
     free(model->slots);
     free(model);
 }

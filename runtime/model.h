@@ -15,6 +15,7 @@ typedef struct {
 struct TgModel {
     const TgImage *image;
     TgDevice *device;
+    TgWorld *world;       /* NULL if the program has one rank */
     const TgHooks *hooks; /* may be NULL */
     TgSlot *slots;        /* for each buffer: weights, derived weights, and the first values of state */
 };
@@ -22,9 +23,11 @@ struct TgModel {
 /* Writes the elements of a contiguous host tensor. */
 typedef void (*TgInventor)(const void *user, const char *name, const TgTensor *tensor);
 
-/* Has `invent` fill a contiguous tensor in the device's memory. */
-TgStatus tg_invent(TgDevice *device, const TgTensor *target, TgInventor invent, const void *user,
-                   const char *name, TgError *error);
+/* Both write the device's part of a whole tensor, given or made up, to the buffer's `address`. */
+TgStatus tg_fill_buffer(TgDevice *device, const TgBuffer *buffer, void *address, const TgTensor *whole,
+                        TgError *error);
+TgStatus tg_invent_buffer(TgDevice *device, const TgBuffer *buffer, void *address, const int64_t *dims,
+                          TgInventor invent, const void *user, TgError *error);
 
 typedef struct {
     const TgArchive *archive;
@@ -34,8 +37,11 @@ typedef struct {
     const void *user;
 } TgWeightSource;
 
-TgStatus tg_model_open(const TgProgram *program, int device, const TgWeightSource *source,
+TgStatus tg_model_open(const TgProgram *program, TgPlace place, const TgWeightSource *source,
                        const TgHooks *hooks, TgModel **model, TgError *error);
+
+/* Tells any other ranks that this one stops, so that they do too. `cause` may be NULL. */
+void tg_model_give_up(TgModel *model, const TgError *cause);
 
 /* Checks that the source has every weight, and that what it has fits. Touches no device. */
 TgStatus tg_check_weights(const TgImage *image, const TgWeightSource *source, TgError *error);

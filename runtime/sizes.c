@@ -15,7 +15,8 @@ static const TgSize *size_at(const TgImage *image, TgSizeRef size)
 
 static bool has_operands(const TgSize *size)
 {
-    return size->op != TG_SIZE_CONSTANT && size->op != TG_SIZE_DIM && size->op != TG_SIZE_PROCESSORS;
+    return size->op != TG_SIZE_CONSTANT && size->op != TG_SIZE_DIM && size->op != TG_SIZE_PROCESSORS &&
+           size->op != TG_SIZE_RANK;
 }
 
 /* The second operand; that of a unary operation is its first. */
@@ -78,8 +79,8 @@ TgTensor tg_declared_tensor(const TgImage *image, const TgBuffer *buffer, const 
     return tensor;
 }
 
-TgStatus tg_evaluate_sizes(const TgImage *image, const int64_t *dims, int64_t processors, int64_t *sizes,
-                           TgError *error)
+TgStatus tg_evaluate_sizes(const TgImage *image, const int64_t *dims, int64_t processors, int rank,
+                           int64_t *sizes, TgError *error)
 {
     for (TgSizeRef i = 0; i < (TgSizeRef)image->sizes.count; i++) {
         const TgSize *node = size_at(image, i);
@@ -87,6 +88,8 @@ TgStatus tg_evaluate_sizes(const TgImage *image, const int64_t *dims, int64_t pr
             sizes[i] = node->constant;
         else if (node->op == TG_SIZE_PROCESSORS)
             sizes[i] = processors;
+        else if (node->op == TG_SIZE_RANK)
+            sizes[i] = rank;
         else if (node->op == TG_SIZE_DIM)
             sizes[i] = dims[node->a] == TG_UNKNOWN ? tg_dim(image, node->a)->min : dims[node->a];
         else if (!apply(node->op, sizes[node->a], sizes[second(node)], &sizes[i]))

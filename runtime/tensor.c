@@ -151,7 +151,13 @@ static void gather(const TgTensor *tensor, int64_t first, int64_t count, char *b
             source += rest % tensor->shape[axis] * tensor->strides[axis];
             rest /= tensor->shape[axis];
         }
-        for (int64_t i = 0; i < run && done < count; i++, done++) {
+        run = run < count - done ? run : count - done;
+        if (tensor->strides[last] == bytes && !tensor->is_big_endian) {
+            memcpy(block + done * bytes, source, (size_t)(run * bytes));
+            done += run;
+            continue;
+        }
+        for (int64_t i = 0; i < run; i++, done++) {
             const char *element = source + i * tensor->strides[last];
             if (!tensor->is_big_endian)
                 memcpy(block + done * bytes, element, (size_t)bytes);

@@ -1,6 +1,7 @@
 /* Compares a checkpoint with what a program declares, and says all that is missing in one message. */
 #include "runtime/error.h"
 #include "runtime/model.h"
+#include "runtime/ranks/collective.h"
 #include "runtime/sizes.h"
 
 #include <string.h>
@@ -101,10 +102,13 @@ TgStatus tg_check_weights(const TgImage *image, const TgWeightSource *source, Tg
         if (buffer->kind != TG_BUFFER_WEIGHT && buffer->kind != TG_BUFFER_STATE)
             continue;
         const TgTensor *given = tg_archive_find(source->archive, tg_string(image, buffer->name));
-        if (given && !tg_element_converts(given->element, buffer->dtype))
+        if (!given)
+            continue;
+        if (!tg_element_converts(given->element, buffer->dtype))
             return tg_fail_mismatch(image, buffer, given, NULL, error);
-        if (given)
-            TG_TRY(tg_check_shape(image, buffer, given, NULL, error));
+        TgTensor part = *given;
+        TG_TRY(tg_take_shard(image, buffer, 0, &part, error));
+        TG_TRY(tg_check_shape(image, buffer, &part, NULL, error));
     }
     return TG_OK;
 }

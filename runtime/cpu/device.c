@@ -73,9 +73,9 @@ static int64_t default_threads(void)
     return count < 1 ? 1 : count;
 }
 
-static TgStatus open_cpu(const TgProgram *program, int number, TgDevice **device, TgError *error)
+static TgStatus open_cpu(const TgProgram *program, TgPlace place, TgDevice **device, TgError *error)
 {
-    TG_TRY(tg_host_check_number(number, error));
+    TG_TRY(tg_host_check_place(place, error));
     TG_TRY(check_arch(tg_string(program->image, program->image->arch), error));
     int64_t threads = default_threads();
     TG_TRY(tg_host_setting("TG_NUM_THREADS", 1, MOST_THREADS, &threads, error));
@@ -98,18 +98,21 @@ static void close_cpu(TgDevice *device)
     free(device);
 }
 
+static TgStatus launch_step(void *user, TgContext *context, int index, void *stream, TgError *error)
+{
+    (void)user, (void)stream, (void)error;
+    Cpu *cpu = (Cpu *)context->device;
+    const TgStep *step = tg_step(context->image, context->layout->entry, index);
+    tg_context_arguments(context, step);
+    tg_pool_run(cpu->pool, cpu->base.program->host_kernels[step->kernel], context->words,
+                tg_context_size(context, step->blocks));
+    return TG_OK;
+}
+
 static TgStatus launch(TgContext *context, int first, int count, void *stream, TgError *error)
 {
     (void)stream;
-    (void)error;
-    Cpu *cpu = (Cpu *)context->device;
-    for (int i = first; i < first + count; i++) {
-        const TgStep *step = tg_step(context->image, context->layout->entry, i);
-        tg_context_arguments(context, step);
-        tg_pool_run(cpu->pool, cpu->base.program->host_kernels[step->kernel], context->words,
-                    tg_context_size(context, step->blocks));
-    }
-    return TG_OK;
+    return tg_context_run_on_host(context, first, count, launch_step, error);
 }
 
 const TgDeviceOps tg_cpu_device = {TG_HOST_OPS, .open = open_cpu, .close = close_cpu, .launch = launch};

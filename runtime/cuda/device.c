@@ -2,6 +2,7 @@
 #include "runtime/cuda/gpu.h"
 
 #include "runtime/error.h"
+#include "runtime/host.h"
 
 #include <stdlib.h>
 
@@ -65,15 +66,16 @@ static TgStatus read_properties(TgGpu *gpu, TgError *error)
     return TG_CUDA(driver, error, cuDeviceGetName, gpu->base.name, (int)sizeof gpu->base.name, gpu->handle);
 }
 
-static TgStatus start(TgGpu *gpu, int number, TgError *error)
+static TgStatus start(TgGpu *gpu, TgPlace place, TgError *error)
 {
     const TgCudaDriver *driver = &gpu->driver;
     TG_TRY(tg_cuda_driver_open(&gpu->driver, error));
-    int count;
-    TG_TRY(TG_CUDA(driver, error, cuDeviceGetCount, &count));
-    if (number < 0 || number >= count)
+    TG_TRY(tg_host_setting("TG_GRAPHS", TG_GRAPHS_NEVER, TG_GRAPHS_REQUIRED, &gpu->graphs, error));
+    TG_TRY(TG_CUDA(driver, error, cuDeviceGetCount, &gpu->gpu_count));
+    int number = gpu->base.gpu = place.wraps && gpu->gpu_count ? place.number % gpu->gpu_count : place.number;
+    if (number < 0 || number >= gpu->gpu_count)
         return TG_FAIL(error, TG_ERROR_DEVICE, "there is no GPU %d: the driver finds %d, numbered from 0",
-                       number, count);
+                       number, gpu->gpu_count);
     TG_TRY(TG_CUDA(driver, error, cuDeviceGet, &gpu->handle, number));
     TG_TRY(read_properties(gpu, error));
     TgCuHandle context;
@@ -97,19 +99,20 @@ static void close_gpu(TgDevice *device)
     if (gpu->context)
         gpu->driver.cuDevicePrimaryCtxRelease(gpu->handle);
     tg_cuda_driver_close(&gpu->driver);
-    pthread_mutex_destroy(&gpu->gather_lock);
+    pthread_mutex_destroy(&gpu->load_lock);
     free(gpu->kernels);
     free(gpu);
 }
 
-static TgStatus open_gpu(const TgProgram *program, int number, TgDevice **device, TgError *error)
+static TgStatus open_gpu(const TgProgram *program, TgPlace place, TgDevice **device, TgError *error)
 {
     TgGpu *gpu = malloc(sizeof *gpu);
     if (!gpu)
         return TG_NO_MEMORY(error);
-    *gpu = (TgGpu){.base = {.ops = program->device, .program = program, .gpu = number},
-                   .gather_lock = PTHREAD_MUTEX_INITIALIZER};
-    TgStatus status = start(gpu, number, error);
+    *gpu = (TgGpu){.base = {.ops = program->device, .program = program},
+                   .graphs = TG_GRAPHS_WHERE_POSSIBLE,
+                   .load_lock = PTHREAD_MUTEX_INITIALIZER};
+    TgStatus status = start(gpu, place, error);
     if (status == TG_OK)
         *device = &gpu->base;
     else
@@ -132,6 +135,8 @@ static TgStatus allocate(TgDevice *device, TgMemory memory, size_t bytes, void *
 
 static void release(TgDevice *device, TgMemory memory, void *address)
 {
+    if (device->link && device->world->has_failed)
+        tg_nccl_give_up(device);
     if (memory == TG_MEMORY_COHERENT)
         driver_of(device)->cuMemFreeHost(address);
     else
@@ -140,6 +145,8 @@ static void release(TgDevice *device, TgMemory memory, void *address)
 
 static TgStatus wait_for(TgDevice *device, void *stream, TgError *error)
 {
+    if (device->link)
+        return tg_nccl_wait(device, stream, error);
     return TG_CUDA(driver_of(device), error, cuStreamSynchronize, stream);
 }
 
@@ -164,6 +171,9 @@ static TgStatus copy(TgDevice *device, TgDirection direction, void *target, cons
     if (capturing)
         return TG_FAIL(error, TG_ERROR_DEVICE,
                        "a tensor on the host can't be used while the stream is capturing");
+    /* The driver may wait for the stream itself, and would never give up on a lost rank. */
+    if (device->link)
+        TG_TRY(wait_for(device, stream, error));
     TG_TRY(direction == TG_HOST_TO_DEVICE
                ? TG_CUDA(driver, error, cuMemcpyHtoDAsync, target, source, bytes, stream)
                : TG_CUDA(driver, error, cuMemcpyDtoHAsync, target, source, bytes, stream));
@@ -213,6 +223,9 @@ const TgDeviceOps tg_cuda_device = {
     .gather = tg_gpu_gather,
     .launch = tg_gpu_launch,
     .free_launcher = tg_gpu_free_launcher,
+    .connect = tg_nccl_connect,
+    .disconnect = tg_nccl_disconnect,
+    .communicate = tg_nccl_communicate,
     .wait = wait_for,
     .is_capturing = is_capturing,
     .mark = record_mark,

@@ -2,20 +2,15 @@
 #include "runtime/cuda/driver.h"
 
 #include "runtime/error.h"
+#include "runtime/library.h"
 
 #include <dlfcn.h>
-#include <string.h>
 
 #define ADVICE "or build with --target cpu"
 
-static const struct {
-    const char *symbol;
-    size_t offset;
-} functions[] = {
 #define DESCRIBE(name, suffix, parameters) {#name #suffix, offsetof(TgCudaDriver, name)},
-    TG_CUDA_FUNCTIONS(DESCRIBE)
-#undef DESCRIBE
-};
+static const TgImport NEEDED[] = {TG_CUDA_FUNCTIONS(DESCRIBE)};
+static const TgImport FOR_CONDITIONS[] = {TG_CUDA_CONDITION_FUNCTIONS(DESCRIBE)};
 
 TgStatus tg_cuda_check(const TgCudaDriver *driver, int result, const char *function, TgError *error)
 {
@@ -38,14 +33,13 @@ TgStatus tg_cuda_driver_open(TgCudaDriver *driver, TgError *error)
             error, TG_ERROR_DEVICE,
             "this program needs the NVIDIA driver, which can't be loaded (%s); install it, " ADVICE,
             dlerror());
-    for (size_t i = 0; i < sizeof functions / sizeof *functions; i++) {
-        void *address = dlsym(driver->library, functions[i].symbol);
-        if (!address)
-            return TG_FAIL(error, TG_ERROR_DEVICE,
-                           "the NVIDIA driver is too old: it lacks %s; install one for CUDA 12 or later",
-                           functions[i].symbol);
-        memcpy((char *)driver + functions[i].offset, (const void *)&address, sizeof address);
-    }
+    const char *lacking = tg_import(driver->library, NEEDED, sizeof NEEDED / sizeof *NEEDED, driver);
+    if (lacking)
+        return TG_FAIL(error, TG_ERROR_DEVICE,
+                       "the NVIDIA driver is too old: it lacks %s; install one for CUDA 12 or later",
+                       lacking);
+    driver->has_conditions =
+        !tg_import(driver->library, FOR_CONDITIONS, sizeof FOR_CONDITIONS / sizeof *FOR_CONDITIONS, driver);
     int result = driver->cuInit(0);
     if (result == TG_CU_NO_DEVICE)
         return TG_FAIL(error, TG_ERROR_DEVICE,

@@ -1,10 +1,11 @@
 /* The part of the CUDA driver API that the runtime uses, declared here so that building needs no Toolkit.
- * The layouts and numbers are those of CUDA 12.0's cuda.h, which later drivers keep. */
+ * The layouts and numbers are those of CUDA 12's cuda.h, which later drivers keep. */
 #ifndef TG_RUNTIME_CUDA_DRIVER_H
 #define TG_RUNTIME_CUDA_DRIVER_H
 
 #include "runtime/tg.h"
 
+#include <stdbool.h>
 #include <stddef.h>
 
 /* Every handle is a pointer, and a device address is passed as one. */
@@ -20,6 +21,7 @@ enum {
     TG_CU_INVALID_PTX = 218,
     TG_CU_UNSUPPORTED_PTX_VERSION = 222,
     TG_CU_INVALID_SOURCE = 300,
+    TG_CU_NOT_READY = 600,
 };
 
 enum {
@@ -35,7 +37,13 @@ enum {
 enum { TG_CU_FUNCTION_DYNAMIC_SHARED_BYTES = 8, TG_CU_FUNCTION_LARGE_CLUSTERS = 14 };
 enum { TG_CU_LAUNCH_CLUSTER = 4, TG_CU_LAUNCH_STARTS_EARLY = 6 };
 enum { TG_CU_HOST_PORTABLE = 1, TG_CU_HOST_MAPPED = 2 };
-enum { TG_CU_STREAM_NON_BLOCKING = 1, TG_CU_CAPTURE_RELAXED = 2 };
+enum {
+    TG_CU_STREAM_NON_BLOCKING = 1,
+    TG_CU_CAPTURE_RELAXED = 2,
+    TG_CU_SET_DEPENDENCIES = 1,
+    TG_CU_EVENT_UNTIMED = 2
+};
+enum { TG_CU_NODE_CONDITIONAL = 13, TG_CU_CONDITION_IF = 0, TG_CU_CONDITION_WHILE = 1 };
 enum { TG_CU_MAP_U8 = 0, TG_CU_MAP_U16 = 1, TG_CU_MAP_U32 = 2, TG_CU_MAP_U64 = 4 };
 enum { TG_CU_SWIZZLE_NONE, TG_CU_SWIZZLE_32, TG_CU_SWIZZLE_64, TG_CU_SWIZZLE_128 };
 enum { TG_CU_INTERLEAVE_NONE = 0, TG_CU_L2_PROMOTION_128 = 2, TG_CU_FILL_ZERO = 0 };
@@ -56,6 +64,17 @@ typedef struct {
     TgCuLaunchAttribute *attributes;
     unsigned attribute_count;
 } TgCuLaunch;
+
+/* A CUgraphNodeParams for a conditional node. */
+typedef struct {
+    int node_type, reserved[3];
+    uint64_t condition;
+    int type;
+    unsigned body_count;
+    TgCuHandle *bodies;
+    TgCuHandle context;
+    uint64_t zeros[26];
+} TgCuConditionalNode;
 
 /* X(name, the suffix of its symbol, parameters). Each returns a CUresult. */
 /* clang-format off */
@@ -91,6 +110,8 @@ typedef struct {
     X(cuStreamCreate, , (TgCuHandle *stream, unsigned flags)) \
     X(cuStreamDestroy, _v2, (TgCuHandle stream)) \
     X(cuStreamSynchronize, , (TgCuHandle stream)) \
+    X(cuStreamQuery, , (TgCuHandle stream)) \
+    X(cuStreamWaitEvent, , (TgCuHandle stream, TgCuHandle event, unsigned flags)) \
     X(cuStreamIsCapturing, , (TgCuHandle stream, int *status)) \
     X(cuStreamBeginCapture, _v2, (TgCuHandle stream, int mode)) \
     X(cuStreamEndCapture, , (TgCuHandle stream, TgCuHandle *graph)) \
@@ -102,13 +123,28 @@ typedef struct {
     X(cuEventRecord, , (TgCuHandle event, TgCuHandle stream)) \
     X(cuEventElapsedTime, , (float *milliseconds, TgCuHandle start, TgCuHandle end)) \
     X(cuEventDestroy, _v2, (TgCuHandle event))
+
+/* Those for conditional nodes, which older drivers lack. */
+#define TG_CUDA_CONDITION_FUNCTIONS(X) \
+    X(cuStreamGetCaptureInfo, _v3, (TgCuHandle stream, int *status, uint64_t *id, TgCuHandle *graph, \
+                                    const TgCuHandle **nodes, const void **edges, size_t *count)) \
+    X(cuStreamUpdateCaptureDependencies, _v2, (TgCuHandle stream, TgCuHandle *nodes, const void *edges, \
+                                               size_t count, unsigned flags)) \
+    X(cuStreamBeginCaptureToGraph, , (TgCuHandle stream, TgCuHandle graph, const TgCuHandle *nodes, \
+                                      const void *edges, size_t count, int mode)) \
+    X(cuGraphConditionalHandleCreate, , (uint64_t *condition, TgCuHandle graph, TgCuHandle context, \
+                                         unsigned value, unsigned flags)) \
+    X(cuGraphAddNode, _v2, (TgCuHandle *node, TgCuHandle graph, const TgCuHandle *before, const void *edges, \
+                            size_t count, TgCuConditionalNode *parameters))
 /* clang-format on */
 
 typedef struct {
     void *library;
+    bool has_conditions;
 /* NOLINTNEXTLINE(bugprone-macro-parentheses) */
 #define TG_DECLARE(name, suffix, parameters) int(*name) parameters;
     TG_CUDA_FUNCTIONS(TG_DECLARE)
+    TG_CUDA_CONDITION_FUNCTIONS(TG_DECLARE)
 #undef TG_DECLARE
 } TgCudaDriver;
 

@@ -44,27 +44,10 @@ static const char gather_ptx[] =
     "  add.u64 i, i, step; bra next_unit;\n"
     "}\n";
 
-static TgStatus load(TgGpu *gpu, TgError *error)
-{
-    TgCuHandle handle;
-    if (!gpu->gather.module) {
-        TG_TRY(TG_CUDA(&gpu->driver, error, cuModuleLoadData, &handle, gather_ptx));
-        gpu->gather.module = handle;
-    }
-    if (!gpu->gather.function) {
-        TG_TRY(TG_CUDA(&gpu->driver, error, cuModuleGetFunction, &handle, gpu->gather.module, "tg_gather"));
-        gpu->gather.function = handle;
-    }
-    return TG_OK;
-}
-
 TgStatus tg_gpu_gather(TgDevice *device, void *target, const TgTensor *source, void *stream, TgError *error)
 {
     TgGpu *gpu = (TgGpu *)device;
-    pthread_mutex_lock(&gpu->gather_lock);
-    TgStatus status = load(gpu, error);
-    pthread_mutex_unlock(&gpu->gather_lock);
-    TG_TRY(status);
+    TG_TRY(tg_gpu_load_own(gpu, &gpu->gather, gather_ptx, "tg_gather", error));
 
     /* An element that is not aligned to its size moves as single bytes, along one more axis. */
     TgTensor merged = tg_tensor_merge_axes(source);

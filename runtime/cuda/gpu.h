@@ -7,7 +7,10 @@
 
 #include <pthread.h>
 
-enum { TG_HOPPER_MAJOR = 9 };
+enum { TG_HOPPER_MAJOR = 9, TG_CACHED_GRAPHS = 64 };
+
+/* The values of TG_GRAPHS. */
+enum { TG_GRAPHS_NEVER, TG_GRAPHS_WHERE_POSSIBLE, TG_GRAPHS_REQUIRED };
 
 typedef struct {
     TgCuHandle module; /* NULL if the function is in the module of the kernel before it */
@@ -21,15 +24,63 @@ typedef struct {
     TgCuHandle context; /* the primary one, which the CUDA runtime and PyTorch use too */
     int major, minor, most_shared_bytes;
     TgGpuKernel *kernels; /* parallel to TgImage.kernels */
-    TgGpuKernel gather;   /* loaded when it is first needed, under the lock */
-    pthread_mutex_t gather_lock;
+    int gpu_count;
+    int64_t graphs;
+    TgGpuKernel gather, decide; /* the runtime's own; loaded when they are first needed, under the lock */
+    pthread_mutex_t load_lock;
 } TgGpu;
 
+/* A call that has been seen. Its key has all that the launches depend on: the entry, dims and addresses. */
+typedef struct {
+    uint64_t *key;
+    TgCuHandle executable; /* NULL until the call has been captured */
+    bool is_refused;       /* capturing it has failed */
+    uint64_t last_use;     /* 0 while the place is free */
+} TgReplay;
+
+/* A context's `launcher`. */
+typedef struct {
+    TgCuTensorMap *maps; /* parallel to the context's `words` */
+    void **parameters;   /* likewise */
+    TgCuHandle capture_stream, collective_stream;
+    TgCuHandle
+        *events;    /* for each step that ends a group of collectives; then one for where a group starts */
+    uint64_t *keys; /* that of the current call, then one for each replay */
+    TgReplay replays[TG_CACHED_GRAPHS];
+    uint64_t clock;
+} TgGpuLauncher;
+
+static inline const TgCudaDriver *tg_driver_of(const TgContext *context)
+{
+    return &((const TgGpu *)context->device)->driver;
+}
+
 TgStatus tg_gpu_load_kernels(TgGpu *gpu, TgError *error);
+TgStatus tg_gpu_load_own(TgGpu *gpu, TgGpuKernel *kernel, const char *ptx, const char *name, TgError *error);
 void tg_gpu_unload_kernels(TgGpu *gpu);
 
+/* Creates the stream if it is NULL. */
+TgStatus tg_gpu_ensure_stream(const TgCudaDriver *driver, TgCuHandle *stream, TgError *error);
+
+/* If the stream `is_captured`, decisions become conditional nodes, which must have been prepared for. */
+TgStatus tg_gpu_enqueue(TgContext *context, int first, int count, void *stream, bool is_captured,
+                        TgError *error);
+TgStatus tg_gpu_prepare_conditions(TgGpu *gpu, TgError *error);
+TgStatus tg_gpu_capture_condition(TgContext *context, int index, void *stream, TgError *error);
+
+/* Waits for the stream as long as all ranks and NCCL are well. */
+TgStatus tg_nccl_wait(TgDevice *device, void *stream, TgError *error);
+
+/* Ends the collectives that a failed world will never complete, and that freeing memory would wait for. */
+void tg_nccl_give_up(TgDevice *device);
+
+/* Operations of TgDeviceOps. */
 TgStatus tg_gpu_gather(TgDevice *device, void *target, const TgTensor *source, void *stream, TgError *error);
 TgStatus tg_gpu_launch(TgContext *context, int first, int count, void *stream, TgError *error);
 void tg_gpu_free_launcher(TgContext *context);
+TgStatus tg_nccl_connect(TgDevice *device, TgError *error);
+void tg_nccl_disconnect(TgDevice *device);
+TgStatus tg_nccl_communicate(TgDevice *device, const TgCollective *group, int count, void *stream,
+                             TgError *error);
 
 #endif

@@ -77,6 +77,29 @@ TgStatus tg_gpu_load_kernels(TgGpu *gpu, TgError *error)
     return TG_OK;
 }
 
+static TgStatus load_own(const TgGpu *gpu, TgGpuKernel *kernel, const char *ptx, const char *name,
+                         TgError *error)
+{
+    TgCuHandle handle;
+    if (!kernel->module) {
+        TG_TRY(TG_CUDA(&gpu->driver, error, cuModuleLoadData, &handle, ptx));
+        kernel->module = handle;
+    }
+    if (!kernel->function) {
+        TG_TRY(TG_CUDA(&gpu->driver, error, cuModuleGetFunction, &handle, kernel->module, name));
+        kernel->function = handle;
+    }
+    return TG_OK;
+}
+
+TgStatus tg_gpu_load_own(TgGpu *gpu, TgGpuKernel *kernel, const char *ptx, const char *name, TgError *error)
+{
+    pthread_mutex_lock(&gpu->load_lock);
+    TgStatus status = load_own(gpu, kernel, ptx, name, error);
+    pthread_mutex_unlock(&gpu->load_lock);
+    return status;
+}
+
 void tg_gpu_unload_kernels(TgGpu *gpu)
 {
     for (uint32_t i = 0; i < gpu->base.program->image->kernels.count; i++)
@@ -84,4 +107,6 @@ void tg_gpu_unload_kernels(TgGpu *gpu)
             gpu->driver.cuModuleUnload(gpu->kernels[i].module);
     if (gpu->gather.module)
         gpu->driver.cuModuleUnload(gpu->gather.module);
+    if (gpu->decide.module)
+        gpu->driver.cuModuleUnload(gpu->decide.module);
 }

@@ -17,12 +17,22 @@ typedef struct TgFile {
     struct TgFile *next;
 } TgFile;
 
+/* How far a training run has come: the steps that are done, and where in the data the next batch starts. */
+typedef struct {
+    int64_t step, row;
+} TgProgress;
+
+/* Their keys in a checkpoint's metadata. */
+#define TG_STEP_KEY "tg.step"
+#define TG_ROW_KEY "tg.row"
+
 /* Starts as zeros. It owns its names, and the files that its tensors lie in. */
 typedef struct {
     TgItem *items;
     size_t count, capacity;
     size_t *table; /* twice `capacity` slots, each 0 or one more than an index into `items` */
     TgFile *files;
+    TgProgress progress; /* as the last .safetensors file notes it; -1 for what that lacks */
 } TgArchive;
 
 /* Replaces any tensor of that name. */

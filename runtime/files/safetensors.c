@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <jansson.h>
+#include <stdlib.h>
 #include <string.h>
 
 static const char METADATA[] = "__metadata__";
@@ -91,6 +92,14 @@ static TgStatus add_tied(TgArchive *archive, json_t *header, TgError *error)
     return TG_OK;
 }
 
+static int64_t noted_count(const json_t *header, const char *key)
+{
+    const char *text = json_string_value(json_object_get(json_object_get(header, METADATA), key));
+    char *end;
+    int64_t count = text && *text ? strtoll(text, &end, 10) : -1;
+    return count >= 0 && !*end ? count : -1;
+}
+
 static TgStatus add_tensors(TgArchive *archive, json_t *header, const TgFile *body, TgError *error)
 {
     for (void *each = json_object_iter(header); each; each = json_object_iter_next(header, each)) {
@@ -101,6 +110,7 @@ static TgStatus add_tensors(TgArchive *archive, json_t *header, const TgFile *bo
         TG_TRY(parse_tensor(&tensor, name, json_object_iter_value(each), body, error));
         TG_TRY(tg_archive_add(archive, name, &tensor, error));
     }
+    archive->progress = (TgProgress){noted_count(header, TG_STEP_KEY), noted_count(header, TG_ROW_KEY)};
     return add_tied(archive, header, error);
 }
 

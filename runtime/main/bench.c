@@ -34,6 +34,8 @@ static TgStatus measure(TgJob *job, TgStopwatch *watch, TgError *error)
     double start = tg_host_seconds();
     TG_TRY(time_calls(job, watch, TRIAL_CALLS, error));
     double each = (tg_host_seconds() - start) / TRIAL_CALLS;
+    if (job->model->world)
+        TG_TRY(tg_world_agree(job->model->world, "times the call", &each, sizeof each, error));
     TG_TRY(time_calls(job, watch, calls_within(WARM_UP_SECONDS, each, 0), error));
     size_t calls = calls_within(MEASURED_SECONDS, each, LEAST_CALLS);
     TG_TRY(time_calls(job, watch, calls, error));
@@ -41,9 +43,10 @@ static TgStatus measure(TgJob *job, TgStopwatch *watch, TgError *error)
     for (size_t i = 0; i < calls; i++)
         TG_TRY(tg_stopwatch_read(watch, 2 * i, &seconds[i], error));
     double median = tg_median(seconds, calls);
-    printf("%s: %.1f us median (min %.1f, max %.1f; %zu calls) on %s\n",
-           tg_string(job->image, job->entry->name), 1e6 * median, 1e6 * seconds[0], 1e6 * seconds[calls - 1],
-           calls, job->model->device->name);
+    if (tg_job_writes(job, ""))
+        printf("%s: %.1f us median (min %.1f, max %.1f; %zu calls) on %s\n",
+               tg_string(job->image, job->entry->name), 1e6 * median, 1e6 * seconds[0],
+               1e6 * seconds[calls - 1], calls, job->model->device->name);
     return TG_OK;
 }
 

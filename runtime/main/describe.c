@@ -6,12 +6,19 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+static void print_buffer(const TgImage *image, const TgBuffer *buffer)
+{
+    printf("%s: %s", tg_string(image, buffer->name), tg_string(image, buffer->type));
+    if (buffer->is_sharded)
+        printf(" shard(%d)", buffer->shard_axis);
+}
+
 static void print_signature(const TgImage *image, TgSpan buffers)
 {
     putchar('(');
     for (uint32_t i = 0; i < buffers.count; i++) {
-        const TgBuffer *buffer = tg_buffer(image, tg_index_at(image, buffers, i));
-        printf("%s%s: %s", i ? ", " : "", tg_string(image, buffer->name), tg_string(image, buffer->type));
+        fputs(i ? ", " : "", stdout);
+        print_buffer(image, tg_buffer(image, tg_index_at(image, buffers, i)));
     }
     putchar(')');
 }
@@ -24,7 +31,9 @@ static void print_globals(const TgImage *image, TgBufferKind kind, const char *k
         const TgBuffer *buffer = tg_buffer(image, i);
         if (buffer->kind != (int)kind)
             continue;
-        printf("%s %s: %s\n", keyword, tg_string(image, buffer->name), tg_string(image, buffer->type));
+        printf("%s ", keyword);
+        print_buffer(image, buffer);
+        putchar('\n');
         count++;
         bytes += (double)tg_declared_size(image, buffer->bytes, NULL);
     }
@@ -38,6 +47,8 @@ void tg_describe(const TgImage *image)
         [TG_TARGET_CPU] = "cpu", [TG_TARGET_CUDA] = "cuda", [TG_TARGET_CUDA_SIM] = "cuda-sim"};
     printf("# target %s (%s), %u kernel%s\n", TARGETS[image->target], tg_string(image, image->arch),
            image->kernels.count, image->kernels.count == 1 ? "" : "s");
+    if (tg_world_size(image) > 1)
+        printf("# %d ranks; a sharded tensor is shown as one rank has it\n", tg_world_size(image));
     for (uint32_t i = 0; i < image->dims.count; i++) {
         const TgDim *dim = tg_dim(image, i);
         printf("dim %s in %" PRId64 "..%" PRId64 "\n", tg_string(image, dim->name), dim->min, dim->max);

@@ -45,7 +45,11 @@ static const TgItem *next_item(const TgItems *all, size_t *cursor)
 
 static void write_header(FILE *stream, const TgItems *all)
 {
-    fputs("{\"__metadata__\":{\"format\":\"pt\"}", stream);
+    fputs("{\"__metadata__\":{\"format\":\"pt\"", stream);
+    if (all->progress)
+        fprintf(stream, ",\"" TG_STEP_KEY "\":\"%" PRId64 "\",\"" TG_ROW_KEY "\":\"%" PRId64 "\"",
+                all->progress->step, all->progress->row);
+    fputc('}', stream);
     size_t offset = 0, cursor = 0;
     for (const TgItem *item; (item = next_item(all, &cursor)); offset += tg_tensor_bytes(&item->tensor)) {
         TgError shape = {""};

@@ -2,6 +2,7 @@
 #include "runtime/main/job.h"
 
 #include "runtime/program.h"
+#include "runtime/ranks/collective.h"
 #include "runtime/sizes.h"
 
 #include <stdlib.h>
@@ -31,27 +32,27 @@ static TgStatus fail_unknown_input(const TgJob *job, const char *word, TgError *
     return TG_ERROR_ARGUMENT;
 }
 
-static TgStatus read_input(TgJob *job, const char *word, TgError *error)
+static TgStatus read_input(const TgJob *job, TgArchive *archive, const char *word, TgError *error)
 {
     for (uint32_t i = 0; i < job->entry->inputs.count; i++) {
         const char *path = tg_value_for(word, input_name(job, i));
         if (path)
-            return tg_read_tensor(&job->inputs, input_name(job, i), path, error);
+            return tg_read_tensor(archive, input_name(job, i), path, error);
     }
     if (word[strcspn(word, "=/")] == '=' && access(word, F_OK) != 0)
         return fail_unknown_input(job, word, error);
     const char *extension = strrchr(word, '.');
     if (job->entry->inputs.count == 1 && extension && strcmp(extension, ".npy") == 0)
-        return tg_read_tensor(&job->inputs, input_name(job, 0), word, error);
-    size_t before = job->inputs.count;
-    TG_TRY(tg_read_checkpoint(&job->inputs, word, error));
-    bool is_of_use = job->inputs.count == before;
-    for (size_t i = before; i < job->inputs.count; i++)
+        return tg_read_tensor(archive, input_name(job, 0), word, error);
+    size_t before = archive->count;
+    TG_TRY(tg_read_checkpoint(archive, word, error));
+    bool is_of_use = archive->count == before;
+    for (size_t i = before; i < archive->count; i++)
         for (uint32_t j = 0; j < job->entry->inputs.count; j++)
-            is_of_use |= strcmp(job->inputs.items[i].name, input_name(job, j)) == 0;
+            is_of_use |= strcmp(archive->items[i].name, input_name(job, j)) == 0;
     if (is_of_use)
         return TG_OK;
-    fail_unknown_input(job, job->inputs.items[before].name, error);
+    fail_unknown_input(job, archive->items[before].name, error);
     tg_say_first(error, "'%s' holds none of the inputs: ", word);
     return TG_ERROR_ARGUMENT;
 }
@@ -76,7 +77,9 @@ static TgStatus collect(const TgJob *job, TgTensor *tensors, TgError *error)
         tensors[i] = given ? *given : (TgTensor){.ndim = TG_NONE};
         if (given && !tg_element_converts(given->element, input_at(job, i)->dtype))
             return tg_fail_mismatch(job->image, input_at(job, i), given, NULL, error);
-        if (!given)
+        if (given)
+            TG_TRY(tg_take_shard(job->image, input_at(job, i), 0, &tensors[i], error));
+        else
             tg_say_more(&missing, "\n  %s: %s", input_name(job, i),
                         tg_string(job->image, input_at(job, i)->type));
     }
@@ -91,6 +94,8 @@ static TgStatus settle_dims(TgJob *job, TgTensor *tensors, TgError *error)
 {
     for (int i = 0; i < job->options.dims.count; i++)
         TG_TRY(set_dim(job, job->options.dims.items[i], error));
+    if (job->options.data.count)
+        TG_TRY(tg_job_take_first_batch(job, error));
     TG_TRY(collect(job, tensors, error));
     TG_TRY(tg_solve_dims(job->image, job->entry, tensors, job->dims, error));
     for (uint32_t i = 0; i < job->entry->dims.count; i++) {
@@ -108,7 +113,9 @@ static TgStatus settle_dims(TgJob *job, TgTensor *tensors, TgError *error)
 TgStatus tg_job_read_inputs(TgJob *job, TgError *error)
 {
     for (int i = 0; i < job->options.inputs.count; i++)
-        TG_TRY(read_input(job, job->options.inputs.items[i], error));
+        TG_TRY(read_input(job, &job->inputs, tg_job_path(job, job->options.inputs.items[i]).text, error));
+    for (int i = 0; i < job->options.data.count; i++)
+        TG_TRY(read_input(job, &job->data, tg_job_path(job, job->options.data.items[i]).text, error));
     job->dims = tg_unknown_dims(job->image);
     TgTensor *tensors = calloc(job->entry->inputs.count + 1, sizeof *tensors);
     TgStatus status = job->dims && tensors ? settle_dims(job, tensors, error) : TG_NO_MEMORY(error);
@@ -141,12 +148,11 @@ static TgStatus allocate_operand(TgJob *job, uint32_t index, TgError *error)
 static TgStatus fill_input(TgJob *job, const TgOperand *operand, TgError *error)
 {
     TgDevice *device = job->model->device;
-    const TgTensor *target = &operand->item.tensor;
     const TgTensor *given = tg_archive_find(&job->inputs, operand->item.name);
-    if (!given)
-        return tg_invent(device, target, tg_random_input, &job->options.seed, operand->item.name, error);
-    TgStatus status = tg_transfer(device, target->data, target->element, given, NULL, error);
-    return tg_blame(job->image, operand->buffer, status, error);
+    if (given)
+        return tg_fill_buffer(device, operand->buffer, operand->slot.address, given, error);
+    return tg_invent_buffer(device, operand->buffer, operand->slot.address, job->dims, tg_random_input,
+                            &job->options.seed, error);
 }
 
 TgStatus tg_job_make_operands(TgJob *job, TgError *error)

@@ -6,6 +6,8 @@
 #include "runtime/error.h"
 #include "runtime/main/options.h"
 
+#include <limits.h>
+
 /* An input or output in the device's memory. */
 typedef struct {
     const TgBuffer *buffer;
@@ -18,7 +20,10 @@ typedef struct {
     const TgImage *image;
     const TgEntry *entry;
     TgOptions options;
-    TgArchive weights, inputs;
+    TgMembership self;
+    TgArchive weights, inputs, data;
+    int64_t data_rows, batch_rows; /* along the first axis of each tensor of --data */
+    TgProgress progress;
     int64_t *dims;
     TgModel *model;
     TgContext *context;
@@ -26,10 +31,28 @@ typedef struct {
     DLTensor *views;     /* parallel to `operands` */
 } TgJob;
 
+/* One that is too long stays too long for the system, which says so. */
+typedef struct {
+    char text[PATH_MAX + 1];
+} TgPath;
+
+/* The word with this process's rank in place of each "{rank}". */
+TgPath tg_job_path(const TgJob *job, const char *word);
+
+/* Whether this rank writes the file: rank 0 does, and the others only where the path tells them apart. */
+bool tg_job_writes(const TgJob *job, const char *word);
+
 void tg_describe(const TgImage *image);
+
+/* Carries out any --nproc. It returns in each rank, and in the launcher once they have ended. */
+TgStatus tg_job_spawn(const TgJob *job, int argc, char **argv, bool *is_rank, TgError *error);
 
 /* Reads the files of the inputs, and settles every dim. Touches no device. */
 TgStatus tg_job_read_inputs(TgJob *job, TgError *error);
+
+/* Puts the first batch of --data among the inputs. */
+TgStatus tg_job_take_first_batch(TgJob *job, TgError *error);
+int64_t tg_job_last_step(const TgJob *job);
 
 /* Checks that each --output can be written, before any work is done for it. */
 TgStatus tg_job_check_outputs(const TgJob *job, TgError *error);
@@ -43,6 +66,8 @@ void tg_job_free_operands(TgJob *job);
 /* Enqueues one call. */
 TgStatus tg_job_call(TgJob *job, TgError *error);
 
+TgStatus tg_job_feed_batch(TgJob *job, TgError *error);
+TgStatus tg_job_train(TgJob *job, TgError *error);
 TgStatus tg_job_report_results(TgJob *job, TgError *error);
 TgStatus tg_job_save_state(TgJob *job, TgError *error);
 TgStatus tg_job_bench(TgJob *job, TgError *error);

@@ -4,12 +4,33 @@
 #include "runtime/program.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { EXIT_USAGE = 2 };
+
+static const char RANK[] = "{rank}";
+
+TgPath tg_job_path(const TgJob *job, const char *word)
+{
+    TgPath path = {""};
+    for (size_t length = 0; *word && length < PATH_MAX;) {
+        bool is_rank = strncmp(word, RANK, strlen(RANK)) == 0;
+        length += (size_t)snprintf(path.text + length, sizeof path.text - length, is_rank ? "%d" : "%c",
+                                   is_rank ? job->self.rank : *word);
+        word += is_rank ? strlen(RANK) : 1;
+    }
+    return path;
+}
+
+bool tg_job_writes(const TgJob *job, const char *word)
+{
+    return tg_world_size(job->image) == 1 || job->self.rank == 0 || strstr(word, RANK);
+}
 
 static TgStatus choose_entry(TgJob *job, TgError *error)
 {
@@ -35,7 +56,25 @@ static TgStatus check_usage(TgJob *job, const TgHooks *hooks, TgError *error)
     if (options->check_nan && hooks && hooks->execute)
         return TG_FAIL(error, TG_ERROR_ARGUMENT,
                        "--interpret runs no kernels, so --check-nan has none to name");
+    if (options->nproc > 1 && hooks)
+        return TG_FAIL(error, TG_ERROR_ARGUMENT,
+                       "--nproc starts a built program; start --verify and --interpret with mpirun");
     return choose_entry(job, error);
+}
+
+/* The checkpoint's state takes the place of any in --weights. */
+static TgStatus resume(TgJob *job, TgError *error)
+{
+    TgPath path = tg_job_path(job, job->options.save_state);
+    if (access(path.text, F_OK) != 0 && errno == ENOENT)
+        return TG_OK;
+    TG_TRY(tg_read_checkpoint(&job->weights, path.text, error));
+    job->progress = job->weights.progress;
+    if (job->progress.step < 0 || job->progress.row < 0)
+        return TG_FAIL(error, TG_ERROR_FILE,
+                       "'%s' was not saved by a run with --data, so there is no step to resume from",
+                       path.text);
+    return TG_OK;
 }
 
 static TgStatus load_model(TgJob *job, const TgHooks *hooks, TgError *error)
@@ -43,14 +82,20 @@ static TgStatus load_model(TgJob *job, const TgHooks *hooks, TgError *error)
     const TgOptions *options = &job->options;
     TgError origin = {""};
     for (int i = 0; i < options->weights.count; i++) {
-        TG_TRY(tg_read_checkpoint(&job->weights, options->weights.items[i], error));
-        tg_say_more(&origin, "%s'%s'", i ? " and " : "", options->weights.items[i]);
+        TgPath path = tg_job_path(job, options->weights.items[i]);
+        TG_TRY(tg_read_checkpoint(&job->weights, path.text, error));
+        tg_say_more(&origin, "%s'%s'", i ? " and " : "", path.text);
     }
+    if (options->resume)
+        TG_TRY(resume(job, error));
     TgWeightSource source = {.archive = &job->weights,
                              .origin = options->weights.count ? origin.message : NULL,
                              .invent = options->random ? tg_random_weight : NULL,
                              .user = &options->seed};
-    return tg_model_open(job->program, (int)options->device, &source, hooks, &job->model, error);
+    TgPlace place = {.number = tg_world_size(job->image) > 1 ? job->self.local_rank : 0, .wraps = true};
+    if (options->device >= 0)
+        place = (TgPlace){.number = (int)options->device};
+    return tg_model_open(job->program, place, &source, hooks, &job->model, error);
 }
 
 TgStatus tg_job_call(TgJob *job, TgError *error)
@@ -59,18 +104,28 @@ TgStatus tg_job_call(TgJob *job, TgError *error)
                            error);
 }
 
-static TgStatus work(TgJob *job, TgError *error)
+static TgStatus call_repeatedly(TgJob *job, TgError *error)
 {
-    const TgOptions *options = &job->options;
-    TG_TRY(tg_job_make_operands(job, error));
     int64_t calls = 0;
     do
         TG_TRY(tg_job_call(job, error));
-    while (++calls < options->repeat && !tg_context_has_fault(job->context));
-    TG_TRY(tg_context_finish(job->context, NULL, error));
-    TG_TRY(tg_job_report_results(job, error));
+    while (++calls < job->options.repeat && !tg_context_has_fault(job->context));
+    return tg_context_finish(job->context, NULL, error);
+}
+
+static TgStatus work(TgJob *job, TgError *error)
+{
+    const TgOptions *options = &job->options;
+    if (options->resume && job->progress.step >= tg_job_last_step(job)) {
+        fprintf(stderr, "the checkpoint is at step %" PRId64 ", so there is nothing left to do\n",
+                job->progress.step);
+        return TG_OK;
+    }
+    TG_TRY(tg_job_make_operands(job, error));
+    TG_TRY(options->data.count ? tg_job_train(job, error) : call_repeatedly(job, error));
     if (options->save_state)
         TG_TRY(tg_job_save_state(job, error));
+    TG_TRY(tg_job_report_results(job, error));
     if (options->bench)
         TG_TRY(tg_job_bench(job, error));
     return options->profile ? tg_job_profile(job, error) : TG_OK;
@@ -78,6 +133,7 @@ static TgStatus work(TgJob *job, TgError *error)
 
 static TgStatus run(TgJob *job, const TgHooks *hooks, TgError *error)
 {
+    TG_TRY(tg_find_membership(tg_world_size(job->image), &job->self, error));
     TG_TRY(tg_job_read_inputs(job, error));
     TG_TRY(tg_job_check_outputs(job, error));
     TG_TRY(load_model(job, hooks, error));
@@ -86,6 +142,8 @@ static TgStatus run(TgJob *job, const TgHooks *hooks, TgError *error)
     int saved;
     TG_TRY(device->ops->enter(device, &saved, error));
     TgStatus status = work(job, error);
+    if (status != TG_OK)
+        tg_model_give_up(job->model, error);
     tg_job_free_operands(job);
     device->ops->leave(device, saved);
     return status;
@@ -104,7 +162,10 @@ static int execute(TgJob *job, const TgHooks *hooks, int argc, char **argv, TgEr
         return EXIT_USAGE;
     else {
         TgHooks watchful = tg_nan_hooks(hooks);
-        status = run(job, job->options.check_nan ? &watchful : hooks, error);
+        bool is_rank = false;
+        status = tg_job_spawn(job, argc, argv, &is_rank, error);
+        if (is_rank)
+            status = run(job, job->options.check_nan ? &watchful : hooks, error);
     }
     if (status == TG_OK && (fflush(stdout) == EOF || ferror(stdout)))
         status = TG_FAIL(error, TG_ERROR_FILE, "cannot write to standard output: %s", strerror(errno));
@@ -126,6 +187,7 @@ int tg_main(const TgProgram *program, const TgHooks *hooks, int argc, char **arg
     tg_model_free(job.model);
     tg_archive_free(&job.weights);
     tg_archive_free(&job.inputs);
+    tg_archive_free(&job.data);
     tg_options_free(&job.options);
     free(job.dims);
     return status;

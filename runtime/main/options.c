@@ -33,7 +33,15 @@ static const Option OPTIONS[] = {
     {"--dim", "NAME=N", WORDS, FIELD(dims), "the value of a dim that no given input decides"},
     {"--repeat", "N", COUNT, FIELD(repeat), "call the entry N times, and keep the last results"},
     {"--save-state", "PATH", WORD, FIELD(save_state), "write the state to a .safetensors file at the end"},
-    {"--device", "N", NUMBER, FIELD(device), "the number of the GPU (0)"},
+    {"--device", "N", NUMBER, FIELD(device), "the number of the GPU (0, or the local rank)"},
+    {"--nproc", "N", COUNT, FIELD(nproc), "start the program's N ranks on this machine"},
+    {"--data", "[NAME=]PATH", WORDS, FIELD(data),
+     "like --input, but call the entry once for each batch along the first axis"},
+    {"--steps", "N", COUNT, FIELD(steps), "with --data: stop after step N (one pass over the data)"},
+    {"--log-every", "N", COUNT, FIELD(log_every), "with --data: print the scalar results of every Nth step"},
+    {"--save-every", "N", COUNT, FIELD(save_every), "with --data: do --save-state after every Nth step too"},
+    {"--resume", "", FLAG, FIELD(resume),
+     "with --data: go on from the file of --save-state, if there is one"},
     {"--describe", "", FLAG, FIELD(describe), "list the entries, dims, weights and state, and run nothing"},
     {"--bench", "", FLAG, FIELD(bench), "time the call"},
     {"--profile", "", FLAG, FIELD(profile), "time each kernel"},
@@ -127,6 +135,7 @@ static TgStatus parse_word(TgOptions *options, char ***next, char **end, TgError
 
 TgStatus tg_options_parse(TgOptions *options, int argc, char **argv, TgError *error)
 {
+    options->device = -1;
     for (char **next = argv + 1; next < argv + argc;)
         TG_TRY(parse_word(options, &next, argv + argc, error));
     for (int i = 0; i < options->dims.count; i++) {
@@ -137,6 +146,14 @@ TgStatus tg_options_parse(TgOptions *options, int argc, char **argv, TgError *er
     }
     if (options->device > INT32_MAX)
         return TG_FAIL(error, TG_ERROR_ARGUMENT, "--device %" PRId64 " is too large", options->device);
+    if (!options->data.count &&
+        (options->steps || options->log_every || options->save_every || options->resume))
+        return TG_FAIL(error, TG_ERROR_ARGUMENT,
+                       "--steps, --log-every, --save-every and --resume need --data");
+    if (!options->save_state && (options->save_every || options->resume))
+        return TG_FAIL(error, TG_ERROR_ARGUMENT, "--save-every and --resume need --save-state");
+    if (options->data.count && options->repeat)
+        return TG_FAIL(error, TG_ERROR_ARGUMENT, "with --data, --steps counts the calls, and not --repeat");
     options->profile |= options->trace != NULL;
     return TG_OK;
 }

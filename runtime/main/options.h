@@ -15,10 +15,11 @@ typedef struct {
 /* Starts as zeros. */
 typedef struct {
     const char *entry; /* NULL for the first */
-    TgWords weights, inputs, outputs, dims;
+    TgWords weights, inputs, outputs, dims, data;
     const char *save_state, *trace;
-    int64_t seed, repeat, device;
-    bool random, describe, bench, profile, check_nan, help;
+    int64_t seed, repeat, nproc, steps, save_every, log_every;
+    int64_t device; /* negative if it was not given */
+    bool random, describe, bench, profile, check_nan, resume, help;
 } TgOptions;
 
 /* Wrong usage is TG_ERROR_ARGUMENT. Free the options in either case. */

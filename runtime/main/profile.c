@@ -3,6 +3,7 @@
 
 #include "runtime/main/stopwatch.h"
 #include "runtime/main/write.h"
+#include "runtime/ranks/collective.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -58,6 +59,7 @@ static TgStatus run_round(Profile *profile, int round, TgError *error)
     TgContext *context = profile->context;
     int steps = (int)context->layout->entry->steps.count;
     profile->count = profile->watch.count = 0;
+    TG_TRY(tg_context_agree(context, error));
     TG_TRY(tg_stopwatch_prepare(&profile->watch, 1 + steps / STEPS_PER_FLUSH, error));
     TG_TRY(tg_stopwatch_mark(&profile->watch, error));
     TG_TRY(tg_context_walk(context, 0, steps, time_step, profile, NULL, error));
@@ -124,7 +126,8 @@ static void print_profile(Profile *profile)
         int step = profile->launches[i].step;
         double seconds = profile->steps[step].launches ? 0 : tg_median(profile->rounds[step], ROUNDS);
         add_to(&profile->steps[step], profile, step, seconds);
-        add_to(&profile->kernels[step_at(profile, step)->kernel], profile, step, seconds);
+        if (step_at(profile, step)->kind == TG_STEP_LAUNCH)
+            add_to(&profile->kernels[step_at(profile, step)->kernel], profile, step, seconds);
         total += seconds;
     }
     qsort(profile->kernels, context->image->kernels.count, sizeof(Row), by_falling_time);
@@ -163,12 +166,16 @@ static TgStatus write_trace(FILE *stream, const void *user, TgError *error)
     return TG_OK;
 }
 
-static TgStatus measure(Profile *profile, const char *trace, TgError *error)
+static TgStatus measure(Profile *profile, const TgJob *job, TgError *error)
 {
     for (int round = 0; round < ROUNDS; round++)
         TG_TRY(run_round(profile, round, error));
-    print_profile(profile);
-    return trace ? tg_write_file(trace, write_trace, profile, error) : TG_OK;
+    if (tg_job_writes(job, ""))
+        print_profile(profile);
+    const char *trace = job->options.trace;
+    return trace && tg_job_writes(job, trace)
+               ? tg_write_file(tg_job_path(job, trace).text, write_trace, profile, error)
+               : TG_OK;
 }
 
 TgStatus tg_job_profile(TgJob *job, TgError *error)
@@ -177,9 +184,8 @@ TgStatus tg_job_profile(TgJob *job, TgError *error)
     profile.rounds = calloc(job->entry->steps.count + 1, sizeof *profile.rounds);
     profile.steps = calloc(job->entry->steps.count + 1, sizeof *profile.steps);
     profile.kernels = calloc(job->image->kernels.count + 1, sizeof *profile.kernels);
-    TgStatus status = profile.rounds && profile.steps && profile.kernels
-                          ? measure(&profile, job->options.trace, error)
-                          : TG_NO_MEMORY(error);
+    TgStatus status = profile.rounds && profile.steps && profile.kernels ? measure(&profile, job, error)
+                                                                         : TG_NO_MEMORY(error);
     tg_stopwatch_free(&profile.watch);
     free(profile.launches);
     free(profile.rounds);

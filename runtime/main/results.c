@@ -1,8 +1,7 @@
-/* Where results and state go: to the files of --output and --save-state, or to the terminal. */
+/* Where results go: to the files of --output, or to the terminal. */
 #include "runtime/main/job.h"
 
 #include "runtime/main/write.h"
-#include "runtime/sizes.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -31,6 +30,11 @@ static Request request_of(const TgJob *job, const char *word)
     return request;
 }
 
+static TgStatus check_path(const TgJob *job, const char *word, TgError *error)
+{
+    return word && tg_job_writes(job, word) ? tg_check_writable(tg_job_path(job, word).text, error) : TG_OK;
+}
+
 static TgStatus check_request(const TgJob *job, const char *word, TgError *error)
 {
     Request request = request_of(job, word);
@@ -45,16 +49,15 @@ static TgStatus check_request(const TgJob *job, const char *word, TgError *error
     if (request.is_npy && !tg_element(output_at(job, request.first)->dtype)->numpy_kind)
         return TG_FAIL(error, TG_ERROR_ARGUMENT, "NumPy has no type %s; write a .safetensors file",
                        tg_element(output_at(job, request.first)->dtype)->name);
-    return tg_check_writable(request.path, error);
+    return check_path(job, request.path, error);
 }
 
 TgStatus tg_job_check_outputs(const TgJob *job, TgError *error)
 {
     for (int i = 0; i < job->options.outputs.count; i++)
         TG_TRY(check_request(job, job->options.outputs.items[i], error));
-    if (job->options.save_state)
-        TG_TRY(tg_check_writable(job->options.save_state, error));
-    return job->options.trace ? tg_check_writable(job->options.trace, error) : TG_OK;
+    TG_TRY(check_path(job, job->options.save_state, error));
+    return check_path(job, job->options.trace, error);
 }
 
 static TgStatus write_results(const TgJob *job, Request request, TgError *error)
@@ -64,9 +67,9 @@ static TgStatus write_results(const TgJob *job, Request request, TgError *error)
         return TG_NO_MEMORY(error);
     for (uint32_t i = 0; i < request.count; i++)
         items[i] = job->operands[job->entry->inputs.count + request.first + i].item;
-    TgItems all = {job->model->device, items, request.count};
-    TgStatus status =
-        tg_write_file(request.path, request.is_npy ? tg_write_npy : tg_write_safetensors, &all, error);
+    TgItems all = {job->model->device, items, request.count, NULL};
+    TgStatus status = tg_write_file(tg_job_path(job, request.path).text,
+                                    request.is_npy ? tg_write_npy : tg_write_safetensors, &all, error);
     free(items);
     return status;
 }
@@ -96,29 +99,12 @@ TgStatus tg_job_report_results(TgJob *job, TgError *error)
 {
     const TgOptions *options = &job->options;
     for (int i = 0; i < options->outputs.count; i++)
-        TG_TRY(write_results(job, request_of(job, options->outputs.items[i]), error));
-    if (options->outputs.count || options->bench || options->profile)
+        if (tg_job_writes(job, options->outputs.items[i]))
+            TG_TRY(write_results(job, request_of(job, options->outputs.items[i]), error));
+    if (options->outputs.count || options->data.count || options->bench || options->profile ||
+        !tg_job_writes(job, ""))
         return TG_OK;
     for (uint32_t i = job->entry->inputs.count; i < tg_call_tensors(job->entry); i++)
         TG_TRY(print_result(job, &job->operands[i].item, error));
     return TG_OK;
-}
-
-TgStatus tg_job_save_state(TgJob *job, TgError *error)
-{
-    const TgContext *context = job->context;
-    TgItem *items = calloc(context->state_count + 1, sizeof *items);
-    if (!items)
-        return TG_NO_MEMORY(error);
-    for (uint32_t i = 0; i < context->state_count; i++) {
-        const TgBuffer *buffer = tg_buffer(job->image, context->states[i]);
-        items[i] =
-            (TgItem){tg_string(job->image, buffer->name), tg_declared_tensor(job->image, buffer, NULL)};
-        items[i].tensor.data = tg_context_address(context, context->states[i]);
-        items[i].tensor.on_gpu = context->device->gpu != TG_NONE;
-    }
-    TgItems all = {context->device, items, context->state_count};
-    TgStatus status = tg_write_file(job->options.save_state, tg_write_safetensors, &all, error);
-    free(items);
-    return status;
 }

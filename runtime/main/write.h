@@ -22,6 +22,7 @@ typedef struct {
     TgDevice *device;
     const TgItem *items;
     size_t count;
+    const TgProgress *progress; /* may be NULL */
 } TgItems;
 
 TgStatus tg_write_safetensors(FILE *stream, const void *items, TgError *error);

@@ -17,9 +17,9 @@ typedef struct {
     int64_t seed;
 } Simulator;
 
-static TgStatus open_simulator(const TgProgram *program, int number, TgDevice **device, TgError *error)
+static TgStatus open_simulator(const TgProgram *program, TgPlace place, TgDevice **device, TgError *error)
 {
-    TG_TRY(tg_host_check_number(number, error));
+    TG_TRY(tg_host_check_place(place, error));
     Simulator settings = {
         .base = {.ops = program->device, .program = program, .gpu = TG_NONE, .processors = H100_PROCESSORS}};
     TG_TRY(tg_host_setting("TG_SIM_SEED", 0, INT64_MAX, &settings.seed, error));
@@ -150,9 +150,9 @@ static void check_counters(TgSimMachine *machine)
     }
 }
 
-static TgStatus launch_step(TgContext *context, int step, void *stream, TgError *error)
+static TgStatus launch_step(void *user, TgContext *context, int step, void *stream, TgError *error)
 {
-    (void)stream;
+    (void)user, (void)stream;
     TgSimMachine *machine = context->launcher;
     machine->step = tg_step(context->image, context->layout->entry, step);
     int64_t blocks = tg_context_size(context, machine->step->blocks);
@@ -190,13 +190,12 @@ static void poison(const TgContext *context)
 
 static TgStatus launch(TgContext *context, int first, int count, void *stream, TgError *error)
 {
+    (void)stream;
     if (!context->launcher)
         TG_TRY(make_machine(context, error));
     if (first == 0 && !context->model->hooks)
         poison(context);
-    for (int step = first; step < first + count; step++)
-        TG_TRY(launch_step(context, step, stream, error));
-    return TG_OK;
+    return tg_context_run_on_host(context, first, count, launch_step, error);
 }
 
 const TgDeviceOps tg_sim_device = {TG_HOST_OPS, .open = open_simulator, .close = close_simulator,

@@ -1,0 +1,128 @@
+#include "runtime/ranks/membership.h"
+
+#include "runtime/error.h"
+#include "runtime/files/archive.h"
+#include "runtime/host.h"
+#include "runtime/mix.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* Without a port from the user, a job takes one of these, which lie below Linux's ephemeral ports. */
+enum { MOST_RANKS = 1 << 16, FIRST_PORT = 20000, PORTS = 9000, LAST_PORT = 65535, JOB_VARIABLES = 3 };
+
+/* A launcher that may run inside another comes before it. Slurm counts machines in place of local ranks. */
+static const struct {
+    const char *rank, *size, *local_rank, *local_size, *job[JOB_VARIABLES];
+} LAUNCHERS[] = {
+    [TG_OWN_LAUNCHER] = {"TG_RANK", "TG_WORLD_SIZE", "TG_RANK", "TG_WORLD_SIZE", {"TG_JOB"}},
+    [TG_TORCHRUN] = {"RANK",
+                     "WORLD_SIZE",
+                     "LOCAL_RANK",
+                     "LOCAL_WORLD_SIZE",
+                     {"MASTER_PORT", "TORCHELASTIC_RESTART_COUNT"}},
+    [TG_OPEN_MPI] = {"OMPI_COMM_WORLD_RANK",
+                     "OMPI_COMM_WORLD_SIZE",
+                     "OMPI_COMM_WORLD_LOCAL_RANK",
+                     "OMPI_COMM_WORLD_LOCAL_SIZE",
+                     {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "TG_JOB"}},
+    [TG_MPICH] = {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", {"TG_JOB"}},
+    [TG_SLURM] = {"SLURM_PROCID",
+                  "SLURM_STEP_NUM_TASKS",
+                  "SLURM_LOCALID",
+                  "SLURM_STEP_NUM_NODES",
+                  {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
+};
+
+/* srun may set PMI's variables too, but never Hydra's own. */
+static bool was_used(TgLauncher launcher)
+{
+    if (launcher == TG_MPICH && !getenv(LAUNCHERS[TG_MPICH].local_size) && getenv(LAUNCHERS[TG_SLURM].size))
+        return false;
+    return getenv(LAUNCHERS[launcher].rank) && getenv(LAUNCHERS[launcher].size);
+}
+
+/* Where the launcher names no job, the process that started the local ranks stands for it. */
+static uint64_t job_of(TgLauncher launcher)
+{
+    uint64_t job = 0;
+    for (int i = 0; i < JOB_VARIABLES && LAUNCHERS[launcher].job[i]; i++) {
+        const char *value = getenv(LAUNCHERS[launcher].job[i]);
+        job = value ? tg_mix(job, tg_hash_name(value)) : job;
+    }
+    return job ? job : (uint64_t)getppid();
+}
+
+static TgStatus read_membership(TgLauncher launcher, TgMembership *membership, TgError *error)
+{
+    int64_t size = 1, rank = 0, local_size = 0;
+    TG_TRY(tg_host_setting(LAUNCHERS[launcher].size, 1, MOST_RANKS, &size, error));
+    TG_TRY(tg_host_setting(LAUNCHERS[launcher].rank, 0, size - 1, &rank, error));
+    int64_t local_rank = rank;
+    TG_TRY(tg_host_setting(LAUNCHERS[launcher].local_rank, 0, size - 1, &local_rank, error));
+    TG_TRY(tg_host_setting(LAUNCHERS[launcher].local_size, 1, size, &local_size, error));
+    *membership = (TgMembership){launcher,
+                                 (int)rank,
+                                 (int)size,
+                                 (int)local_rank,
+                                 local_size == (launcher == TG_SLURM ? 1 : size),
+                                 job_of(launcher)};
+    return TG_OK;
+}
+
+TgStatus tg_find_membership(int world_size, TgMembership *membership, TgError *error)
+{
+    *membership = (TgMembership){.size = 1, .is_local = true};
+    TgLauncher launcher = TG_OWN_LAUNCHER;
+    while (launcher <= TG_SLURM && !was_used(launcher))
+        launcher++;
+    TgStatus status = launcher <= TG_SLURM ? read_membership(launcher, membership, error) : TG_OK;
+    if (world_size <= 1)
+        return TG_OK;
+    TG_TRY(status);
+    if (membership->launcher == TG_NO_LAUNCHER)
+        return TG_FAIL(
+            error, TG_ERROR_DEVICE,
+            "this program was built for %d ranks; start it with --nproc %d, mpirun, srun or torchrun",
+            world_size, world_size);
+    if (membership->size != world_size)
+        return TG_FAIL(
+            error, TG_ERROR_DEVICE,
+            "this program was built for %d ranks, but %d were started; build it with --world-size %d",
+            world_size, membership->size, membership->size);
+    return TG_OK;
+}
+
+/* The first of a list such as "node[03-05,09],other". */
+static void first_node(const char *list, char host[TG_HOST_BYTES])
+{
+    int stem = (int)strcspn(list, "[,");
+    bool has_range = list[stem] == '[';
+    const char *number = list + stem + has_range;
+    const char *tail = has_range && strchr(number, ']') ? strchr(number, ']') + 1 : "";
+    snprintf(host, TG_HOST_BYTES, "%.*s%.*s%.*s", stem, list, has_range ? (int)strcspn(number, "-,]") : 0,
+             number, (int)strcspn(tail, ","), tail);
+}
+
+/* torchrun's own store has MASTER_PORT, so the ranks meet on the port after it. */
+TgStatus tg_find_rendezvous(const TgMembership *membership, char host[TG_HOST_BYTES], int *port,
+                            TgError *error)
+{
+    const char *address = getenv("MASTER_ADDR"), *nodes = getenv("SLURM_STEP_NODELIST");
+    if (address)
+        snprintf(host, TG_HOST_BYTES, "%s", address);
+    else if (nodes && membership->launcher == TG_SLURM)
+        first_node(nodes, host);
+    else
+        return TG_FAIL(
+            error, TG_ERROR_DEVICE,
+            "the ranks are on several machines; set MASTER_ADDR to that of rank 0 for all of them");
+    int64_t chosen = FIRST_PORT + (membership->launcher == TG_MPICH ? 0 : (int64_t)(membership->job % PORTS));
+    TG_TRY(tg_host_setting("MASTER_PORT", 1, LAST_PORT - 1, &chosen, error));
+    chosen++;
+    TG_TRY(tg_host_setting("TG_PORT", 1, LAST_PORT, &chosen, error));
+    *port = (int)chosen;
+    return TG_OK;
+}

@@ -1,0 +1,185 @@
+/* Collectives through Open MPI or MPICH. MPI moves bytes, and the reduction is ours: it has no 16-bit floats,
+ * and promises neither NaNs nor an order. Every call is non-blocking, so that a lost rank ends the wait. */
+#include "runtime/ranks/mpi.h"
+
+#include "runtime/error.h"
+#include "runtime/host.h"
+#include "runtime/library.h"
+
+#include <dlfcn.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { SCRATCH_BYTES = 4 << 20, THREAD_SERIALIZED = 2, STATUS_WORDS = 8, TESTS_PER_WATCH = 256 };
+
+/* MPICH's handles, as its ABI fixes them. Open MPI's are the addresses of objects. */
+enum { MPICH_WORLD = 0x44000000, MPICH_BYTE = 0x4c00010d, MPICH_ERRORS_RETURN = 0x54000001 };
+
+/* Holds a handle of either kind, and is passed in a register as both are. */
+typedef uintptr_t Handle;
+
+/* clang-format off */
+#define FUNCTIONS(X) \
+    X(Initialized, (int *flag)) \
+    X(Finalized, (int *flag)) \
+    X(Init_thread, (int *argc, char ***argv, int wanted, int *provided)) \
+    X(Finalize, (void)) \
+    X(Comm_size, (Handle comm, int *size)) \
+    X(Comm_dup, (Handle comm, Handle *copy)) \
+    X(Comm_free, (Handle *comm)) \
+    X(Comm_set_errhandler, (Handle comm, Handle handler)) \
+    X(Ibcast, (void *data, int count, Handle type, int root, Handle comm, Handle *request)) \
+    X(Iallgather, (const void *source, int count, Handle type, void *target, int target_count, Handle target_type, \
+                   Handle comm, Handle *request)) \
+    X(Ialltoall, (const void *source, int count, Handle type, void *target, int target_count, Handle target_type, \
+                  Handle comm, Handle *request)) \
+    X(Test, (Handle *request, int *is_done, void *status))
+/* clang-format on */
+
+typedef struct {
+#define DECLARE(name, parameters) int(*name) parameters;
+    FUNCTIONS(DECLARE)
+    Handle comm, byte;
+    bool has_initialized;
+    char sent[SCRATCH_BYTES], received[SCRATCH_BYTES];
+} Mpi;
+
+#define DESCRIBE(name, parameters) {"MPI_" #name, offsetof(Mpi, name)},
+static const TgImport IMPORTS[] = {FUNCTIONS(DESCRIBE)};
+
+/* Its plug-ins look for its symbols among the global ones, and it is never unloaded. */
+static TgStatus load(Mpi *mpi, TgLauncher launcher, void **library, TgError *error)
+{
+    static const char *const NAMES[] = {"libmpi.so.40", "libmpich.so.12", "libmpi.so.12"};
+    const char *chosen = getenv("TG_MPI_LIBRARY");
+    size_t end = chosen || launcher == TG_OPEN_MPI ? 1 : sizeof NAMES / sizeof *NAMES;
+    *library = NULL;
+    for (size_t i = !chosen && launcher == TG_MPICH; i < end && !*library; i++)
+        *library = dlopen(chosen ? chosen : NAMES[i], RTLD_NOW | RTLD_GLOBAL | RTLD_NODELETE);
+    if (!*library)
+        return TG_FAIL(error, TG_ERROR_DEVICE,
+                       "this program's collectives need MPI, which can't be loaded (%s); install Open MPI or "
+                       "MPICH, or set TG_MPI_LIBRARY",
+                       dlerror());
+    const char *lacking = tg_import(*library, IMPORTS, sizeof IMPORTS / sizeof *IMPORTS, mpi);
+    return lacking ? TG_FAIL(error, TG_ERROR_DEVICE, "the MPI library lacks %s; MPI 3 or later is needed",
+                             lacking)
+                   : TG_OK;
+}
+
+static Handle handle_of(void *library, const char *open_mpi_object, Handle mpich_value)
+{
+    void *object = dlsym(library, open_mpi_object);
+    return object ? (Handle)object : mpich_value;
+}
+
+TgStatus tg_mpi_connect(TgDevice *device, TgError *error)
+{
+    TgWorld *world = device->world;
+    if (world->self.launcher == TG_TORCHRUN)
+        return TG_FAIL(error, TG_ERROR_DEVICE,
+                       "collectives on the host go through MPI, whose ranks torchrun can't start; use "
+                       "--nproc, mpirun or srun");
+    Mpi *mpi = device->link = calloc(1, sizeof *mpi);
+    if (!mpi)
+        return TG_NO_MEMORY(error);
+    void *library;
+    TG_TRY(load(mpi, world->self.launcher, &library, error));
+    TG_TRY(tg_world_agree(world, "starts MPI", NULL, 0, error));
+    int is_initialized = 0, is_finalized = 0, provided, size = 0;
+    mpi->Initialized(&is_initialized);
+    mpi->Finalized(&is_finalized);
+    if (is_finalized)
+        return TG_FAIL(error, TG_ERROR_DEVICE,
+                       "MPI has been finalized; to load models one after another, call MPI_Init first");
+    if (!is_initialized && mpi->Init_thread(NULL, NULL, THREAD_SERIALIZED, &provided) != 0)
+        return TG_FAIL(error, TG_ERROR_DEVICE, "MPI_Init_thread failed");
+    mpi->has_initialized = !is_initialized;
+    Handle everyone = handle_of(library, "ompi_mpi_comm_world", MPICH_WORLD);
+    mpi->byte = handle_of(library, "ompi_mpi_byte", MPICH_BYTE);
+    mpi->Comm_size(everyone, &size);
+    if (size != world->self.size)
+        return TG_FAIL(error, TG_ERROR_DEVICE,
+                       "MPI sees %d of the %d ranks: the library is not the launcher's; set TG_MPI_LIBRARY",
+                       size, world->self.size);
+    if (mpi->Comm_dup(everyone, &mpi->comm) != 0 ||
+        mpi->Comm_set_errhandler(mpi->comm,
+                                 handle_of(library, "ompi_mpi_errors_return", MPICH_ERRORS_RETURN)) != 0)
+        return TG_FAIL(error, TG_ERROR_DEVICE, "MPI can't make a communicator");
+    return TG_OK;
+}
+
+/* Both calls wait for all ranks, so they are made only when all are sure to come. */
+void tg_mpi_disconnect(TgDevice *device)
+{
+    Mpi *mpi = device->link;
+    if (mpi && mpi->comm && tg_world_agree(device->world, "has finished", NULL, 0, NULL) == TG_OK) {
+        mpi->Comm_free(&mpi->comm);
+        if (mpi->has_initialized)
+            mpi->Finalize();
+    }
+    free(mpi);
+}
+
+static TgStatus complete(TgDevice *device, int result, Handle *request, TgError *error)
+{
+    double start = tg_host_seconds();
+    uint64_t status[STATUS_WORDS];
+    for (int is_done = 0, tests = 1;
+         result == 0 && (result = ((Mpi *)device->link)->Test(request, &is_done, status)) == 0 && !is_done;
+         tests++) {
+        if (tests % TESTS_PER_WATCH == 0)
+            TG_TRY(tg_world_watch(device->world, start, error));
+        sched_yield();
+    }
+    return result == 0 ? TG_OK
+                       : tg_world_fail(device->world, error, "MPI failed on rank %d with error %d",
+                                       device->rank, result);
+}
+
+/* Handles `bytes` bytes from `at` in each rank's part, which has `part_bytes`. */
+static TgStatus exchange(TgDevice *device, const TgCollective *collective, size_t part_bytes, size_t at,
+                         size_t bytes, TgError *error)
+{
+    Mpi *mpi = device->link;
+    int ranks = device->world->self.size;
+    const char *source = (const char *)collective->source + at;
+    char *target = (char *)collective->target + at;
+    Handle request = 0;
+    if (collective->kind == TG_STEP_BROADCAST) {
+        memmove(target, source, bytes);
+        return complete(device,
+                        mpi->Ibcast(target, (int)bytes, mpi->byte, collective->root, mpi->comm, &request),
+                        &request, error);
+    }
+    bool scatters = tg_collective_scatters(collective);
+    for (int rank = 0; rank < ranks && scatters; rank++)
+        memcpy(mpi->sent + rank * bytes, source + rank * part_bytes, bytes);
+    int result = (scatters ? mpi->Ialltoall : mpi->Iallgather)(scatters ? mpi->sent : source, (int)bytes,
+                                                               mpi->byte, mpi->received, (int)bytes,
+                                                               mpi->byte, mpi->comm, &request);
+    TG_TRY(complete(device, result, &request, error));
+    bool reduces = collective->kind != TG_STEP_ALL_GATHER && collective->kind != TG_STEP_ALL_TO_ALL;
+    if (reduces)
+        tg_combine(collective, target, mpi->received, bytes, ranks);
+    for (int rank = 0; rank < ranks && !reduces; rank++)
+        memcpy(target + rank * part_bytes, mpi->received + rank * bytes, bytes);
+    return TG_OK;
+}
+
+TgStatus tg_mpi_communicate(TgDevice *device, const TgCollective *group, int count, void *stream,
+                            TgError *error)
+{
+    (void)stream;
+    size_t ranks = (size_t)device->world->self.size;
+    size_t piece = SCRATCH_BYTES / ranks / TG_MAX_ELEMENT_BYTES * TG_MAX_ELEMENT_BYTES;
+    for (const TgCollective *each = group; each < group + count; each++) {
+        size_t part_bytes = (size_t)each->count * tg_element(each->element)->bytes /
+                            (tg_collective_scatters(each) ? ranks : 1);
+        for (size_t at = 0; at < part_bytes; at += piece)
+            TG_TRY(exchange(device, each, part_bytes, at, part_bytes - at < piece ? part_bytes - at : piece,
+                            error));
+    }
+    return TG_OK;
+}

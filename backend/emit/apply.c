@@ -90,6 +90,32 @@ static Value apply_to_floats(Gen *g, Prim prim, DType dtype, Values x)
     return result ? result : emit_function(g, prim, x);
 }
 
+/* f32 is wide enough that rounding through it changes nothing, so the GPU's own instructions give the same
+ * bits. */
+static Value apply_to_pairs(Gen *g, Prim prim, DType dtype, const Value *x)
+{
+    static const char *const INSTRUCTIONS[PRIM_COUNT] = {[PRIM_ADD] = "add.rn",
+                                                         [PRIM_SUB] = "sub.rn",
+                                                         [PRIM_MUL] = "mul.rn",
+                                                         [PRIM_MAXIMUM] = "max.NaN",
+                                                         [PRIM_MINIMUM] = "min.NaN"};
+    if (g->target.kind != TARGET_CUDA || !g->target.has_wgmma || !dtype_is_half(dtype) || !INSTRUCTIONS[prim])
+        return NULL;
+    int width = form_of(x[form_of(x[0]).width == 1]).width;
+    if (width % 2)
+        return NULL;
+    Value a = gen_bitcast(g, gen_splat(g, x[0], width), LANE_I32),
+          b = gen_bitcast(g, gen_splat(g, x[1], width), LANE_I32);
+    const char *text =
+        arena_printf(&g->ctx->arena, "%s.%sx2 $0, $1, $2;", INSTRUCTIONS[prim], dtype_name(dtype));
+    Value *words = NEW_ARRAY(&g->ctx->arena, Value, width / 2);
+    for (int i = 0; i < width / 2; i++) {
+        Value first = gen_lane(g, a, i);
+        words[i] = gen_pure_asm(g, text, LANE_I32, VALUES(first, gen_lane(g, b, i)));
+    }
+    return gen_bitcast(g, gen_join(g, words, width / 2), LANE_I16);
+}
+
 Value emit_apply(Gen *g, Prim prim, DType from, DType to, const Value *operands)
 {
     if (prim == PRIM_CONVERT)
@@ -102,6 +128,9 @@ Value emit_apply(Gen *g, Prim prim, DType from, DType to, const Value *operands)
         return gen_select(g, operands[0], operands[1], operands[2]);
     if (!dtype_is_float(from))
         return apply_to_integers(g, prim, from, operands);
+    Value paired = apply_to_pairs(g, prim, from, operands);
+    if (paired)
+        return paired;
     DType wide = dtype_compute(from);
     Value x[MAX_POINTWISE_OPERANDS] = {0};
     int count = 0;

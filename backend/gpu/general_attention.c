@@ -338,12 +338,3 @@ Expr attention_is_thin(const Lowering *lowering)
     return expr_less_equal(lowering->ctx, lowering->kernel->extents[ROLE_ROW],
                            expr_int(lowering->ctx, FEW_ROWS));
 }
-
-void gpu_general_attention(Lowering *lowering)
-{
-    Expr is_thin = attention_is_thin(lowering);
-    if (!expr_is(is_thin, 0))
-        gpu_thin_attention(lowering, is_thin);
-    if (!expr_is(is_thin, 1))
-        gpu_mma_attention(lowering, expr_not(lowering->ctx, is_thin));
-}

@@ -1,25 +1,25 @@
 #include "backend/gpu/gpu.h"
 
+static void lower_matmul(Lowering *lowering)
+{
+    if (!gpu_wgmma_matmul(lowering))
+        gpu_general_matmul(lowering);
+}
+
+static void lower_attention(Lowering *lowering)
+{
+    Expr is_thin = attention_is_thin(lowering), is_tall = expr_not(lowering->ctx, is_thin);
+    if (!expr_is(is_thin, 0))
+        gpu_thin_attention(lowering, is_thin);
+    if (!expr_is(is_tall, 0) && !gpu_wgmma_attention(lowering, is_tall))
+        gpu_mma_attention(lowering, is_tall);
+}
+
 void gpu_lower(Lowering *lowering)
 {
-    switch (lowering->kernel->kind) {
-    case KERNEL_POINTWISE:
-        gpu_pointwise(lowering);
-        break;
-    case KERNEL_REDUCE:
-        gpu_reduce(lowering);
-        break;
-    case KERNEL_SCAN:
-        gpu_scan(lowering);
-        break;
-    case KERNEL_SORT:
-        gpu_sort(lowering);
-        break;
-    case KERNEL_MATMUL:
-        gpu_general_matmul(lowering);
-        break;
-    case KERNEL_ATTENTION:
-        gpu_general_attention(lowering);
-        break;
-    }
+    static void (*const SKELETONS[])(Lowering *) = {
+        [KERNEL_POINTWISE] = gpu_pointwise, [KERNEL_REDUCE] = gpu_reduce,
+        [KERNEL_SCAN] = gpu_scan,           [KERNEL_SORT] = gpu_sort,
+        [KERNEL_MATMUL] = lower_matmul,     [KERNEL_ATTENTION] = lower_attention};
+    SKELETONS[lowering->kernel->kind](lowering);
 }

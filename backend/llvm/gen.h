@@ -77,6 +77,8 @@ Value gen_integer(Gen *g, Lane lane, int64_t value);
 Value gen_float(Gen *g, Lane lane, double value);
 Value gen_f32(Gen *g, double value);
 Value gen_zero(Gen *g, Form form);
+Value gen_undefined(Gen *g, Lane lane);
+bool gen_is_constant(Value value);
 Value gen_iota(Gen *g, Lane lane, int width);
 
 /* Integers are signed unless the name says otherwise, and wrap. MIN and MAX propagate NaN, and NE alone is

@@ -98,6 +98,16 @@ Value gen_zero(Gen *g, Form form)
     return LLVMConstNull(llvm_type(g, form));
 }
 
+Value gen_undefined(Gen *g, Lane lane)
+{
+    return LLVMGetUndef(lane_type(g, lane));
+}
+
+bool gen_is_constant(Value value)
+{
+    return LLVMIsConstant(value);
+}
+
 Value gen_iota(Gen *g, Lane lane, int width)
 {
     Value *numbers = NEW_ARRAY(&g->ctx->arena, Value, width);

@@ -1,0 +1,117 @@
+/* The matmul's producer. One thread drives the copy engine; a whole warpgroup gathers a convolution's
+ * patches. */
+#include "backend/gpu/hopper/matmul.h"
+
+enum {
+    ROW_CHUNKS = PANEL_ROW_BYTES / VECTOR_BYTES,
+    CHUNK_ELEMENTS = VECTOR_BYTES / HALF_BYTES,
+    GATHERED_ROWS = WARPGROUP / ROW_CHUNKS
+};
+
+static bool is_weight(const Matmul *m, const MatmulOperand *operand)
+{
+    return m->e->kernel->arguments.items[operand->tile.load->number].is_constant;
+}
+
+/* Weights go first, and their call tells the barrier of all the bytes to come. */
+static void fetch_tiles(const Matmul *m, const TilePlace *place, Value step, Value turn, bool weights)
+{
+    Emitter *e = m->e;
+    Gen *g = e->g;
+    Value stage = ring_stage(g, &m->ring, turn), barrier = ring_full_barrier(g, &m->ring, turn);
+    const MatmulOperand *end = m->operands + m->operand_count;
+    int bytes = 0;
+    for (const MatmulOperand *operand = m->operands; operand < end; operand++)
+        bytes += operand->is_gathered ? 0 : tile_shared_bytes(&operand->tile);
+    if (weights)
+        mbarrier_expect(g, barrier, bytes);
+    Value depth = gen_opi(g, OP_MUL, gen_add(g, m->first_step, step), PANEL_WIDTH);
+    for (const MatmulOperand *operand = m->operands; operand < end; operand++) {
+        if (operand->is_gathered || is_weight(m, operand) != weights)
+            continue;
+        Value line = gen_cast(g, emit_index(e, operand->tile.outer == ROLE_ROW ? place->row : place->column),
+                              LANE_I32);
+        tile_load(e, &operand->tile, gen_opi(g, OP_ADD, stage, operand->offset),
+                  (TileOrigin){place->batch, line, depth}, barrier);
+    }
+}
+
+/* Eight neighbouring threads fetch one row of the tile. */
+static void gather_tiles(const Matmul *m, const TilePlace *place, Expr thread, Value step, Value turn)
+{
+    Emitter *e = m->e;
+    Context *ctx = e->ctx;
+    Gen *g = e->g;
+    const Expr *extents = e->kernel->extents;
+    Expr chunks = expr_int(ctx, ROW_CHUNKS),
+         steps = expr_ceil_div(ctx, extents[ROLE_INNER], expr_int(ctx, PANEL_WIDTH));
+    Expr row = expr_div(ctx, thread, chunks), chunk = expr_mod(ctx, thread, chunks);
+    Expr start = expr_scale(ctx, emit_leaf(e, gen_add(g, m->first_step, step), steps), PANEL_WIDTH);
+    Expr inner = expr_add(ctx, start, expr_scale(ctx, chunk, CHUNK_ELEMENTS));
+    Point along = point_along(e, place->batch, ROLE_INNER, inner, CHUNK_ELEMENTS,
+                              emit_condition(e, expr_less(ctx, inner, extents[ROLE_INNER])));
+    Value line = emit_index(e, row), stage = ring_stage(g, &m->ring, turn);
+    Value target = gen_add(g, stage, panel_offset(g, line, emit_index(e, chunk)));
+    for (const MatmulOperand *operand = m->operands; operand < m->operands + m->operand_count; operand++) {
+        Scalar load = operand->tile.load;
+        for (int first = 0; first < operand->tile.lines && operand->is_gathered; first += GATHERED_ROWS) {
+            Expr at = expr_add(ctx, place->row, expr_offset(ctx, row, first));
+            Point point =
+                point_at(along, ROLE_ROW, at, emit_condition(e, expr_less(ctx, at, extents[ROLE_ROW])));
+            Place source = emit_place(e, &point, load->index, load->mask, load->roles | ROLE_BIT(ROLE_INNER));
+            ASSERT(form_of(source.index).width == 1);
+            gpu_copy_async(g, gen_opi(g, OP_ADD, target, operand->offset + first * PANEL_ROW_BYTES),
+                           launch_argument(e, load->number), source);
+        }
+    }
+    mbarrier_arrive_after_copies(g, ring_full_barrier(g, &m->ring, turn));
+}
+
+/* The first stages get their weights while the kernel before this one still runs. Returns how many. */
+static Value fetch_early(const Matmul *m, Value is_leader)
+{
+    Gen *g = m->e->g;
+    Value count = gen_opi(g, OP_MIN, m->steps, m->ring.stages);
+    GEN_IF (g, is_leader) {
+        TilePlace place = matmul_place(m, m->first_job);
+        GEN_FOR (g, step, gen_int(g, 0), count, gen_int(g, 1))
+            fetch_tiles(m, &place, step, step, true);
+    }
+    return count;
+}
+
+void matmul_produce(const Matmul *m)
+{
+    Emitter *e = m->e;
+    Gen *g = e->g;
+    Value number = gen_opi(g, OP_UREM, gpu_thread(g), WARPGROUP), is_leader = gen_is_zero(g, number);
+    Expr thread = emit_leaf(e, number, expr_int(e->ctx, WARPGROUP));
+    Value early = fetch_early(m, is_leader);
+    GEN_IF (g, m->gathers ? NULL : is_leader) {
+        gpu_follow_previous(e);
+        Variable turns = gen_variable(g, "turns", gen_int(g, 0));
+        GEN_FOR (g, job, m->first_job, gen_cast(g, emit_index(e, m->jobs), LANE_I32), m->job_stride) {
+            TilePlace place = matmul_place(m, job);
+            GEN_FOR (g, step, gen_int(g, 0), m->steps, gen_int(g, 1)) {
+                Value turn = gen_get(g, turns);
+                gen_set(g, turns, gen_opi(g, OP_ADD, turn, 1));
+                ring_wait_empty(g, &m->ring, turn);
+                GEN_IF (g, is_leader) {
+                    GEN_IF (g, gen_op(g, OP_GE, turn, early))
+                        fetch_tiles(m, &place, step, turn, true);
+                    fetch_tiles(m, &place, step, turn, false);
+                }
+                if (m->gathers)
+                    gather_tiles(m, &place, thread, step, turn);
+            }
+        }
+    }
+    if (m->gathers) {
+        gpu_copy_async_commit(g);
+        gpu_copy_async_wait(g, 0);
+    }
+    if (e->launch->cluster > 1) {
+        gpu_warp_sync(g);
+        gpu_cluster_sync(g);
+    }
+}

@@ -1,0 +1,37 @@
+/* Chooses a matmul's tiles and schedule, from an estimate of the time that each would take. */
+#ifndef TG_BACKEND_GPU_HOPPER_MATMUL_SHAPE_H
+#define TG_BACKEND_GPU_HOPPER_MATMUL_SHAPE_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef struct {
+    int64_t batches, rows, columns, depth;
+    int products, lefts, rights; /* the last two count distinct operands */
+    bool may_split;              /* the depth is known */
+    bool gathers;                /* the left operand needs a warpgroup to fetch it */
+    bool has_panel_columns;      /* a right operand is contiguous along its columns */
+    int staging_bytes;           /* for each warp */
+    int epilogue_operations;     /* for each element */
+    int epilogue_bytes;          /* likewise */
+    int processors;
+} MatmulProblem;
+
+typedef struct {
+    int consumers; /* warpgroups that multiply */
+    int bands;     /* of 64 rows, for each of them */
+    int columns;
+    bool alternates; /* each consumer has tiles of its own, and stores one while the other multiplies */
+    int pair;        /* 2 if blocks on neighbouring rows share their right tile */
+    int splits;      /* blocks of a cluster that share one tile's depth */
+    int stages;
+} MatmulShape;
+
+int matmul_tile_rows(const MatmulShape *shape);
+
+/* The bytes in which the blocks of a split tile exchange their sums. */
+int matmul_exchange_bytes(const MatmulShape *shape, int products);
+
+MatmulShape matmul_shape(const MatmulProblem *problem);
+
+#endif

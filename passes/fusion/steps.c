@@ -146,7 +146,8 @@ static void add_choice_or_loop(Fuser *fuser, const Node *node)
     Buffer **operands = NEW_ARRAY(&ctx->arena, Buffer *, node->operand_count);
     Buffer **results = NEW_ARRAY(&ctx->arena, Buffer *, node->result_count);
     for (int i = 0; i < node->result_count; i++)
-        results[i] = buffer_of(fuser, node->results[i]);
+        results[i] =
+            loops || fuser->is_needed[node->results[i]->id] ? buffer_of(fuser, node->results[i]) : NULL;
     int carried = loops ? 1 + node->result_count : 0;
     for (int i = 0; i < node->operand_count; i++)
         operands[i] = i >= carried ? argument_buffer(fuser, node->operands[i])
@@ -197,7 +198,8 @@ typedef struct {
 
 typedef VEC(Copy) CopyList;
 
-/* Returns the copies that must come first: of state, or what a loop carries, before any of it changes. */
+/* Returns the copies that must come first: of state, or what a loop carries, before any of it changes. An
+ * output that nothing needs has no target. */
 static CopyList add_outputs(Fuser *fuser, Buffer **targets)
 {
     Arena *arena = &fuser->ctx->arena;
@@ -208,7 +210,7 @@ static CopyList add_outputs(Fuser *fuser, Buffer **targets)
     CopyList early = {0};
     for (int i = outputs.count - 1; i >= 0; i--) {
         const Tensor *value = outputs.items[i]->operands[0];
-        if (shape_is_empty(&value->type->shape) || buffer_of(fuser, value) == targets[i])
+        if (!targets[i] || shape_is_empty(&value->type->shape) || buffer_of(fuser, value) == targets[i])
             continue;
         if (!map_get(&changed, buffer_of(fuser, value))) {
             add_copy(fuser, value, targets[i], NULL);

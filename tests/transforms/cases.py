@@ -61,7 +61,7 @@ MOVEMENT = [
         x=real(N, 3, 4),
     ),
     *each(
-        "x[i]; x[i, i - 3]; x.index_select(0, i); embedding(i, x); embedding(i, x, padding_idx=1);"
+        "x[i]; x[i, i - 3]; x.index_select(0, i); embedding(i, x);"
         "x.gather(1, i.view(2, 2)); x.scatter_add(0, i.view(1, 4), x[:1] * x[1:2]); x.index_add(1, i, x * x);"
         "x.index_put([i], x[:1] * x[1:2], accumulate=True); x.index_fill(0, i, 2.0);"
         "x.scatter(1, i[:3].view(3, 1), x[:, 1:2] ** 2); x.slice_scatter(x[:1] * x[2:], 0, 1, 2); x.select_scatter(x[0] ** 2, 0, 1);"
@@ -142,7 +142,7 @@ CONTROL = [
         b=real(N, 2),
     ),
     case(
-        "associative_scan(lambda p, q: hypot(p, q), x, 1, reverse=True)",
+        "associative_scan(lambda p, q: (p * p + q * q).sqrt(), x, 1, reverse=True)",
         "running(lambda p, q: [hypot(p[0], q[0])], [x.t().flip(0)])[0].flip(0).t()",
         x=real(2, 4),
     ),
@@ -187,6 +187,7 @@ BOUNDARIES = [
         x=literal("f64", TIES),
     ),
     case("hardsigmoid(x)", "relu6(x + 3) / 6", x=literal("f64", EDGES)),
+    case("embedding(i, x, padding_idx=1)", x=real(3, 2), i=literal("i64", [1, 0, 2, 1, 0])),
     case("x.max()", x=literal("f64", [1.0, math.nan, 2.0])),
     case("x * stop_gradient(x)", "x * x.detach()", x=real(3)),
 ]

@@ -74,7 +74,7 @@ static Value run_extreme(Evaluator *ev, Value self, const Value *args)
     spend(ev, list.count);
     Value best = list.items[0];
     for (int i = 1; i < list.count; i++)
-        best = choose(ev, self.builtin->variant == PRIM_MAXIMUM, best, list.items[i]);
+        best = check_size(ev, choose(ev, self.builtin->variant == PRIM_MAXIMUM, best, list.items[i]));
     return best;
 }
 

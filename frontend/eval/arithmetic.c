@@ -212,13 +212,13 @@ Value apply_binary(Evaluator *ev, Operation operation, Value left, Value right)
     if (has_tensor && definition && is_operand(left) && is_operand(right))
         return call_library(ev, definition, (Value[]){left, right}, 2);
     if (operation >= OP_EQUAL)
-        return value_condition(compare(ev, operation, left, right));
+        return check_size(ev, value_condition(compare(ev, operation, left, right)));
     if (!value_is_number(left) || !value_is_number(right))
         return sequence_binary(ev, operation, left, right);
     if (operation == OP_DIVIDE || operation == OP_FLOOR_DIVIDE || operation == OP_MODULO)
         check_divisor(ev, right);
     if (value_is_integral(left) && value_is_integral(right))
-        return integer_binary(ev, operation, left, right);
+        return check_size(ev, integer_binary(ev, operation, left, right));
     return float_binary(ev, operation, left, right);
 }
 

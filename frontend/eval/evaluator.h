@@ -11,6 +11,7 @@ enum {
     MAX_NESTING = 4000,
     MAX_ITEMS = 1000000, /* of a list, or bytes of a string */
     MAX_NODES = 250000,
+    MAX_SIZE_PARTS = 1000, /* of an integer that depends on dims */
     MAX_STEPS = 20000000,
     MAX_MEBIBYTES = 512
 };
@@ -81,6 +82,7 @@ typedef enum { FLOW_NEXT, FLOW_BREAK, FLOW_CONTINUE, FLOW_RETURN } Flow;
 /* limits.c */
 void spend(Evaluator *ev, int64_t steps);
 void check_item_count(Evaluator *ev, int64_t count);
+Value check_size(Evaluator *ev, Value number);
 void nest(Evaluator *ev);
 void unnest(Evaluator *ev);
 void frame_enter(Evaluator *ev, Frame *frame, Loc loc, const char *function);

@@ -26,6 +26,28 @@ void check_item_count(Evaluator *ev, int64_t count)
         fail(ev->ctx, "a list or a string has at most %d items, not %" PRId64, MAX_ITEMS, count);
 }
 
+/* Stops counting past the limit. */
+static int count_parts(Expr e, int count)
+{
+    if (!e || count > MAX_SIZE_PARTS)
+        return count;
+    count = count_parts(e->b, count_parts(e->a, count + 1));
+    for (int i = 0; i < e->term_count; i++)
+        count = count_parts(e->terms[i].factor, count);
+    return count;
+}
+
+Value check_size(Evaluator *ev, Value number)
+{
+    if (!value_is_integral(number) || expr_is_constant(number.integer))
+        return number;
+    int parts = count_parts(number.integer, 0);
+    if (parts > MAX_SIZE_PARTS)
+        fail(ev->ctx, "an expression over dims has more than %d parts", MAX_SIZE_PARTS);
+    spend(ev, parts);
+    return number;
+}
+
 void nest(Evaluator *ev)
 {
     spend(ev, 1);

@@ -114,10 +114,37 @@ static void suggest_public(Suggestion *suggestion, const Table *table)
             suggest(suggestion, *name);
 }
 
+/* For the names that a habit from PyTorch or another language brings. */
+static const char *advice_for(const char *name)
+{
+    static const char *const ADVICE[][2] = {
+        {"float16", "write 'f16'"},
+        {"float32", "write 'f32'"},
+        {"float64", "write 'f64'"},
+        {"uint8", "write 'u8'"},
+        {"int8", "write 'i8'"},
+        {"int16", "write 'i16'"},
+        {"int32", "write 'i32'"},
+        {"int64", "write 'i64'"},
+        {"true", "write 'True'"},
+        {"false", "write 'False'"},
+        {"torch", "operators have no prefix"},
+        {"F", "operators have no prefix"},
+        {"math", "functions have no prefix"},
+        {"append", "values never change, so write 'items += [item]'"},
+    };
+    for (int i = 0; i < COUNT_OF(ADVICE); i++)
+        if (strcmp(ADVICE[i][0], name) == 0)
+            return ADVICE[i][1];
+    return NULL;
+}
+
 static _Noreturn void fail_unknown(Evaluator *ev, Loc loc, const char *name)
 {
     if (table_find(&ev->user, name) && !loc.source->is_prelude)
         fail(ev->ctx, "the entry '%s' can't call itself", name);
+    if (advice_for(name))
+        fail(ev->ctx, "unknown name '%s'; %s", name, advice_for(name));
     Suggestion suggestion = {.wanted = name};
     for (const Scope *scope = ev->scope; scope; scope = scope->parent)
         suggest_among(&suggestion, &scope->names);

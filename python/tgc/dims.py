@@ -1,14 +1,16 @@
 """The dynamic sizes of an exported program: their names, their bounds, and what the trace assumed of them."""
 
 import string
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import sympy
 import torch
+from torch.fx import Node
 from torch.utils._sympy import functions
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from .nodes import tensors_of
+from . import attention
+from .nodes import tensors_of, value_of
 from .sizes import TRACED_MINIMUM, Dim, element_count, expression, largest_default_bound
 from .syntax import INT64_MAX, Names
 from .trace import Trace, sizes_of
@@ -16,6 +18,14 @@ from .trace import Trace, sizes_of
 
 def _example(symbol: sympy.Symbol, size: torch.SymInt) -> int:
     return int(size.node.shape_env.backed_var_to_val[symbol])
+
+
+def _element_counts(node: Node) -> Iterator[sympy.Expr]:
+    """Attention's scores are never stored, but its definition has them, so their size must fit too."""
+    yield from map(element_count, tensors_of(node))
+    if node.target is torch.ops.aten.scaled_dot_product_attention.default or node.target in attention.RULES:
+        query, key = map(value_of, node.args[:2])
+        yield element_count(query) * expression(key.shape[-2])
 
 
 def find_dims(trace: Trace, names: Names, wishes: Mapping[tuple[int, int], str]) -> dict[sympy.Symbol, Dim]:
@@ -35,7 +45,7 @@ def find_dims(trace: Trace, names: Names, wishes: Mapping[tuple[int, int], str])
                 dims[symbol] = Dim(name, lower, int(bounds.upper) if is_bounded else 0, _example(symbol, size))
                 unbounded += [symbol] * (not is_bounded)
     if unbounded:
-        counts = (element_count(tensor) for node in trace.graph.nodes for tensor in tensors_of(node))
+        counts = (count for node in trace.graph.nodes for count in _element_counts(node))
         bound = largest_default_bound(counts, dims, unbounded)
         for symbol in unbounded:
             dims[symbol].upper = max(bound, dims[symbol].example)

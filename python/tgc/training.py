@@ -16,6 +16,7 @@ from torch.fx import GraphModule
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
+from . import attention
 from .capture import program_of
 from .compiled import Compiled
 from .decompose import all_decompositions
@@ -42,6 +43,7 @@ def differentiable(graph: GraphModule, examples: Sequence[Any], target: str) -> 
         partition_fn=min_cut_rematerialization_partition,
         decompositions=all_decompositions(),
     )
-    # The other kinds of attention are calls to PyTorch's own kernels, with opaque results saved between them.
+    attention.keep_whole(graph)
+    # For attention that is left, as with dropout, the other choices are calls to PyTorch's own kernels.
     with sdpa_kernel(SDPBackend.MATH):
         return split(graph, examples)

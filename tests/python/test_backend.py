@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from .checks import F32_ERROR, assert_call_matches, assert_same, relative_error
+from .checks import F32_ERROR, assert_accurate, assert_call_matches, assert_same, relative_error
 
 
 @pytest.fixture(autouse=True)
@@ -104,6 +104,27 @@ def test_training_follows_eager(kind, build_count, device, builds):
     for ours, theirs in zip(model.state_dict().values(), eager.state_dict().values(), strict=True):
         assert relative_error(ours, theirs) < F32_ERROR
     assert len(builds) == build_count
+
+
+@pytest.mark.parametrize("mask_learns", [False, True])
+def test_gradients_of_grouped_and_masked_attention(mask_learns, device):
+    def function(q, k, v, bias):
+        return F.scaled_dot_product_attention(q, k, v, bias, scale=0.3, enable_gqa=True).sin().sum()
+
+    shapes = [(2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 16)]
+    operands = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+    bias = torch.randn(5, 7, device=device, requires_grad=mask_learns)
+    calls = torch.compile(function, backend="tgc"), function
+    got, want = (torch.autograd.grad(call(*operands, bias), operands + [bias] * mask_learns) for call in calls)
+    assert max(map(relative_error, got, want)) < F32_ERROR
+
+
+def test_training_under_autocast(device):
+    model, batch = Language().to(device), [x.to(device) for x in Language.batch(0)]
+    exact = torch.autograd.grad(model(*batch), model.qkv.weight)[0]
+    with torch.autocast(device, torch.bfloat16):
+        losses = torch.compile(model, backend="tgc")(*batch), model(*batch)
+    assert_accurate(*(torch.autograd.grad(loss, model.qkv.weight)[0] for loss in losses), exact)
 
 
 def test_dropout_has_the_same_mask_in_both_passes(device):

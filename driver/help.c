@@ -24,6 +24,7 @@ static const char COMMANDS_AND_OPTIONS[] =
     "  --arch ARCH         such as sm_90a or x86-64-v3; by default, this machine's\n"
     "  -D NAME=VALUE       override the `const` of that name\n"
     "  --quantize FORMAT   keep the weights of matrix products as int8, int4 or f8e4m3\n"
+    "  --world-size N      build for N ranks that run together\n"
     "  --no-fusion         give every operation a kernel of its own\n"
     "  --print-after-all   print the program to standard error after each pass\n"
     "  --time-passes       print the time of each step to standard error\n"

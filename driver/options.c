@@ -30,6 +30,7 @@ typedef enum {
     OPTION_TARGET,
     OPTION_ARCH,
     OPTION_QUANTIZE,
+    OPTION_WORLD_SIZE,
     OPTION_EMIT,
     OPTION_STAGE,
     OPTION_FORMAT,
@@ -53,6 +54,7 @@ static const struct {
     [OPTION_TARGET] = {"--target", FOR_ALL, TARGETS},
     [OPTION_ARCH] = {"--arch", FOR_ALL, NULL},
     [OPTION_QUANTIZE] = {"--quantize", FOR_ALL, QUANTIZATIONS},
+    [OPTION_WORLD_SIZE] = {"--world-size", FOR_ALL, NULL},
     [OPTION_EMIT] = {"--emit", FOR_BUILD, EMITS},
     [OPTION_STAGE] = {"--stage", FOR_DUMP, STAGES},
     [OPTION_FORMAT] = {"--format", FOR_DUMP, FORMATS},
@@ -130,6 +132,17 @@ static bool add_setting(Parser *parser, Option option, Strings *settings, const 
            usage_error("%s takes NAME=VALUE, not '%s'", OPTIONS[option].name, value);
 }
 
+static bool set_world_size(Options *options, const char *value)
+{
+    enum { MAX_WORLD_SIZE = 65536 };
+    char *end;
+    long size = strtol(value, &end, 10);
+    if (*end || size < 1 || size > MAX_WORLD_SIZE)
+        return usage_error("--world-size must be a whole number from 1 to %d, not '%s'", MAX_WORLD_SIZE, value);
+    options->world_size = (int)size;
+    return true;
+}
+
 static bool set_value(Parser *parser, Option option, const char *value)
 {
     Options *options = parser->options;
@@ -155,6 +168,8 @@ static bool set_value(Parser *parser, Option option, const char *value)
     case OPTION_QUANTIZE:
         options->quantization = (Quantization)choice;
         return true;
+    case OPTION_WORLD_SIZE:
+        return set_world_size(options, value);
     case OPTION_EMIT:
         options->emit = (Emit)choice;
         return true;
@@ -242,6 +257,8 @@ static bool check_complete(const Parser *parser)
         return usage_error("--interpret runs no kernels, so there is nothing for --verify to check");
     if (options->interpret && options->quantization != QUANTIZE_NONE)
         return usage_error("--interpret runs the program as it is written, so it cannot --quantize");
+    if ((options->interpret || options->verify) && options->world_size > 1)
+        return usage_error("the interpreter is one process, so --interpret and --verify need a --world-size of 1");
     if (options->stage == STAGE_PTX && options->target != WANT_AUTO && options->target != WANT_CUDA)
         return usage_error("only --target cuda has PTX");
     return true;

@@ -34,6 +34,7 @@ typedef struct {
     Stage stage;
     Format format;
     Quantization quantization;
+    int world_size; /* 0 unless given */
     Strings defines, passes;
     Strings dims;      /* each NAME=VALUE, for `explain` */
     Strings given;     /* each of the compiler's own options, and its value */

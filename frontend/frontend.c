@@ -87,6 +87,8 @@ static void evaluate(Evaluator *ev, DeclarationList declarations, const Source *
 Program frontend_load(Context *ctx, const char *path, const FrontendOptions *options)
 {
     Program program = {.module = module_new(ctx)};
+    if (options->world_size)
+        program.module->world_size = options->world_size;
     DeclarationList declarations = sources_read(ctx, path, &program);
 
     /* The evaluator outlives this call: a pass may ask for an operator's body on new types. */

@@ -7,6 +7,7 @@
 typedef struct {
     const char *const *defines; /* each "NAME=VALUE", overriding the `const` of that name */
     int define_count;
+    int world_size; /* 0 means 1 */
 } FrontendOptions;
 
 typedef struct {

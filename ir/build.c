@@ -9,6 +9,7 @@ Module *module_new(Context *ctx)
 {
     Module *module = NEW(&ctx->arena, Module);
     module->ctx = ctx;
+    module->world_size = 1;
     return module;
 }
 

@@ -25,6 +25,16 @@ const Type *type_of_row(Context *ctx, const Type *stack)
     return type_contiguous(ctx, stack->dtype, &shape);
 }
 
+const Type *type_of_stack(Context *ctx, const Type *row, Expr length)
+{
+    if (row->shape.rank == MAX_RANK)
+        fail(ctx, "a tensor has at most %d axes, not %d", MAX_RANK, MAX_RANK + 1);
+    Shape shape = {1, {length}};
+    for (int axis = 0; axis < row->shape.rank; axis++)
+        shape.at[shape.rank++] = row->shape.at[axis];
+    return type_contiguous(ctx, row->dtype, &shape);
+}
+
 static void check_condition(Context *ctx, const Node *node, const Type *type)
 {
     if (type->dtype != DTYPE_BOOL || type->shape.rank)
@@ -128,10 +138,5 @@ const Type *control_type(Context *ctx, const Node *node, int result)
     const Type *type = output_type(function, result + (node->prim == PRIM_WHILE_LOOP));
     if (node->prim != PRIM_SCAN_LOOP || result < node->args[SCAN_CARRIED].count)
         return type_contiguous(ctx, type->dtype, &type->shape);
-    if (type->shape.rank == MAX_RANK)
-        fail(ctx, "a tensor has at most %d axes, not %d", MAX_RANK, MAX_RANK + 1);
-    Shape shape = {1, {item_type(node->args[SCAN_STACKS], 0)->shape.at[0]}};
-    for (int axis = 0; axis < type->shape.rank; axis++)
-        shape.at[shape.rank++] = type->shape.at[axis];
-    return type_contiguous(ctx, type->dtype, &shape);
+    return type_of_stack(ctx, type, item_type(node->args[SCAN_STACKS], 0)->shape.at[0]);
 }

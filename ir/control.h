@@ -16,5 +16,6 @@ const Type *control_type(Context *ctx, const Node *node, int result);
 
 /* The type of one position along the first axis. Fails if there is no such axis. */
 const Type *type_of_row(Context *ctx, const Type *stack);
+const Type *type_of_stack(Context *ctx, const Type *row, Expr length);
 
 #endif

@@ -2,6 +2,22 @@
 
 #include <string.h>
 
+Expr module_rank(const Module *module)
+{
+    return module->world_size == 1 ? expr_int(module->ctx, 0) : expr_dim(module->ctx, "rank()", RANK_DIM, 0, module->world_size - 1);
+}
+
+bool module_has_shards(const Module *module)
+{
+    bool has_shards = false;
+    VEC_EACH (global, module->globals)
+        has_shards = has_shards || (*global)->type->is_sharded;
+    VEC_EACH (entry, module->entries)
+        VEC_EACH (input, (*entry)->inputs)
+            has_shards = has_shards || (*input)->results[0]->type->is_sharded;
+    return has_shards && module->world_size > 1;
+}
+
 Arg arg_none(void)
 {
     return (Arg){.kind = ARG_NONE};

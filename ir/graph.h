@@ -134,8 +134,16 @@ struct Module {
     VEC(Global *) globals;
     Map keys; /* from a key to its Global */
     VEC(Graph *) entries;
+    int world_size; /* the ranks that run it together */
     Graph *load; /* NULL until work is hoisted into it */
 };
+
+/* The rank of the process is a dim that no module lists. */
+enum { RANK_DIM = 1 << 19 };
+Expr module_rank(const Module *module);
+
+/* Whether any input, weight or state is split over more than one rank. */
+bool module_has_shards(const Module *module);
 
 Arg arg_none(void);
 Arg arg_bool(bool value);

@@ -22,10 +22,11 @@ static void check_shape(Context *ctx, DType dtype, const Shape *shape)
              shape_text(ctx, shape), shape_is_static(shape) ? "" : " at the upper bounds of its dims");
 }
 
-static const Type *intern(Context *ctx, DType dtype, const Shape *shape, const Shape *strides)
+/* `shard_axis` is negative for none. */
+static const Type *intern(Context *ctx, DType dtype, const Shape *shape, const Shape *strides, int shard_axis)
 {
-    uintptr_t key[1 + 2 * MAX_RANK] = {dtype};
-    size_t words = 1;
+    uintptr_t key[2 + 2 * MAX_RANK] = {dtype, (uintptr_t)shard_axis};
+    size_t words = 2;
     for (int axis = 0; axis < shape->rank; axis++) {
         key[words++] = (uintptr_t)shape->at[axis];
         key[words++] = (uintptr_t)strides->at[axis];
@@ -35,6 +36,8 @@ static const Type *intern(Context *ctx, DType dtype, const Shape *shape, const S
         return type;
     type = NEW(&ctx->arena, Type);
     type->dtype = dtype;
+    type->is_sharded = shard_axis >= 0;
+    type->shard_axis = type->is_sharded ? shard_axis : 0;
     type->shape.rank = type->strides.rank = shape->rank;
     for (int axis = 0; axis < shape->rank; axis++) {
         type->shape.at[axis] = shape->at[axis];
@@ -48,7 +51,13 @@ const Type *type_strided(Context *ctx, DType dtype, const Shape *shape, const Sh
 {
     ASSERT(shape->rank == strides->rank);
     check_shape(ctx, dtype, shape);
-    return intern(ctx, dtype, shape, strides);
+    return intern(ctx, dtype, shape, strides, -1);
+}
+
+const Type *type_sharded(Context *ctx, const Type *type, int axis)
+{
+    ASSERT(axis >= 0 && axis < type->shape.rank);
+    return intern(ctx, type->dtype, &type->shape, &type->strides, axis);
 }
 
 /* `order` is NULL for the axes in their own order. */
@@ -69,7 +78,7 @@ const Type *type_ordered(Context *ctx, DType dtype, const Shape *shape, const in
 {
     check_shape(ctx, dtype, shape);
     Shape strides = dense_strides(ctx, shape, order);
-    return intern(ctx, dtype, shape, &strides);
+    return intern(ctx, dtype, shape, &strides, -1);
 }
 
 const Type *type_contiguous(Context *ctx, DType dtype, const Shape *shape)

@@ -12,13 +12,8 @@ static Arg row_indices(Graph *graph, const Tensor *stack, Tensor *position)
     Context *ctx = graph->ctx;
     const Shape *row = &type_of_row(ctx, stack->type)->shape;
     Tensor *indices[MAX_RANK] = {broadcast_to(graph, position, row)};
-    for (int axis = 0; axis < row->rank; axis++) {
-        Shape along = {.rank = row->rank - axis};
-        for (int i = 0; i < along.rank; i++)
-            along.at[i] = i ? expr_int(ctx, 1) : row->at[axis];
-        Tensor *counting = BUILD(graph, PRIM_IOTA, arg_size(row->at[axis]));
-        indices[1 + axis] = broadcast_to(graph, reshape_to(graph, counting, &along), row);
-    }
+    for (int axis = 0; axis < row->rank; axis++)
+        indices[1 + axis] = counting_along(graph, row, axis);
     return arg_tensors(ctx, indices, stack->type->shape.rank);
 }
 

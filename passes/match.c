@@ -27,7 +27,7 @@ bool *find_fixed(const Graph *graph)
         const Node *node = *each;
         bool fixed = node->kind == NODE_GLOBAL
                          ? node->global->kind != GLOBAL_STATE
-                         : node->kind == NODE_PRIMITIVE && !node_is(node, FAMILY_CONTROL) &&
+                         : node->kind == NODE_PRIMITIVE && !node_is(node, FAMILY_CONTROL) && !node_is(node, FAMILY_EXCHANGE) &&
                                is_static(node->args, node->arg_count);
         for (int i = 0; i < node->operand_count; i++)
             fixed = fixed && is_fixed[node->operands[i]->id] && !is_sealed(node->operands[i]->node);
@@ -71,6 +71,26 @@ Tensor *before_reshapes(Context *ctx, Tensor *tensor)
     while (keeps_order(ctx, tensor->node))
         tensor = tensor->node->operands[0];
     return tensor;
+}
+
+static void forget_if_met(void *wanted, Expr part)
+{
+    if (*(Expr *)wanted == part)
+        *(Expr *)wanted = NULL;
+}
+
+static bool size_uses(Expr size, Expr dim)
+{
+    expr_visit(size, forget_if_met, (void *)&dim);
+    return !dim;
+}
+
+bool arg_uses(Arg arg, Expr dim)
+{
+    for (int i = 0; arg.kind == ARG_LIST && i < arg.count; i++)
+        if (arg_uses(arg.items[i], dim))
+            return true;
+    return arg.kind == ARG_INT && dim->kind == EXPR_DIM && size_uses(arg.size, dim);
 }
 
 const Node *only_user(const Tensor *tensor)

@@ -11,6 +11,8 @@ void pass_simplify(Unit *unit);
 void pass_cse(Unit *unit);
 void pass_dce(Unit *unit);
 void pass_lower_scans(Unit *unit);
+void pass_shard(Unit *unit);
+void pass_check_ranks(Unit *unit);
 void pass_sink_weights(Unit *unit);
 void pass_attention(Unit *unit);
 void pass_fold_scales(Unit *unit);

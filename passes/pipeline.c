@@ -17,6 +17,8 @@ const Pass PIPELINE[] = {
     {"dce", pass_dce, NULL},
     {"cse", pass_cse, "prims"},
     {"lower-scans", pass_lower_scans, NULL},
+    {"shard", pass_shard, NULL},
+    {"check-ranks", pass_check_ranks, NULL},
     {"sink-weights", pass_sink_weights, NULL},
     {"attention", pass_attention, NULL},
     {"dce", pass_dce, NULL},

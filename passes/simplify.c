@@ -51,6 +51,15 @@ Tensor *laid_out(Graph *graph, Tensor *x, const Type *layout)
     return BUILD(graph, PRIM_LAYOUT, arg_tensor(x), arg_shape(graph->ctx, &layout->strides), arg_bool(false));
 }
 
+Tensor *counting_along(Graph *graph, const Shape *shape, int axis)
+{
+    Shape along = {.rank = shape->rank - axis};
+    for (int i = 0; i < along.rank; i++)
+        along.at[i] = i ? expr_int(graph->ctx, 1) : shape->at[axis];
+    Tensor *counting = BUILD(graph, PRIM_IOTA, arg_size(shape->at[axis]));
+    return broadcast_to(graph, reshape_to(graph, counting, &along), shape);
+}
+
 Tensor *pad_last(Graph *graph, Tensor *x, Expr size, Number value)
 {
     Context *ctx = graph->ctx;

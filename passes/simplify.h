@@ -18,6 +18,9 @@ Tensor *slice_of(Graph *graph, Tensor *x, int axis, Expr start, Expr length);
 Tensor *cat_of(Graph *graph, Tensor *const *pieces, int count, int axis);
 Tensor *laid_out(Graph *graph, Tensor *x, const Type *layout);
 
+/* Each element's position along `axis`. */
+Tensor *counting_along(Graph *graph, const Shape *shape, int axis);
+
 /* With `value` added at the end of the last axis, up to `size`. */
 Tensor *pad_last(Graph *graph, Tensor *x, Expr size, Number value);
 

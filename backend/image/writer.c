@@ -70,6 +70,8 @@ TgSizeRef write_size(Writer *w, Expr size)
         return write_sum(w, size);
     if (size == size_processors(w->ctx))
         return add_size(w, (TgSize){.op = TG_SIZE_PROCESSORS});
+    if (size == module_rank(w->module))
+        return add_size(w, (TgSize){.op = TG_SIZE_RANK});
     if (size->kind == EXPR_DIM)
         return add_size(w, (TgSize){.op = TG_SIZE_DIM, .a = (TgSizeRef)size->constant});
     TgSizeRef a = write_size(w, size->a), b = size->b ? write_size(w, size->b) : a;
@@ -85,6 +87,8 @@ int write_buffer(Writer *w, TgBufferKind kind, const char *name, const Type *typ
     bool is_contiguous = kind != TG_BUFFER_TEMPORARY && kind != TG_BUFFER_DERIVED;
     Expr elements = is_contiguous ? shape_elements(ctx, &type->shape) : type_span(ctx, type);
     TgBuffer buffer = {.kind = kind, .dtype = (int32_t)type->dtype};
+    buffer.is_sharded = type->is_sharded && is_contiguous && kind != TG_BUFFER_OUTPUT && w->module->world_size > 1;
+    buffer.shard_axis = type->shard_axis;
     buffer.name = write_string(w, name ? name : "");
     buffer.type = write_string(w, type_text(ctx, type));
     buffer.shape = write_array(w, shape, type->shape.rank, sizeof *shape);
@@ -132,6 +136,7 @@ Bytes writer_end(Writer *w, Target target, TgEntry load)
         VEC_PUSH(&w->ctx->arena, dims,
                  (TgDim){(*dim)->min, (*dim)->max, write_string(w, (*dim)->name ? (*dim)->name : "_"), 0});
     TgImage image = {.target = TARGETS[target.kind], .arch = write_string(w, target.arch), .load = load};
+    image.world_size = w->module->world_size;
     image.dims = WRITE_VEC(w, dims);
     image.sizes = WRITE_VEC(w, w->sizes);
     image.buffers = WRITE_VEC(w, w->buffers);

@@ -26,7 +26,7 @@ static const Group groups[] = {
     {"'return'", "a statement",
      "'def'|'return'|'assert'|'if'|'for'|'break'|'continue'|the end of the line|';'|" EXPRESSION_STARTS},
     {"an integer", "an expression", EXPRESSION_STARTS},
-    {"'**'", NULL, "'+'|'-'|'*'|'/'|'%'|'@'|'//'|'**'|'&'|'|'|'^'|'<<'|'>>'|'.'|'('|'['"},
+    {"'**'", NULL, "'+'|'-'|'*'|'/'|'%'|'@'|'//'|'**'|'&'|'|'|'^'|'<<'|'>>'|'.'|'('|'['|'shard'"},
     {"'is'", NULL, "'=='|'!='|'<'|'<='|'>'|'>='|'in'|'not'|'is'|'and'|'or'|'if'|'for'|a name|an assignment"},
     {"the end of the line", NULL, "';'|the end of the file"},
 };

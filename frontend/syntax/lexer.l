@@ -49,6 +49,7 @@ dim      { RETURN_DECLARATION(TOKEN_DIM); }
 type     { RETURN_DECLARATION(TOKEN_TYPE); }
 weight   { RETURN_DECLARATION(TOKEN_WEIGHT); }
 state    { RETURN_DECLARATION(TOKEN_STATE); }
+shard    { if (token_follows_expression(reader)) return TOKEN_SHARD; RETURN_NAME(); }
 import   { RETURN_DECLARATION(TOKEN_IMPORT); }
 export   { RETURN_DECLARATION(TOKEN_EXPORT); }
 def      return TOKEN_DEF;

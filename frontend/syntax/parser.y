@@ -50,6 +50,7 @@ static void tg_yyerror(const Loc *loc, Reader *reader, const char *message);
 %token FORMAT_START "an f-string" FORMAT_END "the closing quote"
 %token BLOCK_OPEN "a block's '{'" BLOCK_CLOSE "the block's '}'"
 %token IMPORT "'import'" CONST "'const'" DIM "'dim'" TYPE "'type'" WEIGHT "'weight'" STATE "'state'"
+%token SHARD "'shard'"
 %token EXPORT "'export'" DEF "'def'" LAMBDA "'lambda'" RETURN "'return'" ASSERT "'assert'"
 %token IF "'if'" ELIF "'elif'" ELSE "'else'" FOR "'for'" BREAK "'break'" CONTINUE "'continue'"
 %token AND "'and'" OR "'or'" NOT "'not'" IN "'in'" IS "'is'" TRUE "'True'" FALSE "'False'" NONE "'None'"
@@ -288,6 +289,10 @@ primary
     : atom
     | primary '.' NAME          { $$ = SYNTAX(SYNTAX_ATTRIBUTE, @3, .named = {$1, $3}); }
     | primary '(' arguments ')' { $$ = syntax_call(reader, $1, $3); }
+    | primary SHARD '(' expression ')' {
+        const Syntax *callee = SYNTAX(SYNTAX_NAME, @2, .text = "shard");
+        $$ = syntax_call(reader, callee, APPEND(LIST_OF($1), $4));
+    }
     | primary '[' ']'           { $$ = syntax_apply(reader, SYNTAX_INDEX, @2, $1, (SyntaxList){0}); }
     | primary '[' subscripts optional_comma ']' { $$ = syntax_apply(reader, SYNTAX_INDEX, @2, $1, $3); }
     ;

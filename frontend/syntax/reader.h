@@ -46,6 +46,7 @@ void token_end(Reader *reader, int token);
 void token_next_line(Reader *reader);
 bool token_ends_statement(Reader *reader);
 bool token_begins_declaration(const Reader *reader);
+bool token_follows_expression(const Reader *reader);
 void token_open(Reader *reader, BracketKind kind, char opener);
 int token_open_brace(Reader *reader);
 int token_close(Reader *reader, char closer);

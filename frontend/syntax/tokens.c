@@ -85,6 +85,11 @@ static bool ends_expression(int token)
     return false;
 }
 
+bool token_follows_expression(const Reader *reader)
+{
+    return ends_expression(reader->previous);
+}
+
 /* A record stands where an expression can begin, and a block where none can. */
 int token_open_brace(Reader *reader)
 {

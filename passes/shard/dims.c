@@ -1,0 +1,75 @@
+#include "passes/shard/dims.h"
+
+#include "passes/rewrite.h"
+
+typedef struct {
+    Context *ctx;
+    Map rounded; /* from a dim to what stands for it */
+} Rounding;
+
+static Expr rounded_leaf(void *data, Expr leaf)
+{
+    const Rounding *rounding = data;
+    Expr rounded = map_get(&rounding->rounded, leaf);
+    return rounded ? rounded : leaf;
+}
+
+static Arg rounded_arg(Rounding *rounding, Arg arg)
+{
+    if (arg.kind == ARG_INT)
+        return arg_size(expr_rewrite(rounding->ctx, arg.size, rounded_leaf, rounding));
+    if (arg.kind != ARG_LIST)
+        return arg;
+    Arg *items = NEW_ARRAY(&rounding->ctx->arena, Arg, arg.count);
+    for (int i = 0; i < arg.count; i++)
+        items[i] = rounded_arg(rounding, arg.items[i]);
+    return arg_list(rounding->ctx, items, arg.count);
+}
+
+static Tensor *rounded_input(Rewriter *r, const Node *node)
+{
+    const Type *old = node->results[0]->type;
+    Shape shape = arg_as_shape(rounded_arg(r->data, arg_shape(r->ctx, &old->shape)));
+    const Type *type = type_contiguous(r->ctx, old->dtype, &shape);
+    return build_input(r->to, node->name, old->is_sharded ? type_sharded(r->ctx, type, old->shard_axis) : type);
+}
+
+/* The shapes change, which rewrite_set would not allow. */
+static void copy_rounded(Rewriter *r, const Node *node)
+{
+    if (node->kind == NODE_INPUT) {
+        r->map[node->results[0]->id] = rounded_input(r, node);
+    } else if (node->kind == NODE_PRIMITIVE) {
+        Arg args = rounded_arg(r->data, arg_list(r->ctx, rewrite_args(r, node), node->arg_count));
+        const Node *copy = build_like(r->to, node, args.items);
+        for (int i = 0; i < node->result_count; i++)
+            r->map[node->results[i]->id] = copy->results[i];
+    } else {
+        rewrite_copy(r, node);
+    }
+}
+
+static void round_dim(Module *module, Rounding *rounding, Expr dim, Loc loc)
+{
+    Context *ctx = module->ctx;
+    int ranks = module->world_size;
+    int64_t min = (dim->min + ranks - 1) / ranks * ranks, max = dim->max / ranks * ranks;
+    if (min > max)
+        fail_at(ctx, loc, "no size of the dim '%s' divides among %d ranks", dim->name, ranks);
+    Expr narrowed = module->dims.items[dim->constant] = expr_dim(ctx, dim->name, (int)dim->constant, min, max);
+    map_put(&ctx->arena, &rounding->rounded, dim, expr_scale(ctx, expr_div(ctx, narrowed, expr_int(ctx, ranks)), ranks));
+}
+
+void round_split_dims(Module *module)
+{
+    Rounding rounding = {.ctx = module->ctx};
+    VEC_EACH (entry, module->entries) {
+        VEC_EACH (input, (*entry)->inputs) {
+            const Type *type = (*input)->results[0]->type;
+            Expr size = type->shape.at[type->shard_axis];
+            if (type->is_sharded && size->kind == EXPR_DIM && size != module_rank(module))
+                round_dim(module, &rounding, size, (*input)->loc);
+        }
+    }
+    rewrite_module(module, copy_rounded, &rounding);
+}

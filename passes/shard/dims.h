@@ -1,0 +1,11 @@
+/* Dims that inputs are split along. */
+#ifndef TG_PASSES_SHARD_DIMS_H
+#define TG_PASSES_SHARD_DIMS_H
+
+#include "ir/graph.h"
+
+/* Such a dim B is a multiple of the world size W at run time. Writing it as W * (B // W) everywhere lets the
+ * sizes show that. */
+void round_split_dims(Module *module);
+
+#endif

@@ -1,0 +1,176 @@
+/* Turns a program for one device, some of whose inputs, weights and state are marked with `shard`, into the
+ * program that each rank runs.
+ *
+ * Splits spread forward from the marks, and a collective stands where a tensor is needed in another form than it
+ * has. The results are whole on every rank. */
+#include "ir/control.h"
+#include "passes/fusion/indexing.h"
+#include "passes/passes.h"
+#include "passes/shard/dims.h"
+#include "passes/shard/spread.h"
+
+static Spread declared_spread(Context *ctx, const Type *type, bool is_input)
+{
+    if (!type->is_sharded)
+        return WHOLE;
+    return (Spread){.kind = SPREAD_SPLIT, .axis = type->shard_axis, .blocks = expr_int(ctx, 1), .is_from_input = is_input};
+}
+
+/* The type of one rank's part of an input or a global. */
+static const Type *part_type(const Module *module, const Type *type, const char *name, Loc loc)
+{
+    Context *ctx = module->ctx;
+    if (!type->is_sharded)
+        return type;
+    Shape shape = type->shape;
+    shape.at[type->shard_axis] = expr_exact_div(ctx, shape.at[type->shard_axis], expr_int(ctx, module->world_size));
+    if (!shape.at[type->shard_axis])
+        fail_at(ctx, loc, "axis %d of '%s', which is %s, does not divide among %d ranks", type->shard_axis, name,
+                type_text(ctx, type), module->world_size);
+    return type_sharded(ctx, type_contiguous(ctx, type->dtype, &shape), type->shard_axis);
+}
+
+static Sharder begin(const Module *module, const Graph *from)
+{
+    Context *ctx = module->ctx;
+    return (Sharder){.ctx = ctx,
+                     .module = module,
+                     .to = graph_like(from),
+                     .ranks = expr_int(ctx, module->world_size),
+                     .rank = module_rank(module),
+                     .wishes = NEW_ARRAY(&ctx->arena, Spread, from->tensor_count),
+.locals = NEW_ARRAY(&ctx->arena, Local, from->tensor_count)};
+}
+
+static void shard_nodes(Sharder *s, const Graph *from);
+
+/* A partial sum is finished before it enters or leaves a function. */
+static Spread settled(const Sharder *s, const Tensor *old)
+{
+    Spread spread = spread_of(s, old);
+    return spread.kind == SPREAD_PARTIAL ? WHOLE : spread;
+}
+
+static Arg settled_leaf(void *data, Arg leaf)
+{
+    return leaf.kind == ARG_TENSOR ? arg_tensor(spread_as(data, leaf.tensor, settled(data, leaf.tensor))) : leaf;
+}
+
+/* All of a function but its outputs, for inputs that are spread like the old tensors in `given`. */
+static Sharder shard_function(const Sharder *outer, const Graph *function, Tensor *const *given)
+{
+    Sharder s = begin(outer->module, function);
+    for (int i = 0; i < function->inputs.count; i++) {
+        const Tensor *input = function->inputs.items[i]->results[0];
+        Spread spread = settled(outer, given[i]);
+        Shape shape = spread_shape(&s, &input->type->shape, spread);
+        s.locals[input->id] = (Local){spread, build_input(s.to, NULL, type_contiguous(s.ctx, input->type->dtype, &shape))};
+    }
+    shard_nodes(&s, function);
+    return s;
+}
+
+static Arg end_function(Sharder *s, const Graph *function, const Spread *outputs)
+{
+    for (int i = 0; i < function->outputs.count; i++)
+        build_output(s->to, NULL, spread_as(s, function->outputs.items[i]->operands[0], outputs[i]));
+    return arg_graph(s->to);
+}
+
+/* A loop's results are spread as its first values are, and a cond's as those of its first branch. */
+static void shard_control(Sharder *s, const Node *node)
+{
+    Context *ctx = s->ctx;
+    bool is_loop = node->prim == PRIM_WHILE_LOOP;
+    Arg *args = (Arg *)arg_map(ctx, arg_list(ctx, node->args, node->arg_count), settled_leaf, s).items;
+    const Graph *first = node->args[is_loop ? LOOP_BODY : COND_THEN].graph;
+    Sharder inner = shard_function(s, first, node->operands + 1);
+    Spread *outputs = NEW_ARRAY(&ctx->arena, Spread, first->outputs.count);
+    for (int i = 0; i < first->outputs.count; i++)
+        outputs[i] = is_loop ? settled(s, node->operands[i]) : settled(&inner, first->outputs.items[i]->operands[0]);
+    args[is_loop ? LOOP_BODY : COND_THEN] = end_function(&inner, first, outputs);
+    if (!is_loop) {
+        const Graph *second = node->args[COND_ELSE].graph;
+        inner = shard_function(s, second, node->operands + 1 + first->inputs.count);
+        args[COND_ELSE] = end_function(&inner, second, outputs);
+    }
+    const Node *copy = build_like(s->to, node, args);
+    for (int i = 0; i < node->result_count; i++)
+        s->locals[node->results[i]->id] = (Local){outputs[i + is_loop], copy->results[i]};
+}
+
+static void shard_nodes(Sharder *s, const Graph *from)
+{
+    const Frame *outer = s->ctx->frame;
+    Frame frame = {0};
+    s->ctx->frame = &frame;
+    VEC_EACH (each, from->nodes) {
+        const Node *node = *each;
+        frame.loc = node->loc;
+        if (node->kind == NODE_GLOBAL)
+            s->locals[node->results[0]->id] = (Local){declared_spread(s->ctx, node->global->type, false), build_global(s->to, node->global)};
+        else if (node_is(node, FAMILY_CONTROL))
+            shard_control(s, node);
+        else if (node->kind == NODE_PRIMITIVE)
+            spread_through(s, node);
+    }
+    s->ctx->frame = outer;
+}
+
+static void find_wishes(Sharder *s, const Graph *entry)
+{
+    for (int id = entry->nodes.count - 1; id >= 0; id--) {
+        const Node *node = entry->nodes.items[id];
+        Spread wish = node->kind == NODE_OUTPUT && node->global ? declared_spread(s->ctx, node->global->type, false)
+                      : node_is_one_to_one(node) ? s->wishes[node->results[0]->id] : WHOLE;
+        if (wish.kind == SPREAD_SPLIT && node_is(node, FAMILY_VIEW))
+            wish = spread_before(s, node, wish);
+        for (int i = 0; wish.kind == SPREAD_SPLIT && i < node->operand_count; i++)
+            s->wishes[node->operands[i]->id] = wish;
+    }
+}
+
+static Graph *shard_entry(const Module *module, const Graph *entry)
+{
+    Context *ctx = module->ctx;
+    Sharder s = begin(module, entry);
+    const Frame *outer = ctx->frame;
+    Frame frame = {0};
+    ctx->frame = &frame;
+    VEC_EACH (input, entry->inputs) {
+        const Tensor *old = (*input)->results[0];
+        frame.loc = (*input)->loc;
+        const Type *type = part_type(module, old->type, (*input)->name, frame.loc);
+        s.locals[old->id] = (Local){declared_spread(ctx, type, true), build_input(s.to, (*input)->name, type)};
+    }
+    find_wishes(&s, entry);
+    shard_nodes(&s, entry);
+    VEC_EACH (output, entry->outputs) {
+        const Tensor *old = (*output)->operands[0];
+        const Global *state = (*output)->global;
+        frame.loc = old->node->loc;
+        if (state)
+            build_global_output(s.to, state, spread_as(&s, old, declared_spread(ctx, state->type, false)));
+        else
+            build_output(s.to, (*output)->name, spread_as(&s, old, WHOLE));
+    }
+    ctx->frame = outer;
+    return s.to;
+}
+
+void pass_shard(Unit *unit)
+{
+    Module *module = unit->module;
+    if (!module_has_shards(module))
+        return;
+    pass_decompose(unit);
+    pass_lower_scans(unit);
+    round_split_dims(module);
+    VEC_EACH (global, module->globals)
+        (*global)->type = part_type(module, (*global)->type, (*global)->key, (*global)->loc);
+    VEC_EACH (entry, module->entries)
+        *entry = shard_entry(module, *entry);
+    pass_simplify(unit);
+    pass_dce(unit);
+    pass_cse(unit);
+}

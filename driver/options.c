@@ -138,7 +138,8 @@ static bool set_world_size(Options *options, const char *value)
     char *end;
     long size = strtol(value, &end, 10);
     if (*end || size < 1 || size > MAX_WORLD_SIZE)
-        return usage_error("--world-size must be a whole number from 1 to %d, not '%s'", MAX_WORLD_SIZE, value);
+        return usage_error("--world-size must be a whole number from 1 to %d, not '%s'", MAX_WORLD_SIZE,
+                           value);
     options->world_size = (int)size;
     return true;
 }
@@ -258,7 +259,8 @@ static bool check_complete(const Parser *parser)
     if (options->interpret && options->quantization != QUANTIZE_NONE)
         return usage_error("--interpret runs the program as it is written, so it cannot --quantize");
     if ((options->interpret || options->verify) && options->world_size > 1)
-        return usage_error("the interpreter is one process, so --interpret and --verify need a --world-size of 1");
+        return usage_error(
+            "the interpreter is one process, so --interpret and --verify need a --world-size of 1");
     if (options->stage == STAGE_PTX && options->target != WANT_AUTO && options->target != WANT_CUDA)
         return usage_error("only --target cuda has PTX");
     return true;

@@ -41,7 +41,9 @@ static void finish_step(Session *session, const char *name)
 void session_load(Session *session)
 {
     const Options *options = &session->options;
-    FrontendOptions frontend = {.defines = options->defines.items, .define_count = options->defines.count, .world_size = options->world_size};
+    FrontendOptions frontend = {.defines = options->defines.items,
+                                .define_count = options->defines.count,
+                                .world_size = options->world_size};
     session->lap_start = now();
     session->program = frontend_load(&session->ctx, options->source, &frontend);
     session->unit.module = session->program.module;

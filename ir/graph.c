@@ -4,7 +4,8 @@
 
 Expr module_rank(const Module *module)
 {
-    return module->world_size == 1 ? expr_int(module->ctx, 0) : expr_dim(module->ctx, "rank()", RANK_DIM, 0, module->world_size - 1);
+    return module->world_size == 1 ? expr_int(module->ctx, 0)
+                                   : expr_dim(module->ctx, "rank()", RANK_DIM, 0, module->world_size - 1);
 }
 
 bool module_has_shards(const Module *module)

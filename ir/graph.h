@@ -135,7 +135,7 @@ struct Module {
     Map keys; /* from a key to its Global */
     VEC(Graph *) entries;
     int world_size; /* the ranks that run it together */
-    Graph *load; /* NULL until work is hoisted into it */
+    Graph *load;    /* NULL until work is hoisted into it */
 };
 
 /* The rank of the process is a dim that no module lists. */

@@ -477,14 +477,16 @@ static const Type *infer_exchange(Context *ctx, const Node *node)
     const Type *x = accepted(ctx, node, 0);
     bool reduces = prim_info(node->prim)->accepts == ON_NUMBER;
     if (reduces && prim_exchange_op(node->args[1].string) < 0)
-        fail(ctx, "op must be \"sum\", \"prod\", \"max\", \"min\" or \"avg\", not \"%s\"", node->args[1].string);
+        fail(ctx, "op must be \"sum\", \"prod\", \"max\", \"min\" or \"avg\", not \"%s\"",
+             node->args[1].string);
     if (reduces && x->dtype == DTYPE_I16)
         REJECT(ctx, node, "does not take %s: convert it to i32 first", type_text(ctx, x));
     if ((node->prim == PRIM_REDUCE_SCATTER || node->prim == PRIM_ALL_TO_ALL) && !x->shape.rank)
         REJECT(ctx, node, "needs a part for each rank, but got %s", type_text(ctx, x));
     if (node->prim == PRIM_ALL_GATHER)
         return type_of_stack(ctx, x, node->args[1].size);
-    return node->prim == PRIM_REDUCE_SCATTER ? type_of_row(ctx, x) : type_contiguous(ctx, x->dtype, &x->shape);
+    return node->prim == PRIM_REDUCE_SCATTER ? type_of_row(ctx, x)
+                                             : type_contiguous(ctx, x->dtype, &x->shape);
 }
 
 int infer_result_count(Context *ctx, const Node *node)

@@ -20,7 +20,7 @@ typedef enum {
     FAMILY_SORT,
     FAMILY_CONTRACT,
     FAMILY_EXCHANGE, /* between the ranks, which all take part */
-    FAMILY_CONTROL /* runs functions, on contiguous arguments, as often as the data decide */
+    FAMILY_CONTROL   /* runs functions, on contiguous arguments, as often as the data decide */
 } Family;
 
 /* The kinds of element that a primitive accepts. */
@@ -146,16 +146,17 @@ enum {
      * rounded to the type of v, times v. The scores are a pointwise function of `product`, a matmul. With   \
      * `zero_masked` a row of -inf gives 0, else NaN. Only passes make it. */                                \
     X(ATTEND, attend, CONTRACT, ON_FLOAT, "tttb")                                                            \
-    /* The collectives, with NCCL's meaning. The last argument tells the user why it is there. `op` is "sum", \
-     * "prod", "max", "min" or "avg", of no i16. Parts lie along a first axis that has one for each rank. \
-     * all_reduce(x, op), broadcast_from(x, root), and reduce_to(x, op, root), which gives zeros off the root. \
-     * all_gather(x, ranks) adds that axis, reduce_scatter(x, op) drops it, and all_to_all(x) keeps it. */ \
-    X(ALL_REDUCE, all_reduce, EXCHANGE, ON_NUMBER, "tss") \
-    X(BROADCAST_FROM, broadcast_from, EXCHANGE, ON_ANY, "tns") \
-    X(REDUCE_TO, reduce_to, EXCHANGE, ON_NUMBER, "tsns") \
-    X(ALL_GATHER, all_gather, EXCHANGE, ON_ANY, "tns") \
-    X(REDUCE_SCATTER, reduce_scatter, EXCHANGE, ON_NUMBER, "tss") \
-    X(ALL_TO_ALL, all_to_all, EXCHANGE, ON_ANY, "ts") \
+    /* The collectives, with NCCL's meaning. The last argument tells the user why it is there. `op` is       \
+     * "sum", "prod", "max", "min" or "avg", of no i16. Parts lie along a first axis that has one for each   \
+     * rank. all_reduce(x, op), broadcast_from(x, root), and reduce_to(x, op, root), which gives zeros off   \
+     * the root. all_gather(x, ranks) adds that axis, reduce_scatter(x, op) drops it, and all_to_all(x)      \
+     * keeps it. */                                                                                          \
+    X(ALL_REDUCE, all_reduce, EXCHANGE, ON_NUMBER, "tss")                                                    \
+    X(BROADCAST_FROM, broadcast_from, EXCHANGE, ON_ANY, "tns")                                               \
+    X(REDUCE_TO, reduce_to, EXCHANGE, ON_NUMBER, "tsns")                                                     \
+    X(ALL_GATHER, all_gather, EXCHANGE, ON_ANY, "tns")                                                       \
+    X(REDUCE_SCATTER, reduce_scatter, EXCHANGE, ON_NUMBER, "tss")                                            \
+    X(ALL_TO_ALL, all_to_all, EXCHANGE, ON_ANY, "ts")                                                        \
     /* Each gives a list. A function takes tensors one by one, ending with those of the list after it.       \
      * cond(test, f, xs, g, ys) is f(*xs) if the bool of rank 0 holds, else g(*ys).                          \
      * while_loop(go, carried, f, xs) repeats go, *carried = f(*carried, *xs) while go; it gives carried.    \

@@ -251,7 +251,8 @@ static void print_signature(Scope *s, const Graph *graph, bool is_entry)
     for (int i = 0; i < graph->inputs.count; i++) {
         const Tensor *input = graph->inputs.items[i]->results[0];
         s->names[input->id] = is_entry ? input->node->name : local_name(s, "arg");
-        text_printf(&s->out, "%s%s: %s", i ? ", " : "", s->names[input->id], is_entry ? declared_text(ctx, input->type) : type_text(ctx, input->type));
+        text_printf(&s->out, "%s%s: %s", i ? ", " : "", s->names[input->id],
+                    is_entry ? declared_text(ctx, input->type) : type_text(ctx, input->type));
     }
     int count = 0;
     VEC_EACH (output, graph->outputs) {
@@ -324,7 +325,8 @@ static void print_globals(Printer *p, const Module *module)
         const Global *global = *each;
         const char *name = numbered_name(p, KINDS[global->kind].stem, &counters[global->kind]);
         map_put(&p->ctx->arena, &p->globals, global, name);
-        text_printf(&p->out, "%s %s: %s", KINDS[global->kind].keyword, name, declared_text(p->ctx, global->type));
+        text_printf(&p->out, "%s %s: %s", KINDS[global->kind].keyword, name,
+                    declared_text(p->ctx, global->type));
         if (global->kind != GLOBAL_DERIVED) {
             text_puts(&p->out, " from ");
             print_string(&p->out, global->key);
@@ -340,7 +342,8 @@ const char *module_text(const Module *module)
     Printer p = {.ctx = module->ctx, .module = module, .out = {.arena = &module->ctx->arena}};
     take_users_names(&p, module);
     if (module->world_size > 1)
-        text_printf(&p.out, "assert world_size() == %d, \"this needs --world-size %d\"\n", module->world_size, module->world_size);
+        text_printf(&p.out, "assert world_size() == %d, \"this needs --world-size %d\"\n", module->world_size,
+                    module->world_size);
     VEC_EACH (dim, module->dims)
         text_printf(&p.out, "dim %s in %" PRId64 "..%" PRId64 "\n", (*dim)->name, (*dim)->min, (*dim)->max);
     print_globals(&p, module);

@@ -17,8 +17,8 @@ typedef struct {
 typedef struct {
     DType dtype;
     Shape shape, strides;
-    /* Of an input, a weight or a state that is split over the ranks. Until the shard pass the shape is that of
-     * the whole, and after it that of a part. */
+    /* Of an input, a weight or a state that is split over the ranks. Until the shard pass the shape is that
+     * of the whole, and after it that of a part. */
     bool is_sharded;
     int shard_axis;
 } Type;

@@ -25,17 +25,21 @@ static void check_exchange(const Checker *c, const Node *node, const Node *varyi
                 "between them; take that condition from all_reduce or broadcast",
                 node_name(node), node_name(varying_control), varying_control->loc.line);
     if (arg_uses(arg_shape(ctx, &type->shape), c->rank))
-        fail_at(ctx, node->loc, "%s needs one shape on all ranks, but got %s", node_name(node), type_text(ctx, type));
-    bool has_parts = node->prim == PRIM_REDUCE_SCATTER || node->prim == PRIM_ALL_TO_ALL || node->prim == PRIM_ALL_GATHER;
+        fail_at(ctx, node->loc, "%s needs one shape on all ranks, but got %s", node_name(node),
+                type_text(ctx, type));
+    bool has_parts =
+        node->prim == PRIM_REDUCE_SCATTER || node->prim == PRIM_ALL_TO_ALL || node->prim == PRIM_ALL_GATHER;
     const Type *parts = node->prim == PRIM_ALL_GATHER ? node->results[0]->type : type;
     if (has_parts && !expr_is(parts->shape.at[0], ranks))
         fail_at(ctx, node->loc, "%s is no part for each of the %d ranks", type_text(ctx, parts), ranks);
     Arg root = node->args[node->arg_count - 2];
-    if (!has_parts && root.kind == ARG_INT && !(expr_is_constant(root.size) && root.size->min >= 0 && root.size->max < ranks))
+    if (!has_parts && root.kind == ARG_INT &&
+        !(expr_is_constant(root.size) && root.size->min >= 0 && root.size->max < ranks))
         fail_at(ctx, node->loc, "the root %s is none of the %d ranks", expr_text(ctx, root.size), ranks);
 }
 
-static bool *check_graph(const Checker *c, const Graph *graph, const bool *inputs, const Node *varying_control);
+static bool *check_graph(const Checker *c, const Graph *graph, const bool *inputs,
+                         const Node *varying_control);
 
 static bool *varying_operands(const Checker *c, const Node *node, const bool *varies)
 {
@@ -50,7 +54,8 @@ static void check_cond(const Checker *c, const Node *node, bool *varies, const N
     const bool *operands = varying_operands(c, node, varies);
     const Node *control = operands[0] ? node : varying_control;
     const bool *first = check_graph(c, node->args[COND_THEN].graph, operands + 1, control);
-    const bool *second = check_graph(c, node->args[COND_ELSE].graph, operands + 1 + node->args[COND_THEN_OPERANDS].count, control);
+    const bool *second = check_graph(c, node->args[COND_ELSE].graph,
+                                     operands + 1 + node->args[COND_THEN_OPERANDS].count, control);
     for (int i = 0; i < node->result_count; i++)
         varies[node->results[i]->id] = operands[0] || first[i] || second[i];
 }
@@ -60,7 +65,8 @@ static void check_loop(const Checker *c, const Node *node, bool *varies, const N
 {
     bool *operands = varying_operands(c, node, varies);
     for (bool has_changed = true; has_changed;) {
-        const bool *next = check_graph(c, node->args[LOOP_BODY].graph, operands + 1, operands[0] ? node : varying_control);
+        const bool *next =
+            check_graph(c, node->args[LOOP_BODY].graph, operands + 1, operands[0] ? node : varying_control);
         has_changed = false;
         for (int i = 0; i <= node->result_count; i++) {
             has_changed = has_changed || (next[i] && !operands[i]);
@@ -76,7 +82,8 @@ static bool result_varies(const Checker *c, const Node *node, const bool *varies
     if (node->kind == NODE_INPUT || node->kind == NODE_GLOBAL)
         return !c->has_shards || node->results[0]->type->is_sharded;
     if (node_is(node, FAMILY_EXCHANGE))
-        return node->prim != PRIM_ALL_REDUCE && node->prim != PRIM_BROADCAST_FROM && node->prim != PRIM_ALL_GATHER;
+        return node->prim != PRIM_ALL_REDUCE && node->prim != PRIM_BROADCAST_FROM &&
+               node->prim != PRIM_ALL_GATHER;
     for (int i = 0; i < node->operand_count; i++)
         if (varies[node->operands[i]->id])
             return true;
@@ -84,7 +91,8 @@ static bool result_varies(const Checker *c, const Node *node, const bool *varies
 }
 
 /* Gives, for each output, whether it can differ between ranks. `inputs` says that of a function's inputs. */
-static bool *check_graph(const Checker *c, const Graph *graph, const bool *inputs, const Node *varying_control)
+static bool *check_graph(const Checker *c, const Graph *graph, const bool *inputs,
+                         const Node *varying_control)
 {
     bool *varies = NEW_ARRAY(&c->ctx->arena, bool, graph->tensor_count);
     VEC_EACH (each, graph->nodes) {
@@ -111,11 +119,13 @@ void pass_check_ranks(Unit *unit)
 {
     const Module *module = unit->module;
     Context *ctx = module->ctx;
-    Checker c = {.ctx = ctx, .module = module, .rank = module_rank(module), .has_shards = module_has_shards(module)};
+    Checker c = {
+        .ctx = ctx, .module = module, .rank = module_rank(module), .has_shards = module_has_shards(module)};
     VEC_EACH (entry, module->entries) {
         VEC_EACH (input, (*entry)->inputs)
             if (arg_uses(arg_shape(ctx, &(*input)->results[0]->type->shape), c.rank))
-                fail_at(ctx, (*input)->loc, "the shape of the input '%s' cannot depend on rank()", (*input)->name);
+                fail_at(ctx, (*input)->loc, "the shape of the input '%s' cannot depend on rank()",
+                        (*input)->name);
         check_graph(&c, *entry, NULL, NULL);
     }
 }

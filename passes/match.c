@@ -27,8 +27,8 @@ bool *find_fixed(const Graph *graph)
         const Node *node = *each;
         bool fixed = node->kind == NODE_GLOBAL
                          ? node->global->kind != GLOBAL_STATE
-                         : node->kind == NODE_PRIMITIVE && !node_is(node, FAMILY_CONTROL) && !node_is(node, FAMILY_EXCHANGE) &&
-                               is_static(node->args, node->arg_count);
+                         : node->kind == NODE_PRIMITIVE && !node_is(node, FAMILY_CONTROL) &&
+                               !node_is(node, FAMILY_EXCHANGE) && is_static(node->args, node->arg_count);
         for (int i = 0; i < node->operand_count; i++)
             fixed = fixed && is_fixed[node->operands[i]->id] && !is_sealed(node->operands[i]->node);
         for (int i = 0; i < node->result_count; i++)

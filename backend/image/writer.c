@@ -87,7 +87,8 @@ int write_buffer(Writer *w, TgBufferKind kind, const char *name, const Type *typ
     bool is_contiguous = kind != TG_BUFFER_TEMPORARY && kind != TG_BUFFER_DERIVED;
     Expr elements = is_contiguous ? shape_elements(ctx, &type->shape) : type_span(ctx, type);
     TgBuffer buffer = {.kind = kind, .dtype = (int32_t)type->dtype};
-    buffer.is_sharded = type->is_sharded && is_contiguous && kind != TG_BUFFER_OUTPUT && w->module->world_size > 1;
+    buffer.is_sharded =
+        type->is_sharded && is_contiguous && kind != TG_BUFFER_OUTPUT && w->module->world_size > 1;
     buffer.shard_axis = type->shard_axis;
     buffer.name = write_string(w, name ? name : "");
     buffer.type = write_string(w, type_text(ctx, type));

@@ -22,8 +22,8 @@ struct Builtin {
 };
 
 /* Each ends with a NULL name. */
-extern const BuiltinSpec SEQUENCE_BUILTINS[], NUMBER_BUILTINS[], QUERY_BUILTINS[], RANK_BUILTINS[], NEST_BUILTINS[],
-    STATE_BUILTINS[];
+extern const BuiltinSpec SEQUENCE_BUILTINS[], NUMBER_BUILTINS[], QUERY_BUILTINS[], RANK_BUILTINS[],
+    NEST_BUILTINS[], STATE_BUILTINS[];
 
 /* The function finds `data` in its `self`. */
 Value builtin_closure(Evaluator *ev, const BuiltinSpec *spec, void *data);

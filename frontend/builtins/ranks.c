@@ -21,7 +21,8 @@ static Value mark_sharded(Evaluator *ev, void *wanted, Value leaf, const char *p
     const Type *type = expect_kind(ev, leaf, VALUE_TYPE, "what stands before 'shard'").type;
     int64_t axis = *(const int64_t *)wanted;
     if (axis >= type->shape.rank || axis < -type->shape.rank)
-        fail(ev->ctx, "cannot shard %s along axis %" PRId64 ", which it does not have", type_text(ev->ctx, type), axis);
+        fail(ev->ctx, "cannot shard %s along axis %" PRId64 ", which it does not have",
+             type_text(ev->ctx, type), axis);
     return value_type(type_sharded(ev->ctx, type, (int)(axis < 0 ? axis + type->shape.rank : axis)));
 }
 

@@ -31,7 +31,8 @@ static Tensor *rounded_input(Rewriter *r, const Node *node)
     const Type *old = node->results[0]->type;
     Shape shape = arg_as_shape(rounded_arg(r->data, arg_shape(r->ctx, &old->shape)));
     const Type *type = type_contiguous(r->ctx, old->dtype, &shape);
-    return build_input(r->to, node->name, old->is_sharded ? type_sharded(r->ctx, type, old->shard_axis) : type);
+    return build_input(r->to, node->name,
+                       old->is_sharded ? type_sharded(r->ctx, type, old->shard_axis) : type);
 }
 
 /* The shapes change, which rewrite_set would not allow. */
@@ -56,8 +57,10 @@ static void round_dim(Module *module, Rounding *rounding, Expr dim, Loc loc)
     int64_t min = (dim->min + ranks - 1) / ranks * ranks, max = dim->max / ranks * ranks;
     if (min > max)
         fail_at(ctx, loc, "no size of the dim '%s' divides among %d ranks", dim->name, ranks);
-    Expr narrowed = module->dims.items[dim->constant] = expr_dim(ctx, dim->name, (int)dim->constant, min, max);
-    map_put(&ctx->arena, &rounding->rounded, dim, expr_scale(ctx, expr_div(ctx, narrowed, expr_int(ctx, ranks)), ranks));
+    Expr narrowed = module->dims.items[dim->constant] =
+        expr_dim(ctx, dim->name, (int)dim->constant, min, max);
+    map_put(&ctx->arena, &rounding->rounded, dim,
+            expr_scale(ctx, expr_div(ctx, narrowed, expr_int(ctx, ranks)), ranks));
 }
 
 void round_split_dims(Module *module)

@@ -1,5 +1,5 @@
-/* How each primitive works on parts. A rule that does not apply returns false, and the primitive then works on
- * whole operands, which is always right. */
+/* How each primitive works on parts. A rule that does not apply returns false, and the primitive then works
+ * on whole operands, which is always right. */
 #include "passes/fold.h"
 #include "passes/fusion/indexing.h"
 #include "passes/match.h"
@@ -56,7 +56,8 @@ static Spread leading_split(const Sharder *s, Tensor *const *operands, int count
 static bool through_aligned(Sharder *s, const Node *node, int fixed_axis)
 {
     Spread spread = leading_split(s, node->operands, node->operand_count);
-    return is_split(spread) && spread.axis != fixed_axis && finish(s, node, operands_as(s, node, spread), spread);
+    return is_split(spread) && spread.axis != fixed_axis &&
+           finish(s, node, operands_as(s, node, spread), spread);
 }
 
 static bool through_pointwise(Sharder *s, const Node *node)
@@ -105,7 +106,10 @@ static Spread viewed_split(const Sharder *s, const Node *node, Spread split)
     case PRIM_SLICE:
         return arg_as_axis(node->args[1]) == split.axis ? WHOLE : split;
     case PRIM_PAD:
-        return expr_is(node->args[1].items[split.axis].size, 0) && expr_is(node->args[2].items[split.axis].size, 0) ? split : WHOLE;
+        return expr_is(node->args[1].items[split.axis].size, 0) &&
+                       expr_is(node->args[2].items[split.axis].size, 0)
+                   ? split
+                   : WHOLE;
     default:
         return split;
     }
@@ -115,7 +119,8 @@ static bool through_view(Sharder *s, const Node *node)
 {
     Local operand = s->locals[node->operands[0]->id];
     if (operand.spread.kind == SPREAD_PARTIAL)
-        return (node->prim == PRIM_RESHAPE || node->prim == PRIM_PERMUTE) && finish(s, node, &operand.tensor, PARTIAL);
+        return (node->prim == PRIM_RESHAPE || node->prim == PRIM_PERMUTE) &&
+               finish(s, node, &operand.tensor, PARTIAL);
     Spread result = is_split(operand.spread) ? viewed_split(s, node, operand.spread) : WHOLE;
     return is_split(result) && finish(s, node, &operand.tensor, result);
 }
@@ -143,7 +148,8 @@ static bool through_reduce(Sharder *s, const Node *node)
     finish(s, node, &operand.tensor, sums ? PARTIAL : WHOLE);
     Tensor **result = &s->locals[node->results[0]->id].tensor;
     if (!sums) {
-        Tensor *all = BUILD(s->to, PRIM_ALL_GATHER, arg_tensor(*result), arg_size(s->ranks), arg_string("a reduction goes over a split axis"));
+        Tensor *all = BUILD(s->to, PRIM_ALL_GATHER, arg_tensor(*result), arg_size(s->ranks),
+                            arg_string("a reduction goes over a split axis"));
         *result = BUILD(s->to, node->prim, arg_tensor(all), arg_axes(s->ctx, (int[]){0}, 1));
     }
     return true;
@@ -160,13 +166,19 @@ static bool through_matmul(Sharder *s, const Node *node)
     if (!is_split(leader) || (is_inner && !can_be_partial(node)))
         return false;
     Tensor *operands[2];
-    operands[0] = spread_as(s, a, is_inner ? spread_along(leader, columns) : leader.axis == columns ? WHOLE : leader);
-    operands[1] = spread_as(s, b, is_inner ? spread_along(leader, rows) : leader.axis == rows ? WHOLE : leader);
+    operands[0] = spread_as(s, a,
+                            is_inner                 ? spread_along(leader, columns)
+                            : leader.axis == columns ? WHOLE
+                                                     : leader);
+    operands[1] = spread_as(s, b,
+                            is_inner              ? spread_along(leader, rows)
+                            : leader.axis == rows ? WHOLE
+                                                  : leader);
     return finish(s, node, operands, is_inner ? PARTIAL : leader);
 }
 
-/* If index number `axis` of a gather or a scatter just counts through that whole axis: the axis of the index along
- * which it does. Else -1. */
+/* If index number `axis` of a gather or a scatter just counts through that whole axis: the axis of the index
+ * along which it does. Else -1. */
 static int counted_axis(const Sharder *s, const Node *node, int axis)
 {
     Tensor *index = node->operands[1 + axis];
@@ -193,7 +205,8 @@ static Spread indexed_spread(const Sharder *s, const Node *node, Spread split)
 /* The split of the indices: that which they or the updates have, or which the first operand's asks for. */
 static Spread split_of_indices(const Sharder *s, const Node *node)
 {
-    Spread own = leading_split(s, node->operands + 1, node->operand_count - 1), source = spread_of(s, node->operands[0]);
+    Spread own = leading_split(s, node->operands + 1, node->operand_count - 1),
+           source = spread_of(s, node->operands[0]);
     int counted = is_split(source) ? counted_axis(s, node, source.axis) : -1;
     return counted >= 0 && !(is_split(own) && own.is_from_input) ? spread_along(source, counted) : own;
 }
@@ -219,7 +232,8 @@ static Tensor *or_nothing(Graph *graph, Tensor *keeps, Tensor *x)
 {
     const Type *type = x->type;
     Tensor *condition = broadcast_to(graph, keeps, &type->shape);
-    Tensor *nothing = build_constant(graph, arg_as_number(arg_float(-0.0), type->dtype), type->dtype, &type->shape);
+    Tensor *nothing =
+        build_constant(graph, arg_as_number(arg_float(-0.0), type->dtype), type->dtype, &type->shape);
     return BUILD(graph, PRIM_WHERE, arg_tensor(condition), arg_tensor(x), arg_tensor(nothing));
 }
 
@@ -236,7 +250,8 @@ static bool through_split_table(Sharder *s, const Node *node, Spread source)
         operands[i] = spread_as(s, node->operands[i], i ? WHOLE : source);
     Tensor **index = &operands[1 + source.axis];
     Tensor *positions = BUILD(graph, PRIM_IOTA, arg_size(whole->at[source.axis]));
-    Tensor *checked = BUILD(graph, PRIM_GATHER, arg_tensor(positions), arg_tensors(s->ctx, index, 1), node->args[2]);
+    Tensor *checked =
+        BUILD(graph, PRIM_GATHER, arg_tensor(positions), arg_tensors(s->ctx, index, 1), node->args[2]);
     Tensor *owner = apply_to(graph, PRIM_FLOOR_DIV, checked, size_like(graph, rows));
     Tensor *is_own = apply_to(graph, PRIM_EQ, owner, size_like(graph, s->rank));
     *index = apply_to(graph, PRIM_FLOOR_MOD, checked, size_like(graph, rows));
@@ -265,7 +280,8 @@ static bool through_scatter(Sharder *s, const Node *node)
         return false;
     Tensor **operands = indexed_operands(s, node, split, result);
     if (!is_split(result))
-        operands[0] = or_nothing(s->to, apply_number(s->to, PRIM_EQ, size_like(s->to, s->rank), 0), operands[0]);
+        operands[0] =
+            or_nothing(s->to, apply_number(s->to, PRIM_EQ, size_like(s->to, s->rank), 0), operands[0]);
     return finish(s, node, operands, is_split(result) ? result : PARTIAL);
 }
 
@@ -277,7 +293,8 @@ static bool apply_rule(Sharder *s, const Node *node)
     case FAMILY_VIEW:
         return through_view(s, node);
     case FAMILY_JOIN:
-        return node->prim == PRIM_PAD ? through_view(s, node) : through_aligned(s, node, arg_as_axis(node->args[1]));
+        return node->prim == PRIM_PAD ? through_view(s, node)
+                                      : through_aligned(s, node, arg_as_axis(node->args[1]));
     case FAMILY_GATHER:
         return through_gather(s, node);
     case FAMILY_SCATTER:

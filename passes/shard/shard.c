@@ -1,8 +1,8 @@
 /* Turns a program for one device, some of whose inputs, weights and state are marked with `shard`, into the
  * program that each rank runs.
  *
- * Splits spread forward from the marks, and a collective stands where a tensor is needed in another form than it
- * has. The results are whole on every rank. */
+ * Splits spread forward from the marks, and a collective stands where a tensor is needed in another form than
+ * it has. The results are whole on every rank. */
 #include "ir/control.h"
 #include "passes/fusion/indexing.h"
 #include "passes/passes.h"
@@ -13,7 +13,10 @@ static Spread declared_spread(Context *ctx, const Type *type, bool is_input)
 {
     if (!type->is_sharded)
         return WHOLE;
-    return (Spread){.kind = SPREAD_SPLIT, .axis = type->shard_axis, .blocks = expr_int(ctx, 1), .is_from_input = is_input};
+    return (Spread){.kind = SPREAD_SPLIT,
+                    .axis = type->shard_axis,
+                    .blocks = expr_int(ctx, 1),
+                    .is_from_input = is_input};
 }
 
 /* The type of one rank's part of an input or a global. */
@@ -23,10 +26,11 @@ static const Type *part_type(const Module *module, const Type *type, const char 
     if (!type->is_sharded)
         return type;
     Shape shape = type->shape;
-    shape.at[type->shard_axis] = expr_exact_div(ctx, shape.at[type->shard_axis], expr_int(ctx, module->world_size));
+    shape.at[type->shard_axis] =
+        expr_exact_div(ctx, shape.at[type->shard_axis], expr_int(ctx, module->world_size));
     if (!shape.at[type->shard_axis])
-        fail_at(ctx, loc, "axis %d of '%s', which is %s, does not divide among %d ranks", type->shard_axis, name,
-                type_text(ctx, type), module->world_size);
+        fail_at(ctx, loc, "axis %d of '%s', which is %s, does not divide among %d ranks", type->shard_axis,
+                name, type_text(ctx, type), module->world_size);
     return type_sharded(ctx, type_contiguous(ctx, type->dtype, &shape), type->shard_axis);
 }
 
@@ -39,7 +43,7 @@ static Sharder begin(const Module *module, const Graph *from)
                      .ranks = expr_int(ctx, module->world_size),
                      .rank = module_rank(module),
                      .wishes = NEW_ARRAY(&ctx->arena, Spread, from->tensor_count),
-.locals = NEW_ARRAY(&ctx->arena, Local, from->tensor_count)};
+                     .locals = NEW_ARRAY(&ctx->arena, Local, from->tensor_count)};
 }
 
 static void shard_nodes(Sharder *s, const Graph *from);
@@ -53,7 +57,8 @@ static Spread settled(const Sharder *s, const Tensor *old)
 
 static Arg settled_leaf(void *data, Arg leaf)
 {
-    return leaf.kind == ARG_TENSOR ? arg_tensor(spread_as(data, leaf.tensor, settled(data, leaf.tensor))) : leaf;
+    return leaf.kind == ARG_TENSOR ? arg_tensor(spread_as(data, leaf.tensor, settled(data, leaf.tensor)))
+                                   : leaf;
 }
 
 /* All of a function but its outputs, for inputs that are spread like the old tensors in `given`. */
@@ -64,7 +69,8 @@ static Sharder shard_function(const Sharder *outer, const Graph *function, Tenso
         const Tensor *input = function->inputs.items[i]->results[0];
         Spread spread = settled(outer, given[i]);
         Shape shape = spread_shape(&s, &input->type->shape, spread);
-        s.locals[input->id] = (Local){spread, build_input(s.to, NULL, type_contiguous(s.ctx, input->type->dtype, &shape))};
+        s.locals[input->id] =
+            (Local){spread, build_input(s.to, NULL, type_contiguous(s.ctx, input->type->dtype, &shape))};
     }
     shard_nodes(&s, function);
     return s;
@@ -87,7 +93,8 @@ static void shard_control(Sharder *s, const Node *node)
     Sharder inner = shard_function(s, first, node->operands + 1);
     Spread *outputs = NEW_ARRAY(&ctx->arena, Spread, first->outputs.count);
     for (int i = 0; i < first->outputs.count; i++)
-        outputs[i] = is_loop ? settled(s, node->operands[i]) : settled(&inner, first->outputs.items[i]->operands[0]);
+        outputs[i] =
+            is_loop ? settled(s, node->operands[i]) : settled(&inner, first->outputs.items[i]->operands[0]);
     args[is_loop ? LOOP_BODY : COND_THEN] = end_function(&inner, first, outputs);
     if (!is_loop) {
         const Graph *second = node->args[COND_ELSE].graph;
@@ -108,7 +115,8 @@ static void shard_nodes(Sharder *s, const Graph *from)
         const Node *node = *each;
         frame.loc = node->loc;
         if (node->kind == NODE_GLOBAL)
-            s->locals[node->results[0]->id] = (Local){declared_spread(s->ctx, node->global->type, false), build_global(s->to, node->global)};
+            s->locals[node->results[0]->id] = (Local){declared_spread(s->ctx, node->global->type, false),
+                                                      build_global(s->to, node->global)};
         else if (node_is(node, FAMILY_CONTROL))
             shard_control(s, node);
         else if (node->kind == NODE_PRIMITIVE)
@@ -121,8 +129,10 @@ static void find_wishes(Sharder *s, const Graph *entry)
 {
     for (int id = entry->nodes.count - 1; id >= 0; id--) {
         const Node *node = entry->nodes.items[id];
-        Spread wish = node->kind == NODE_OUTPUT && node->global ? declared_spread(s->ctx, node->global->type, false)
-                      : node_is_one_to_one(node) ? s->wishes[node->results[0]->id] : WHOLE;
+        Spread wish = node->kind == NODE_OUTPUT && node->global
+                          ? declared_spread(s->ctx, node->global->type, false)
+                      : node_is_one_to_one(node) ? s->wishes[node->results[0]->id]
+                                                 : WHOLE;
         if (wish.kind == SPREAD_SPLIT && node_is(node, FAMILY_VIEW))
             wish = spread_before(s, node, wish);
         for (int i = 0; wish.kind == SPREAD_SPLIT && i < node->operand_count; i++)
@@ -141,7 +151,8 @@ static Graph *shard_entry(const Module *module, const Graph *entry)
         const Tensor *old = (*input)->results[0];
         frame.loc = (*input)->loc;
         const Type *type = part_type(module, old->type, (*input)->name, frame.loc);
-        s.locals[old->id] = (Local){declared_spread(ctx, type, true), build_input(s.to, (*input)->name, type)};
+        s.locals[old->id] =
+            (Local){declared_spread(ctx, type, true), build_input(s.to, (*input)->name, type)};
     }
     find_wishes(&s, entry);
     shard_nodes(&s, entry);

@@ -34,7 +34,9 @@ static Arg next_operand(void *next, Arg leaf)
 Node *spread_rebuild(Sharder *s, const Node *node, Tensor *const *operands, Spread result)
 {
     Context *ctx = s->ctx;
-    Arg *args = (Arg *)arg_map(ctx, arg_list(ctx, node->args, node->arg_count), next_operand, (void *)&operands).items;
+    Arg *args =
+        (Arg *)arg_map(ctx, arg_list(ctx, node->args, node->arg_count), next_operand, (void *)&operands)
+            .items;
     if (node->prim == PRIM_BROADCAST || node->prim == PRIM_RESHAPE) {
         Shape shape = spread_shape(s, &node->results[0]->type->shape, result);
         args[1] = arg_shape(ctx, &shape);
@@ -50,7 +52,8 @@ static Shape around_ranks(const Sharder *s, const Shape *whole, Spread split)
     Shape shape = {3, {split.blocks, s->ranks, part}};
     for (int axis = 0; axis < whole->rank; axis++)
         if (axis != split.axis)
-            shape.at[axis < split.axis ? 0 : 2] = expr_mul(ctx, shape.at[axis < split.axis ? 0 : 2], whole->at[axis]);
+            shape.at[axis < split.axis ? 0 : 2] =
+                expr_mul(ctx, shape.at[axis < split.axis ? 0 : 2], whole->at[axis]);
     return shape;
 }
 
@@ -68,7 +71,9 @@ static Arg reason(const Sharder *s, const Tensor *old, const char *why)
     const char *name = node->global ? node->global->key : node->name;
     if (name)
         return arg_string(arena_printf(arena, "'%s' %s", name, why));
-    const char *maker = node->loc.operation ? node->loc.operation : node->kind == NODE_INPUT ? "a loop" : node_name(node);
+    const char *maker = node->loc.operation        ? node->loc.operation
+                        : node->kind == NODE_INPUT ? "a loop"
+                                                   : node_name(node);
     return arg_string(arena_printf(arena, "the result of %s %s", maker, why));
 }
 
@@ -87,25 +92,31 @@ static Tensor *gathered(Sharder *s, const Tensor *old, Local local)
 {
     Shape shape = around_ranks(s, &old->type->shape, local.spread);
     Tensor *part = reshape_to(s->to, local.tensor, &(Shape){2, {shape.at[0], shape.at[2]}});
-    Tensor *parts = BUILD(s->to, PRIM_ALL_GATHER, arg_tensor(part), arg_size(s->ranks), reason(s, old, "is split, and needed whole"));
+    Tensor *parts = BUILD(s->to, PRIM_ALL_GATHER, arg_tensor(part), arg_size(s->ranks),
+                          reason(s, old, "is split, and needed whole"));
     return reshape_to(s->to, swap_first_axes(s->to, parts), &old->type->shape);
 }
 
 static Tensor *summed(Sharder *s, const Tensor *old, Tensor *partial, Spread wanted)
 {
     if (wanted.kind == SPREAD_WHOLE)
-        return BUILD(s->to, PRIM_ALL_REDUCE, arg_tensor(partial), arg_string("sum"), reason(s, old, "sums over a split axis"));
-    Shape shape = around_ranks(s, &old->type->shape, wanted), part = spread_shape(s, &old->type->shape, wanted);
+        return BUILD(s->to, PRIM_ALL_REDUCE, arg_tensor(partial), arg_string("sum"),
+                     reason(s, old, "sums over a split axis"));
+    Shape shape = around_ranks(s, &old->type->shape, wanted),
+          part = spread_shape(s, &old->type->shape, wanted);
     Tensor *parts = swap_first_axes(s->to, reshape_to(s->to, partial, &shape));
     Arg why = reason(s, old, "sums over a split axis, and is needed split");
-    return reshape_to(s->to, BUILD(s->to, PRIM_REDUCE_SCATTER, arg_tensor(parts), arg_string("sum"), why), &part);
+    return reshape_to(s->to, BUILD(s->to, PRIM_REDUCE_SCATTER, arg_tensor(parts), arg_string("sum"), why),
+                      &part);
 }
 
 /* Whether fewer bytes travel, or other users share them, if the node's operand is made whole in its place. */
 static bool follows_its_operand(const Sharder *s, const Node *node)
 {
-    bool widens = node->prim == PRIM_CONVERT && dtype_bytes(node->args[1].dtype) > dtype_bytes(node->operands[0]->type->dtype);
-    return (widens || node->prim == PRIM_BROADCAST || node->prim == PRIM_RESHAPE || node->prim == PRIM_PERMUTE) &&
+    bool widens = node->prim == PRIM_CONVERT &&
+                  dtype_bytes(node->args[1].dtype) > dtype_bytes(node->operands[0]->type->dtype);
+    return (widens || node->prim == PRIM_BROADCAST || node->prim == PRIM_RESHAPE ||
+            node->prim == PRIM_PERMUTE) &&
            spread_of(s, node->operands[0]).kind != SPREAD_WHOLE;
 }
 
@@ -127,7 +138,8 @@ Tensor *spread_as(Sharder *s, const Tensor *old, Spread wanted)
         return s->locals[old->id].tensor;
     ASSERT(wanted.kind != SPREAD_PARTIAL);
     bool is_split = wanted.kind == SPREAD_SPLIT;
-    uintptr_t key[] = {(uintptr_t)old, is_split ? wanted.axis : 0, (uintptr_t)(is_split ? wanted.blocks : NULL)};
+    uintptr_t key[] = {(uintptr_t)old, is_split ? wanted.axis : 0,
+                       (uintptr_t)(is_split ? wanted.blocks : NULL)};
     Tensor *tensor = map_get_bytes(&s->others, key, sizeof key);
     if (!tensor) {
         tensor = change(s, old, wanted);

@@ -1,4 +1,5 @@
-/* How a tensor of the one-device program is spread over the ranks, and how it gets from one form to another. */
+/* How a tensor of the one-device program is spread over the ranks, and how it gets from one form to another.
+ */
 #ifndef TG_PASSES_SHARD_SPREAD_H
 #define TG_PASSES_SHARD_SPREAD_H
 
@@ -10,8 +11,8 @@ typedef enum {
     SPREAD_PARTIAL /* it is the sum of what they have */
 } SpreadKind;
 
-/* A split axis is `blocks` equal blocks, each cut into a part for each rank. Merging a split axis into the one
- * before it makes more than one block. */
+/* A split axis is `blocks` equal blocks, each cut into a part for each rank. Merging a split axis into the
+ * one before it makes more than one block. */
 typedef struct {
     SpreadKind kind;
     int axis;
@@ -34,9 +35,9 @@ typedef struct {
     const Module *module;
     Graph *to;
     Expr ranks, rank;
-    Local *locals; /* by the id of an old tensor: as it was computed */
+    Local *locals;  /* by the id of an old tensor: as it was computed */
     Spread *wishes; /* likewise: the split of a state that it goes into, element by element */
-    Map others;    /* from an id and a spread to the tensor in that form */
+    Map others;     /* from an id and a spread to the tensor in that form */
 } Sharder;
 
 Spread spread_of(const Sharder *s, const Tensor *old);

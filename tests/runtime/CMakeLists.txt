@@ -3,3 +3,13 @@ target_link_libraries(runtime_fixture PUBLIC tgc_runtime_linked)
 
 add_executable(sim_check sim_check.c sim_threads.c sim_tiles.c)
 target_link_libraries(sim_check PRIVATE runtime_fixture)
+
+add_library(mock_cuda SHARED mock_cuda.c)
+set_target_properties(mock_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/mock")
+
+add_executable(api_check api_check.c sample.c allocations.c)
+target_link_libraries(api_check PRIVATE runtime_fixture)
+foreach(function malloc calloc realloc aligned_alloc strdup posix_memalign free)
+  target_link_options(api_check PRIVATE -Wl,--wrap=${function})
+endforeach()
+add_dependencies(api_check mock_cuda)

@@ -1,6 +1,6 @@
 #include "tests/runtime/fixture.h"
 
-#include <string.h>
+#include "tests/runtime/mock_cuda.h"
 
 enum { SPAN_ALIGNMENT = 8 };
 
@@ -55,7 +55,7 @@ TgStep *fixture_step(Fixture *fixture, const char *name, TgKernel kernel, TgHost
                      TgSizeRef blocks, const TgArgument *arguments, int count)
 {
     kernel.name = fixture_string(fixture, name);
-    kernel.cubin = fixture_put(fixture, &function, sizeof function, 1);
+    kernel.cubin = fixture_put(fixture, &(MockCubin){function, count}, sizeof(MockCubin), 1);
     kernel.cluster = kernel.cluster ? kernel.cluster : 1;
     fixture->kernels[fixture->kernel_count] = kernel;
     fixture->functions[fixture->kernel_count] = function;

@@ -7,6 +7,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define COUNT_OF(array) ((int)(sizeof(array) / sizeof *(array)))
 
@@ -45,11 +46,18 @@ TgSizeRef fixture_dim(Fixture *fixture, const char *name, int64_t min, int64_t m
 /* A vector. A temporary lives through all steps. */
 int fixture_buffer(Fixture *fixture, TgBufferKind kind, const char *name, TgDType dtype, TgSizeRef length);
 
-/* The kernel's `cubin` is the bytes of the function's address, which the mock driver calls. */
+/* The kernel's `cubin` is one for the mock driver. */
 TgStep *fixture_step(Fixture *fixture, const char *name, TgKernel kernel, TgHostKernel function,
                      TgSizeRef blocks, const TgArgument *arguments, int count);
 
 const TgProgram *fixture_finish(Fixture *fixture, TgTarget target, const char *arch);
+
+static inline void *argument(const uint64_t *arguments, int index)
+{
+    void *pointer;
+    memcpy(&pointer, &arguments[index], sizeof pointer);
+    return pointer;
+}
 
 static inline TgArgument reads(int buffer)
 {

@@ -31,13 +31,6 @@ typedef struct {
 /* Both end with a case that has no name. */
 extern const SimCase THREAD_CASES[], TILE_CASES[];
 
-static inline void *argument(const uint64_t *arguments, int index)
-{
-    void *pointer;
-    memcpy(&pointer, &arguments[index], sizeof pointer);
-    return pointer;
-}
-
 static inline bool has_flaw(const uint64_t *arguments, const char *flaw)
 {
     return strcmp(argument(arguments, ARGUMENT_FLAW), flaw) == 0;

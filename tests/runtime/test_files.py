@@ -1,0 +1,225 @@
+"""Tensor files as people save them, and as they go wrong."""
+
+import json
+import os
+import pickle
+import resource
+import struct
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from safetensors.numpy import load_file, save_file
+
+SOURCE = """
+dim N in 0..100000
+weight layer: { scale: f32[3], shift: f32[3] }
+export def affine(x: f32[N, 3]) -> (y) {
+    return x * layer.scale + layer.shift
+}
+export def scalar(k: i32[]) -> (k2, half: bf16[]) {
+    return k + k, k.to(bf16)
+}
+"""
+WEIGHTS = {"layer.scale": np.float32([1, 2, 4]), "layer.shift": np.float32([0.5, 0, -1])}
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+@pytest.fixture
+def model(build):
+    save_file(WEIGHTS, "w.safetensors")
+    np.save("x.npy", X)
+    return build(SOURCE)
+
+
+def check_affine(model, *, weights="w.safetensors", x=X, given="x=x.npy", **options):
+    model.run("--weights", weights, "--input", given, "--output", "y.npy", **options)
+    np.testing.assert_array_equal(np.load("y.npy"), x * WEIGHTS["layer.scale"] + WEIGHTS["layer.shift"], strict=True)
+
+
+def write_raw(path, header, body=b"", padding=0):
+    text = (header if isinstance(header, str) else json.dumps(header)).encode() + b" " * padding
+    Path(path).write_bytes(struct.pack("<Q", len(text)) + text + body)
+
+
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
+@pytest.mark.parametrize("dtype", ["<f4", ">f4", "<f8", ">f8", "<f2"])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_npy_variants(model, version, dtype, order):
+    with open("x.npy", "wb") as file:
+        np.lib.format.write_array(file, X.astype(dtype, order=order), version)
+    check_affine(model)
+
+
+def test_empty_and_large_inputs(model):
+    for x in (X[:0], np.random.default_rng(0).integers(0, 99, (3, 5000)).astype(np.float32).T):
+        np.save("x.npy", x)
+        check_affine(model, x=x, given="x.npy")
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", ">i2", "u4", "i8", ">u8"])
+def test_integers_convert(model, dtype):
+    np.save("k.npy", np.array(21, dtype))
+    model.run("scalar", "--weights", "w.safetensors", "--input", "k=k.npy", "--output", "k2=k2.npy")
+    np.testing.assert_array_equal(np.load("k2.npy"), np.int32(42), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("entry", "array", "message"),
+    [
+        ("scalar", np.array(2**31), "input 'k' holds 2147483648 at position 0, which does not fit in i32"),
+        ("scalar", np.array(1.0), "input 'k' is f64[], but the program expects i32[]"),
+        ("affine", np.full((1, 3), 1e300), "does not fit in f32"),
+        ("affine", X.T, "input 'x' is f32[3, 2], but the program expects f32[N, 3]"),
+        ("affine", np.zeros((100001, 3)), "dim N is 100001, outside its range 0..100000"),
+        ("affine", X.astype(complex), "holds NumPy's type '<c16'"),
+        ("affine", np.zeros(2, "f4,i4"), "describes records"),
+        ("affine", np.zeros([1] * 17), "has 17 axes; the limit is 16"),
+    ],
+)
+def test_unfit_inputs(model, entry, array, message):
+    np.save("bad.npy", array)
+    assert message in model.run(entry, "--weights", "w.safetensors", "--input", "bad.npy", status=1)
+
+
+def test_input_from_a_pipe(model):
+    with subprocess.Popen(["cat", "x.npy"], stdout=subprocess.PIPE) as cat:
+        check_affine(model, given="x=/dev/stdin", stdin=cat.stdout)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.float8_e4m3fn])
+def test_weights_convert(model, dtype):
+    safetensors.torch.save_file({name: torch.tensor(w).to(dtype) for name, w in WEIGHTS.items()}, "w.safetensors")
+    check_affine(model)
+
+
+@pytest.mark.parametrize("padding", range(4))
+def test_unaligned_data_metadata_and_extra_tensors(model, padding):
+    header = {
+        "__metadata__": {"format": "pt", "note": "caf\u00e9"},
+        "odd": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]},
+        "empty": {"dtype": "F32", "shape": [0, 7], "data_offsets": [1, 1]},
+        "unknown": {"dtype": "F4", "shape": [4], "data_offsets": [1, 3]},
+        "layer.scale": {"dtype": "F32", "shape": [3], "data_offsets": [3, 15]},
+        "layer.shift": {"dtype": "F32", "shape": [3], "data_offsets": [15, 27]},
+    }
+    write_raw("w.safetensors", header, b"abc" + b"".join(w.tobytes() for w in WEIGHTS.values()), padding)
+    check_affine(model)
+
+
+def test_tied_weight_stored_once(model):
+    module = torch.nn.Module()
+    module.layer = torch.nn.Module()
+    module.layer.scale = module.layer.shift = torch.nn.Parameter(torch.tensor([1.0, 2.0, 3.0]))
+    safetensors.torch.save_model(module, "w.safetensors")
+    assert len(load_file("w.safetensors")) == 1
+    model.run("--weights", "w.safetensors", "--input", "x.npy", "--output", "y.npy")
+    assert np.load("y.npy").tolist() == [[1, 4, 9], [4, 10, 18]]
+
+
+def test_shards_and_folders(model):
+    folder = Path("a folder")
+    folder.mkdir()
+    assert "holds no .safetensors file" in model.run("--weights", folder, "--random", status=1)
+    places = {name: f"model-{i}.safetensors" for i, name in enumerate(WEIGHTS)}
+    for name, place in places.items():
+        save_file({name: WEIGHTS[name]}, folder / place)
+    assert "2 checkpoints or shards with no one index" in model.run("--weights", folder, "--random", status=1)
+    index = folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"metadata": {}, "weight_map": places}), encoding="utf-8-sig")
+    check_affine(model, weights=index)
+    check_affine(model, weights=folder)
+    (folder / "model-1.safetensors").unlink()
+    assert "cannot read 'a folder/model-1.safetensors'" in model.run("--weights", folder, "--random", status=1)
+    index.write_text(json.dumps({"weight_map": {"layer.scale": "../w.safetensors"}}))
+    assert "which is not in its folder" in model.run("--weights", folder, "--random", status=1)
+
+
+def test_missing_weights_are_listed_with_near_matches(model):
+    save_file({"transformer.layer.scale": X[0], "layer.shifts": X[0]}, "w.safetensors")
+    assert model.run("--weights", "w.safetensors", "--input", "x.npy", status=1).splitlines() == [
+        "model: error: 2 weights are missing from 'w.safetensors':",
+        "  layer.scale: f32[3] (found 'transformer.layer.scale')",
+        "  layer.shift: f32[3] (found 'layer.shifts')",
+    ]
+
+
+def tensor_with(**fields):
+    return lambda path: write_raw(
+        path, {"t": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4], **fields}}, b"1234"
+    )
+
+
+def huge_header(path):
+    Path(path).write_bytes(struct.pack("<Q", 2**31) + b"{")
+    os.truncate(path, 2**32)
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda path: torch.save({"a": torch.ones(1)}, path), "pickle checkpoint"),
+        (lambda path: Path(path).write_bytes(pickle.dumps({})), "pickle checkpoint"),
+        (lambda path: Path(path).write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
+        (lambda path: Path(path).write_text("<!DOCTYPE html>"), "web page"),
+        (lambda path: Path(path).touch(), "is empty"),
+        (lambda path: None, "No such file"),
+        (lambda path: Path(path).write_bytes(Path("w.safetensors").read_bytes()[:-5]), "ends 5 bytes past its end"),
+        (lambda path: Path(path).write_bytes(Path("w.safetensors").read_bytes()[:20]), "is cut short"),
+        (lambda path: write_raw(path, '{"a":' + "[" * 100000), "malformed JSON"),
+        (huge_header, "the limit is 100000000"),
+        (tensor_with(shape=[2**62, 2**62]), "do not fit its shape"),
+        (tensor_with(shape=[-1]), "lacks a valid dtype, shape or data_offsets"),
+        (tensor_with(data_offsets=[4, 0]), "lacks a valid dtype, shape or data_offsets"),
+    ],
+)
+def test_bad_checkpoints_are_named(model, write, message):
+    write("bad.bin")
+    errors = model.run("--weights", "bad.bin", "--random", status=1)
+    assert message in errors
+    assert "'bad.bin'" in errors
+
+
+def test_loading_keeps_no_second_copy(build):
+    model = build("weight w: f32[8192, 4096]\nexport def f(i: i64[]) {\n return w[i]\n}")
+    save_file({"w": np.ones((8192, 4096), np.float32)}, "w.safetensors")
+    model.run(
+        "--weights",
+        "w.safetensors",
+        "--random",
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (160 << 20,) * 2),
+    )
+
+
+def test_a_failed_write_leaves_the_old_file(model):
+    Path("y.npy").write_text("precious")
+    before = sorted(os.listdir())
+    errors = model.run(
+        *("--random", "--dim", "N=1000", "--output", "y.npy"),
+        status=1,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096)),
+    )
+    assert "cannot write 'y.npy': File too large" in errors
+    assert Path("y.npy").read_text() == "precious"
+    assert sorted(os.listdir()) == before
+
+
+def test_outputs(model):
+    Path("link.safetensors").symlink_to("w.safetensors")
+    model.run("scalar", "--weights", "w.safetensors", "--random", "--output", "link.safetensors")
+    assert Path("link.safetensors").is_symlink()
+    assert {name: x.dtype for name, x in safetensors.torch.load_file("w.safetensors").items()} == {
+        "k2": torch.int32,
+        "half": torch.bfloat16,
+    }
+    for output, message in [
+        ("y.npy", "a .npy file holds one tensor"),
+        ("half=y.npy", "NumPy has no type bf16"),
+        ("z=y.npy", "has no output 'z'"),
+        ("nowhere/y.safetensors", "No such file"),
+        ("/dev/full", "No space left"),
+    ]:
+        assert message in model.run("scalar", "--random", "--output", output, status=1)

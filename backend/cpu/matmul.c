@@ -1,6 +1,7 @@
-/* Matrix products. A block owns a tile of the result. For each slab of the inner role it packs both operands,
- * and a micro-kernel multiplies a few lines of one by a panel of the other in registers. The order of each
- * sum depends on the slabs alone, so the tiles can suit the number of threads. */
+/* Matrix products. A block owns a tile of the result. For each slab of the inner role it packs its lines of
+ * one operand, A, and then one panel of the other, B, at a time. A micro-kernel multiplies a few lines by the
+ * panel in registers. The order of each sum depends on the slabs alone, so the tiles can suit the number of
+ * threads. */
 #include "backend/cpu/cpu.h"
 #include "backend/cpu/pack.h"
 #include "backend/emit/collective.h"
@@ -11,8 +12,8 @@ enum {
     MAX_MICRO_LINES = 12,
     SLAB_BYTES = 1024, /* so that a panel stays in the first cache */
     TILE_LINES = 144,  /* and all that is packed in the second */
-    TILE_LINE_BYTES = 512,
-    CACHE_LINE_BYTES = 64,
+    TILE_LINE_BYTES = 1024,
+    STEPS_TOGETHER = 4,
     TILES_PER_THREAD = 2
 };
 
@@ -46,8 +47,7 @@ static Tile tile_begin(Emitter *e, Lane lane, Grid *grid)
     t.slab = SLAB_BYTES / bytes;
     int length = TILE_LINE_BYTES / bytes, pitch = t.slab + CACHE_LINE_BYTES / bytes;
     t.a = packed_new(e->g, (Packed){NULL, t.vector, ROLE_INNER, t.tall, t.slab, pitch, TILE_LINES}, 1);
-    t.b = packed_new(e->g, (Packed){NULL, t.vector, t.wide, ROLE_INNER, t.panel, t.panel, t.slab + 1},
-                     length / t.panel);
+    t.b = packed_new(e->g, (Packed){NULL, t.vector, t.wide, ROLE_INNER, t.panel, t.panel, t.slab}, 1);
 
     Expr one = expr_int(ctx, 1);
     /* Three vectors of lines are also whole micro-kernels. */
@@ -65,35 +65,78 @@ static Value vector_address(Gen *g, const Tile *t, Value start, int elements)
     return gen_address(g, start, gen_int(g, elements), lane_bytes(t->vector.lane));
 }
 
-/* Adds the product of some lines of A and a panel of B to the sums. */
-static void micro_kernel(Gen *g, const Tile *t, const Packed *sums, Value line, Value position, Value depth)
+/* One line of the panel, `k` after the one at `b`, times the matching element of each line at `a`. */
+static void micro_step(Gen *g, const Tile *t, const Variable *totals, Value a, Value b, int k)
 {
-    int bytes = lane_bytes(t->vector.lane), width = t->vector.width, count = t->micro_lines * PANEL_VECTORS;
+    int bytes = lane_bytes(t->vector.lane), width = t->vector.width;
+    Value right[PANEL_VECTORS];
+    for (int j = 0; j < PANEL_VECTORS; j++)
+        right[j] = gen_load(g, t->vector, vector_address(g, t, b, k * t->b.pitch + j * width), width * bytes);
+    for (int i = 0; i < t->micro_lines; i++) {
+        Value left =
+            gen_load(g, (Form){t->vector.lane, 1}, vector_address(g, t, a, i * t->a.pitch + k), bytes);
+        left = gen_splat(g, left, width);
+        for (int j = 0; j < PANEL_VECTORS; j++) {
+            Variable total = totals[i * PANEL_VECTORS + j];
+            gen_set(g, total, product_step(g, left, right[j], gen_get(g, total)));
+        }
+    }
+}
+
+static void micro_steps(Gen *g, const Tile *t, const Variable *totals, Value line, Range depth, int together)
+{
     Value zero = gen_integer(g, LANE_I64, 0);
-    Value a_start = packed_address(g, &t->a, line, zero), b_start = packed_address(g, &t->b, zero, position);
+    GEN_FOR (g, k, depth.first, depth.end, gen_integer(g, LANE_I64, together)) {
+        Value a = gen_address(g, packed_address(g, &t->a, line, zero), k, lane_bytes(t->vector.lane));
+        Value b = packed_address(g, &t->b, k, zero);
+        for (int i = 0; i < together; i++)
+            micro_step(g, t, totals, a, b, i);
+    }
+}
+
+/* Adds the product of some lines of A and the panel to the sums at `sums`. */
+static void micro_kernel(Emitter *e, const Tile *t, Value sums, Value line, Value depth)
+{
+    Gen *g = e->g;
+    int width = t->vector.width, bytes = width * lane_bytes(t->vector.lane),
+        count = t->micro_lines * PANEL_VECTORS;
     Variable totals[MAX_MICRO_LINES * PANEL_VECTORS];
     for (int i = 0; i < count; i++)
         totals[i] = gen_variable(g, "total", gen_zero(g, t->vector));
-    GEN_FOR (g, k, zero, depth, gen_integer(g, LANE_I64, 1)) {
-        Value a_at = gen_address(g, a_start, k, bytes), b_at = gen_address(g, b_start, k, t->b.pitch * bytes);
-        Value b[PANEL_VECTORS];
-        for (int j = 0; j < PANEL_VECTORS; j++)
-            b[j] = gen_load(g, t->vector, vector_address(g, t, b_at, j * width), width * bytes);
-        for (int i = 0; i < t->micro_lines; i++) {
-            Value a =
-                gen_load(g, (Form){t->vector.lane, 1}, vector_address(g, t, a_at, i * t->a.pitch), bytes);
-            a = gen_splat(g, a, width);
-            for (int j = 0; j < PANEL_VECTORS; j++) {
-                Variable total = totals[i * PANEL_VECTORS + j];
-                gen_set(g, total, product_step(g, a, b[j], gen_get(g, total)));
-            }
-        }
-    }
-    Value start = packed_address(g, sums, line, position);
+    Value whole = gen_opi(g, OP_AND, depth, -STEPS_TOGETHER);
+    micro_steps(g, t, totals, line, (Range){gen_integer(g, LANE_I64, 0), whole}, STEPS_TOGETHER);
+    if (!expr_is_multiple(e->kernel->extents[ROLE_INNER], STEPS_TOGETHER))
+        micro_steps(g, t, totals, line, (Range){whole, depth}, 1);
     for (int i = 0; i < count; i++) {
-        Value address = vector_address(g, t, start, i * width);
-        Value before = gen_load(g, t->vector, address, width * bytes);
-        gen_store(g, address, gen_add(g, before, gen_get(g, totals[i])), width * bytes);
+        Value address = vector_address(g, t, sums, i * width);
+        Value before = gen_load(g, t->vector, address, bytes);
+        gen_store(g, address, gen_add(g, before, gen_get(g, totals[i])), bytes);
+    }
+}
+
+/* Each micro-kernel is preceded by its share of the prefetches for the next panel. */
+static void multiply_slab(Emitter *e, const Tile *t, Point batch, Scalar product, const Packed *sums,
+                          Range slab)
+{
+    Gen *g = e->g;
+    int right = t->tall == ROLE_ROW;
+    Value zero = gen_integer(g, LANE_I64, 0);
+    Value height = gen_sub(g, t->lines.end, t->lines.first), depth = gen_sub(g, slab.end, slab.first);
+    Value kernels = gen_opi(g, OP_UDIV, gen_opi(g, OP_ADD, height, t->micro_lines - 1), t->micro_lines);
+    pack_operand(e, batch, product, !right, &t->a, t->lines, slab);
+    GEN_FOR (g, first, t->positions.first, t->positions.end, gen_integer(g, LANE_I64, t->panel)) {
+        Range panel = {first, gen_op(g, OP_MIN, gen_opi(g, OP_ADD, first, t->panel), t->positions.end)};
+        pack_operand(e, batch, product, right, &t->b, slab, panel);
+        Value is_last = gen_op(g, OP_EQ, panel.end, t->positions.end);
+        Prefetch next = {.point = batch, .operand = product->operands[right], .shares = kernels};
+        next.line = gen_select(g, is_last, slab.end, slab.first);
+        next.position = gen_select(g, is_last, t->positions.first, panel.end);
+        GEN_FOR (g, kernel, zero, kernels, gen_integer(g, LANE_I64, 1)) {
+            prefetch_share(e, &t->b, &next, kernel);
+            Value line = gen_opi(g, OP_MUL, kernel, t->micro_lines);
+            micro_kernel(e, t, packed_address(g, sums, line, gen_sub(g, first, t->positions.first)), line,
+                         depth);
+        }
     }
 }
 
@@ -123,12 +166,7 @@ static Packed multiply(Emitter *e, const Tile *t, Point batch, Scalar product)
     Value inner = range_whole(e, ROLE_INNER).end;
     GEN_FOR (g, first, zero, inner, gen_integer(g, LANE_I64, t->slab)) {
         Range slab = {first, gen_op(g, OP_MIN, gen_opi(g, OP_ADD, first, t->slab), inner)};
-        pack_operand(e, batch, product, t->tall != ROLE_ROW, &t->a, t->lines, slab);
-        pack_operand(e, batch, product, t->tall == ROLE_ROW, &t->b, slab, t->positions);
-        Value depth = gen_sub(g, slab.end, first);
-        GEN_FOR (g, position, zero, length, gen_integer(g, LANE_I64, t->panel))
-            GEN_FOR (g, line, zero, height, gen_integer(g, LANE_I64, t->micro_lines))
-                micro_kernel(g, t, &sums, line, position, depth);
+        multiply_slab(e, t, batch, product, &sums, slab);
     }
     return sums;
 }

@@ -69,3 +69,41 @@ void pack_operand(Emitter *e, Point point, Scalar product, int number, const Pac
         }
     }
 }
+
+static void prefetch_loads(Emitter *e, const Point *point, Scalar operand, uint64_t roles)
+{
+    ScalarList parts = scalar_parts(e->ctx, operand, false);
+    VEC_EACH (part, parts) {
+        Scalar load = *part;
+        if (load->kind != SCALAR_LOAD || load->index->has_value || (load->roles & roles) != roles)
+            continue;
+        Value index = emit_index(e, emit_substitute(e, point, load->index));
+        Value base = launch_argument(e, load->number).base;
+        gen_prefetch(e->g, gen_address(e->g, base, index, dtype_bytes(load->dtype)));
+    }
+}
+
+/* It names the last element of each cache line's worth, since the part before has brought the first. */
+void prefetch_share(Emitter *e, const Packed *packed, const Prefetch *part, Value share)
+{
+    Gen *g = e->g;
+    Value starts[ROLE_COUNT];
+    starts[packed->across] = part->line;
+    starts[packed->along] = part->position;
+    bool is_transposed = scalar_favours(e->ctx, e->kernel, part->operand, packed->across, packed->along);
+    Role fast = is_transposed ? packed->across : packed->along,
+         slow = is_transposed ? packed->along : packed->across;
+    int elements = CACHE_LINE_BYTES / lane_bytes(packed->vector.lane);
+    int run = (is_transposed ? packed->lines : packed->panel_length) / elements;
+    int count = packed->lines * packed->panel_length / elements;
+    Value size = gen_op(g, OP_UDIV, gen_opi(g, OP_ADD, part->shares, count - 1), part->shares);
+    Value first = gen_mul(g, share, size), end = gen_opi(g, OP_MIN, gen_add(g, first, size), count);
+    GEN_FOR (g, number, first, end, gen_integer(g, LANE_I64, 1)) {
+        Value outer = gen_add(g, starts[slow], gen_opi(g, OP_UDIV, number, run));
+        Value inner = gen_mad(g, gen_opi(g, OP_UREM, number, run), elements, starts[fast]);
+        Point point = point_at(part->point, slow, emit_leaf(e, outer, e->kernel->extents[slow]), NULL);
+        Expr last = expr_offset(e->ctx, emit_leaf(e, inner, e->kernel->extents[fast]), elements - 1);
+        point = point_at(point, fast, last, NULL);
+        prefetch_loads(e, &point, part->operand, ROLE_BIT(fast) | ROLE_BIT(slow));
+    }
+}

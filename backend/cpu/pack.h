@@ -4,6 +4,8 @@
 
 #include "backend/cpu/loops.h"
 
+enum { CACHE_LINE_BYTES = 64 };
+
 /* A matrix on the stack, as panels side by side. The lines of a panel lie `pitch` elements apart. */
 typedef struct {
     Value base;
@@ -19,5 +21,16 @@ Value packed_address(Gen *g, const Packed *packed, Value line, Value position);
 /* Both ranges start at a multiple of the vector's width. */
 void pack_operand(Emitter *e, Point point, Scalar product, int number, const Packed *packed, Range lines,
                   Range positions);
+
+/* The part of an operand, of the size of one panel, that will be packed next. It may lie past the edges. */
+typedef struct {
+    Point point;
+    Scalar operand;
+    Value line, position; /* where it starts */
+    Value shares;
+} Prefetch;
+
+/* Asks the cache for one share of it. */
+void prefetch_share(Emitter *e, const Packed *packed, const Prefetch *part, Value share);
 
 #endif

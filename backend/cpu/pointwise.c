@@ -3,6 +3,9 @@
 #include "backend/cpu/loops.h"
 #include "backend/emit/split.h"
 
+/* Of a run that reads across memory: short enough that the next runs find the same lines in the cache. */
+enum { TRANSPOSED_PART = 32 };
+
 static bool scatters(const Kernel *kernel)
 {
     VEC_EACH (store, kernel->stores)
@@ -32,8 +35,11 @@ void cpu_pointwise(Lowering *lowering)
     }
     Emitter *e = launch_begin(lowering, 1);
     Grid grid = grid_begin(e);
-    Range run = grid_cut(e, &grid, ROLE_ROW, expr_int(ctx, BLOCK_POINTS));
-    Range runs = grid_cut(e, &grid, ROLE_BATCH, items_per_block(ctx, e->kernel->extents[ROLE_ROW], 1));
+    bool transposes = loads_along(ctx, e->kernel, e->kernel->scalars, ROLE_BATCH, ROLE_BIT(ROLE_ROW));
+    Expr part = expr_int(ctx, transposes ? TRANSPOSED_PART : BLOCK_POINTS);
+    Range run = grid_cut(e, &grid, ROLE_ROW, part);
+    Expr points = expr_min(ctx, e->kernel->extents[ROLE_ROW], part);
+    Range runs = grid_cut(e, &grid, ROLE_BATCH, items_per_block(ctx, points, 1));
     WALK (e, outer, point_origin(e), ROLE_BATCH, runs, 1)
         WALK (e, inner, outer.point, ROLE_ROW, run, vector_width(lowering, ROLE_ROW, 1))
             emit_stores(e, &inner.point, 1, STORES_BY_POINT);

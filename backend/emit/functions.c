@@ -64,6 +64,16 @@ static Value call_library(Gen *g, Prim prim, Values operands)
                                                  : by_vector(g, name, operands);
 }
 
+/* libmvec is slow for a lane whose result is 0, as those of masked scores are. */
+static Value exp_on_cpu(Gen *g, Value x)
+{
+    enum { F32_VANISHES = -105, F64_VANISHES = -746 };
+    Value vanishes = gen_opi(g, OP_LT, x, form_of(x).lane == LANE_F32 ? F32_VANISHES : F64_VANISHES);
+    Value zero = gen_zero(g, form_of(x)),
+          power = call_library(g, PRIM_EXP, VALUES(gen_select(g, vanishes, zero, x)));
+    return gen_select(g, vanishes, zero, power);
+}
+
 Value emit_fast_exp2(Gen *g, Value x)
 {
     if (g->target.kind == TARGET_CUDA)
@@ -90,5 +100,7 @@ Value emit_function(Gen *g, Prim prim, Values operands)
                                            : gen_op(g, OP_DIV, x, operands.items[1]);
     if (prim == PRIM_RSQRT && !is_cuda)
         return gen_op(g, OP_DIV, gen_float(g, lane, 1), gen_intrinsic(g, "llvm.sqrt", operands));
-    return call_library(g, prim == PRIM_FAST_EXP ? PRIM_EXP : prim, operands);
+    if (prim == PRIM_EXP || prim == PRIM_FAST_EXP)
+        return g->target.is_gpu ? call_library(g, PRIM_EXP, operands) : exp_on_cpu(g, x);
+    return call_library(g, prim, operands);
 }

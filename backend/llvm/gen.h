@@ -184,6 +184,8 @@ Value gen_address(Gen *g, Value base, Value index, int element_bytes);
 Value gen_load(Gen *g, Form form, Value address, int alignment);
 void gen_store(Gen *g, Value address, Value value, int alignment);
 
+void gen_prefetch(Gen *g, Value address); /* into the second cache; any address will do */
+
 /* At consecutive elements, or at a vector of addresses. A lane outside the mask reads as 0. */
 Value gen_masked_load(Gen *g, Form form, Value address, Value mask);
 void gen_masked_store(Gen *g, Value address, Value value, Value mask);

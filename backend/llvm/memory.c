@@ -50,6 +50,14 @@ void gen_masked_store(Gen *g, Value address, Value value, Value mask)
     align_argument(g, call, 1, form_of(value).lane);
 }
 
+void gen_prefetch(Gen *g, Value address)
+{
+    enum { READ = 0, SECOND_CACHE = 2, DATA = 1 };
+    LLVMTypeRef type = LLVMTypeOf(address);
+    llvm_intrinsic(g, "llvm.prefetch", &type, 1,
+                   VALUES(address, gen_int(g, READ), gen_int(g, SECOND_CACHE), gen_int(g, DATA)));
+}
+
 static unsigned device_scope(Gen *g)
 {
     const char *name = gen_is_ptx(g) ? "device" : "";

@@ -22,7 +22,7 @@ typedef VEC(Projection) ProjectionList;
 static bool has_epilogue(const Tensor *tensor)
 {
     const Node *view = only_user(tensor);
-    if (view && (view->prim == PRIM_RESHAPE || view->prim == PRIM_PERMUTE))
+    if (view && (view->prim == PRIM_RESHAPE || view->prim == PRIM_PERMUTE || view->prim == PRIM_CONVERT))
         return has_epilogue(view->results[0]);
     VEC_EACH (user, tensor->users)
         if (!node_is(*user, FAMILY_POINTWISE) && (*user)->kind != NODE_OUTPUT)

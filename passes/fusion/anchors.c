@@ -1,7 +1,8 @@
 #include "passes/fusion/anchors.h"
 
 enum {
-    CHEAP_WORK = 8, /* operations that cost less to repeat than to store and load */
+    CHEAP_WORK = 8,    /* operations that cost less to repeat than to store and load */
+    WORK_PER_BYTE = 8, /* likewise for what is repeated only once or twice, by the width of its elements */
     MAX_WORK = 1 << 20,
     MAX_DEPTH = 256,
     MAX_SOURCE_BITS = 48
@@ -17,7 +18,9 @@ typedef struct {
     const Tensor *narrowest; /* of a collective: the best tensor that all the rest of its epilogue hangs on */
     bool is_score;           /* computed inside an attention kernel */
     /* What inlining it costs. */
-    int work, full_reads, depth;
+    int work, depth;
+    const Tensor *full_read; /* one that it reads an element of for each of its own, or the view that does */
+    bool reads_more;
     uint64_t sources; /* a bit for each anchor that it reads, by a hash */
     bool is_index;    /* arithmetic on positions alone */
     /* How it is used. */
@@ -128,9 +131,25 @@ static int work_of(const Node *node)
     return is_slow ? CHEAP_WORK + 1 : 1;
 }
 
-static int capped(int amount)
+static void add_cost(Chooser *chooser, const Node *node, int position)
 {
-    return amount < MAX_WORK ? amount : MAX_WORK;
+    const Tensor *result = node->results[0], *operand = node->operands[position];
+    Facts *facts = &chooser->facts[result->id], source = chooser->facts[operand->id];
+    if (chooser->anchors.is_anchor[operand->id])
+        source = (Facts){.full_read = operand,
+                         .sources = (uint64_t)1 << hash_combine(1, (uint64_t)operand->id) % 64};
+    facts->is_index &= source.is_index;
+    facts->depth = source.depth >= facts->depth ? source.depth + 1 : facts->depth;
+    facts->sources |= source.sources;
+    if (!position || operand != node->operands[position - 1])
+        facts->work = facts->work + source.work < MAX_WORK ? facts->work + source.work : MAX_WORK;
+    /* Choosing among pieces costs about as much as a read, and so does a position that comes from memory. */
+    facts->reads_more |= (node->prim == PRIM_CAT && source.full_read) ||
+                         (node->prim == PRIM_GATHER && position && !source.is_index);
+    if (node->prim == PRIM_BROADCAST || !source.full_read)
+        return;
+    facts->reads_more |= source.reads_more || (facts->full_read && facts->full_read != source.full_read);
+    facts->full_read = node_is(node, FAMILY_POINTWISE) ? source.full_read : result;
 }
 
 static void measure(Chooser *chooser, const Node *node)
@@ -139,23 +158,8 @@ static void measure(Chooser *chooser, const Node *node)
     Facts *facts = &chooser->facts[result->id];
     facts->is_index = result->type->dtype == DTYPE_I64 || result->type->dtype == DTYPE_BOOL;
     facts->work = work_of(node);
-    for (int i = 0; i < node->operand_count; i++) {
-        const Tensor *operand = node->operands[i];
-        Facts source = chooser->facts[operand->id];
-        if (chooser->anchors.is_anchor[operand->id])
-            source = (Facts){.full_reads = 1,
-                             .sources = (uint64_t)1 << hash_combine(1, (uint64_t)operand->id) % 64};
-        facts->is_index &= source.is_index;
-        facts->work = capped(facts->work + source.work);
-        facts->full_reads =
-            capped(facts->full_reads + (node->prim == PRIM_BROADCAST ? 0 : source.full_reads));
-        facts->depth = source.depth >= facts->depth ? source.depth + 1 : facts->depth;
-        facts->sources |= source.sources;
-    }
-    /* Choosing among pieces costs about as much as a read, and so does a position that comes from memory. */
-    facts->full_reads += node->prim == PRIM_CAT;
-    for (int i = 1; node->prim == PRIM_GATHER && i < node->operand_count; i++)
-        facts->full_reads = capped(facts->full_reads + !chooser->facts[node->operands[i]->id].is_index);
+    for (int i = 0; i < node->operand_count; i++)
+        add_cost(chooser, node, i);
     /* What depends on no element is worked out once, or folds into an index. */
     bool is_uniform = !facts->sources && !result->type->shape.rank;
     bool folds = facts->is_index && facts->depth < CHEAP_WORK * CHEAP_WORK / 2;
@@ -180,7 +184,7 @@ static bool deserves_memory(const Node *node, const Facts *facts, bool everythin
         return facts->work > 0 || node->prim == PRIM_CONVERT;
     if (facts->repetition && facts->work > (facts->repetition == REPEATED_BY_WINDOWS ? 1 : CHEAP_WORK))
         return true;
-    return facts->is_shared && (facts->work > CHEAP_WORK || facts->full_reads > 1);
+    return facts->is_shared && (facts->work > WORK_PER_BYTE * element_bytes(result) || facts->reads_more);
 }
 
 static Repetition repetition_by(Context *ctx, const Node *node, int operand)

@@ -61,22 +61,25 @@ static void add_anchor(Grouper *grouper, const Node *node)
     merge_with_siblings(grouper, node->results[0], reads);
 }
 
-/* Numbers that follow from the inputs alone, such as an optimizer's step size, are worked out first, so that
- * they keep nothing that needs them from joining an earlier kernel. */
+/* Numbers that follow from small inputs alone, such as an optimizer's step size or a count of labels, are
+ * worked out first, so that they keep nothing that needs them from joining an earlier kernel. */
 static void add_numbers(Grouper *grouper, const Graph *graph)
 {
-    bool *is_number = NEW_ARRAY(&grouper->ctx->arena, bool, graph->nodes.count);
+    bool *is_early = NEW_ARRAY(&grouper->ctx->arena, bool, graph->nodes.count);
     VEC_EACH (item, graph->nodes) {
         const Node *node = *item;
-        bool holds = node->result_count == 1 && !node_is_collective(node) &&
-                     !grouper->anchors->replaces[node->results[0]->id] &&
-                     expr_is(shape_elements(grouper->ctx, &node->results[0]->type->shape), 1);
+        if (node->result_count != 1 || (node_is_collective(node) && !node_is(node, FAMILY_REDUCE)))
+            continue;
+        bool is_anchor = needs_a_group(grouper->anchors, node);
+        bool holds = shape_elements(grouper->ctx, &node->results[0]->type->shape)->max <=
+                     (is_anchor ? 1 : SMALL_POINTS);
         for (int i = 0; i < node->operand_count; i++)
-            holds = holds && is_number[node->operands[i]->node->id];
-        is_number[node->id] = holds;
-        if (holds && needs_a_group(grouper->anchors, node))
+            holds = holds && is_early[node->operands[i]->node->id];
+        is_early[node->id] = holds;
+        if (holds && is_anchor)
             add_anchor(grouper, node);
     }
+    grouper->early_count = grouper->groups.count;
 }
 
 static void merge_small_neighbours(Grouper *grouper)

@@ -67,6 +67,18 @@ bool grouper_can_sink(const Grouper *grouper, const Group *early, int position)
     return true;
 }
 
+/* What was put first stays there for the sake of its users that have no group yet. */
+static bool is_awaited(const Grouper *grouper, const Group *early, const Group *late)
+{
+    const Node *latest = late->members.items[late->members.count - 1]->node;
+    VEC_EACH (member, early->members)
+        VEC_EACH (user, (*member)->users)
+            if (early->position < grouper->early_count && (*user)->id > latest->id &&
+                (*user)->kind != NODE_OUTPUT)
+                return true;
+    return false;
+}
+
 static int count_members(const Group *group, Prim prim)
 {
     int count = 0;
@@ -133,9 +145,10 @@ const char *grouper_merge(Grouper *grouper, Group *a, Group *b)
     const char *conflict = skeleton_conflict(grouper, early, late);
     if (conflict)
         return conflict;
-    Group *home = can_rise(grouper, late, early)                     ? early
-                  : grouper_can_sink(grouper, early, late->position) ? late
-                                                                     : NULL;
+    Group *home = can_rise(grouper, late, early) ? early
+                  : grouper_can_sink(grouper, early, late->position) && !is_awaited(grouper, early, late)
+                      ? late
+                      : NULL;
     if (!home)
         return "another kernel must run before what uses it";
     Group both = united(grouper, early, late);

@@ -9,6 +9,7 @@ typedef struct {
     const Anchors *anchors;
     const Unit *unit;
     GroupList groups; /* by position; NULL where one was merged into another */
+    int early_count;  /* the positions below this were taken ahead of the graph's order */
     /* By tensor id. */
     Group **group_of;
     TensorList *readers;

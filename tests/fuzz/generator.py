@@ -1,5 +1,6 @@
 """From a seed to a well-typed program."""
 
+import compounds  # noqa: F401 (it adds to OPERATIONS)
 from builder import Builder, Unfit
 from operations import OPERATIONS
 from programs import LEAF_BOUND, Program

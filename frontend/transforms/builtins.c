@@ -20,9 +20,29 @@ static Value run_region(Evaluator *ev, Value self, const Value *args)
     return region_call(ev, args[0].graph, args[1], args[2]);
 }
 
+static bool is_elementwise(const Graph *graph)
+{
+    VEC_EACH (each, graph->nodes) {
+        const Node *node = *each;
+        bool spreads_scalar = node->prim == PRIM_BROADCAST && !node->operands[0]->type->shape.rank;
+        if (node->body ? !is_elementwise(node->body)
+                       : node->kind == NODE_PRIMITIVE && !node_is(node, FAMILY_POINTWISE) &&
+                             node->prim != PRIM_SCALAR && !spreads_scalar)
+            return false;
+    }
+    return true;
+}
+
+static Value run_is_elementwise(Evaluator *ev, Value self, const Value *args)
+{
+    (void)self;
+    return value_bool(ev, is_elementwise(args[0].graph));
+}
+
 const BuiltinSpec TRANSFORM_BUILTINS[] = {
     {"_trace", "f args", run_trace, 0},
     {"_walk", "graph inputs tags visit is_shared", walk_forward, 0},
     {"_region", "graph inputs rule", run_region, 0},
+    {"_is_elementwise", "graph", run_is_elementwise, 0},
     {0},
 };

@@ -61,7 +61,7 @@ CASES = {
     "grad(lambda v: vmap(lambda e: cond(e > 0, sqrt, neg, (e,)))(v).sum())(x)": [torch.where(X > 0, 0.5 / X.sqrt(), -1)],
     "associative_scan(lambda a, b: a + b + x[0], x, 0)": [X.cumsum(0) + X[0] * torch.arange(3)],
     "grad(lambda k: associative_scan(lambda a, b: a + b + k, x, 0).sum())(1.0)": [torch.tensor(3.0)],
-    "associative_scan(lambda a, b: a @ b, stack([m.t() @ m + i * x for i in range(5)]) / 2, 0, combine_mode='generic')[1::3]": [
+    "associative_scan(lambda a, b: a @ b, stack([m.t() @ m + i * x for i in range(5)]) / 2, 0)[1::3]": [
         torch.stack([torch.linalg.multi_dot([(M.T @ M + i * X) / 2 for i in range(n)]) for n in (2, 5)])
     ],
     "grad(lambda v: v.cumprod(0).sum() + v.prod() + scan(lambda c, e: (c * e, c), 1.0, v)[0])(x[:max(N - 3, 0)])": [X[:0]],

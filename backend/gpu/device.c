@@ -63,9 +63,10 @@ void gpu_warp_sync(Gen *g)
     gpu_operation(g, "tg_sim_warp_sync", "bar.warp.sync -1;", NO_VALUES);
 }
 
-void gpu_cluster_sync(Gen *g)
+void gpu_cluster_meet(Gen *g)
 {
-    gpu_operation(g, "tg_sim_cluster_sync", "barrier.cluster.arrive; barrier.cluster.wait;", NO_VALUES);
+    gpu_operation(g, "tg_sim_cluster_sync", "barrier.cluster.arrive.relaxed; barrier.cluster.wait;",
+                  NO_VALUES);
 }
 
 void gpu_fence(Gen *g)

@@ -24,9 +24,9 @@ void gpu_sync(Emitter *e);                       /* the whole block, on barrier 
 void gpu_barrier(Gen *g, Value id, int threads); /* arrives and waits */
 void gpu_barrier_arrive(Gen *g, Value id, int threads);
 void gpu_warp_sync(Gen *g);
-void gpu_cluster_sync(Gen *g);
-void gpu_fence(Gen *g); /* orders this thread's global accesses, as the whole device sees them */
-void gpu_yield(Gen *g); /* in each round of a loop that waits for another thread */
+void gpu_cluster_meet(Gen *g); /* waits for all its threads, but not for their stores */
+void gpu_fence(Gen *g);        /* orders this thread's global accesses, as the whole device sees them */
+void gpu_yield(Gen *g);        /* in each round of a loop that waits for another thread */
 
 /* All lanes call these. The value may have any form. */
 Value gpu_shuffle(Gen *g, Value value, Value lane);

@@ -17,6 +17,7 @@ typedef struct Accumulator {
 
 typedef struct {
     Sweep *sweep;
+    Team *team;
     Emitter *e;
     Accumulator *accumulators; /* the online sums come last */
     int count, plain_count;
@@ -31,10 +32,12 @@ static Value identity_of(Gen *g, Scalar reduce)
 static bool sums_exact_products(Scalar reduce)
 {
     Scalar term = reduce->operands[0];
-    bool is_exact = reduce->prim == PRIM_ADD && reduce->dtype == DTYPE_F32 && term->kind == SCALAR_APPLY && term->prim == PRIM_MUL;
+    bool is_exact = reduce->prim == PRIM_ADD && reduce->dtype == DTYPE_F32 && term->kind == SCALAR_APPLY &&
+                    term->prim == PRIM_MUL;
     for (int i = 0; i < term->count && is_exact; i++) {
         Scalar factor = term->operands[i];
-        is_exact = factor->kind == SCALAR_APPLY && factor->prim == PRIM_CONVERT && dtype_bytes(factor->operands[0]->dtype) <= 2;
+        is_exact = factor->kind == SCALAR_APPLY && factor->prim == PRIM_CONVERT &&
+                   dtype_bytes(factor->operands[0]->dtype) <= 2;
     }
     return is_exact;
 }
@@ -54,13 +57,15 @@ static Value add_point(Pass *pass, Scalar reduce, const Point *point, Value tota
         return total;
     }
     Value terms = gen_splat(g, emit_scalar(e, point, term), point->width);
-    return emit_combine(g, reduce->prim, reduce->dtype, total, folds ? emit_fold_lanes(g, reduce->prim, reduce->dtype, terms) : terms);
+    return emit_combine(g, reduce->prim, reduce->dtype, total,
+                        folds ? emit_fold_lanes(g, reduce->prim, reduce->dtype, terms) : terms);
 }
 
 static Value finite_shift(Gen *g, Value maximum)
 {
     Lane lane = form_of(maximum).lane;
-    return gen_select(g, gen_op(g, OP_EQ, maximum, gen_float(g, lane, -INFINITY)), gen_float(g, lane, 0), maximum);
+    return gen_select(g, gen_op(g, OP_EQ, maximum, gen_float(g, lane, -INFINITY)), gen_float(g, lane, 0),
+                      maximum);
 }
 
 static void rescale(Gen *g, const Accumulator *sum, Value maximum)
@@ -100,7 +105,8 @@ static void accumulate(void *data, const Point *points, int count)
         }
         Value total = gen_get(g, a->total);
         for (const Point *point = points + a->row * count; point < points + (a->row + 1) * count; point++)
-            total = gen_select(g, point->inside[ROLE_COLUMN], add_point(pass, a->reduce, point, total), total);
+            total =
+                gen_select(g, point->inside[ROLE_COLUMN], add_point(pass, a->reduce, point, total), total);
         gen_set(g, a->total, total);
     }
 }
@@ -112,7 +118,8 @@ static void add_accumulators(Pass *pass, Scalar reduce, Scalar maximum)
     int width = shape.along_rows ? shape.width : 1;
     for (int row = 0; row < (reduce->roles ? shape.repeats : 1); row++) {
         Accumulator *made = &pass->accumulators[pass->count++];
-        *made = (Accumulator){reduce, row, .total = gen_variable(g, "total", gen_splat(g, identity_of(g, reduce), width))};
+        *made = (Accumulator){reduce, row,
+                              .total = gen_variable(g, "total", gen_splat(g, identity_of(g, reduce), width))};
         for (const Accumulator *other = pass->accumulators; other < made; other++)
             if (other->reduce == maximum && other->row == row)
                 made->maximum = other;
@@ -125,7 +132,6 @@ static void finish(Pass *pass, const Accumulator *accumulators, int count)
 {
     Emitter *e = pass->e;
     Gen *g = e->g;
-    ReduceShape shape = pass->sweep->shape;
     Partial *partials = NEW_ARRAY(&e->ctx->arena, Partial, count);
     for (int i = 0; i < count; i++) {
         const Accumulator *a = &accumulators[i];
@@ -133,7 +139,7 @@ static void finish(Pass *pass, const Accumulator *accumulators, int count)
             rescale(g, a, gen_get(g, a->maximum->total));
         partials[i] = (Partial){a->reduce->prim, a->reduce->dtype, gen_get(g, a->total)};
     }
-    team_reduce(e, (Team){shape.team, shape.along_rows ? shape.teams : 1, shape.cluster}, partials, count);
+    team_reduce(e, pass->team, partials, count);
     for (int i = 0; i < count; i++) {
         const Accumulator *a = &accumulators[i];
         Value total = partials[i].value;
@@ -142,7 +148,8 @@ static void finish(Pass *pass, const Accumulator *accumulators, int count)
             total = gen_add(g, total, gen_sub(g, maximum, maximum));
         }
         gen_set(g, a->total, total);
-        emit_define(e, &pass->sweep->rows[a->row], a->reduce, a->reduce->roles ? total : gen_lane(g, total, 0));
+        emit_define(e, &pass->sweep->rows[a->row], a->reduce,
+                    a->reduce->roles ? total : gen_lane(g, total, 0));
     }
 }
 
@@ -151,10 +158,12 @@ static Scalar online_maximum(const Sweep *sweep, Scalar reduce)
     return sweep->shape.is_resident ? NULL : reduce_online_maximum(sweep->e->kernel, reduce);
 }
 
-static void run_level(Sweep *sweep, ScalarList reduces, int level)
+static void run_level(Sweep *sweep, Team *team, ScalarList reduces, int level)
 {
     Emitter *e = sweep->e;
-    Pass pass = {sweep, e, .accumulators = NEW_ARRAY(&e->ctx->arena, Accumulator, reduces.count * sweep->shape.repeats)};
+    Pass pass = {sweep, team, e,
+                 .accumulators =
+                     NEW_ARRAY(&e->ctx->arena, Accumulator, reduces.count * sweep->shape.repeats)};
     VEC_EACH (reduce, reduces)
         if (!online_maximum(sweep, *reduce) && reduce_level(e->ctx, *reduce) == level)
             add_accumulators(&pass, *reduce, NULL);
@@ -183,7 +192,8 @@ static void start_early(Sweep *sweep, ScalarList reduces)
     for (int only_constants = 1; only_constants >= 0; only_constants--) {
         VEC_EACH (reduce, reduces)
             if (shape.is_resident)
-                start_loads(e, sweep->held, shape.repeats * shape.steps, (*reduce)->operands[0], only_constants);
+                start_loads(e, sweep->held, shape.repeats * shape.steps, (*reduce)->operands[0],
+                            only_constants);
         if (only_constants)
             gpu_follow_previous(e);
     }
@@ -203,8 +213,10 @@ void gpu_reduce(Lowering *lowering)
     Emitter *e = sweep.e;
     ScalarList reduces = kernel_find(ctx, kernel, SCALAR_REDUCE);
     start_early(&sweep, reduces);
+    Team team = team_begin(e, sweep.shape.team, sweep.shape.along_rows ? sweep.shape.teams : 1,
+                           reduces.count * sweep.shape.repeats);
     for (int level = 1; level <= reduces.count; level++)
-        run_level(&sweep, reduces, level);
+        run_level(&sweep, &team, reduces, level);
     bool stores_points = false;
     VEC_EACH (store, kernel->stores)
         stores_points |= !store->is_by_row;
@@ -212,7 +224,6 @@ void gpu_reduce(Lowering *lowering)
         sweep_run(&sweep, store_points, &sweep);
     GEN_IF (e->g, gen_is_zero(e->g, emit_index(e, sweep.member)))
         emit_stores(e, sweep.rows, sweep.shape.repeats, STORES_BY_ROW);
-    if (sweep.shape.cluster > 1)
-        gpu_cluster_sync(e->g);
+
     launch_end(e, sweep.blocks);
 }

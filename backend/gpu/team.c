@@ -1,6 +1,6 @@
 #include "backend/gpu/team.h"
 
-#include "backend/gpu/device.h"
+enum { MESSAGE_BYTES = 8 };
 
 static void combine_lanes(Gen *g, Partial *partial, int least_mask, int end_mask)
 {
@@ -31,7 +31,8 @@ static void combine_warps(Emitter *e, Team team, int in_warp, Partial *partials,
     Gen *g = e->g;
     int warps = team.size / in_warp, teams = e->launch->threads / team.size;
     Value thread = gpu_thread(g);
-    Value number = team.stride > 1 ? gen_opi(g, OP_UREM, thread, team.stride) : gen_opi(g, OP_UDIV, thread, team.size);
+    Value number =
+        team.stride > 1 ? gen_opi(g, OP_UREM, thread, team.stride) : gen_opi(g, OP_UDIV, thread, team.size);
     Value member = gen_opi(g, OP_UREM, gen_opi(g, OP_UDIV, thread, team.stride), team.size);
     Value *runs = NEW_ARRAY(&e->ctx->arena, Value, count);
     for (int i = 0; i < count; i++) {
@@ -46,7 +47,8 @@ static void combine_warps(Emitter *e, Team team, int in_warp, Partial *partials,
     gpu_sync(e);
     for (Partial *partial = partials; partial < partials + count; partial++) {
         int width = form_of(partial->value).width;
-        Value all = gen_cast(g, gpu_shared_load(g, stored_form(partial, warps), runs[partial - partials], 0), lane_of(partial->dtype));
+        Value all = gen_cast(g, gpu_shared_load(g, stored_form(partial, warps), runs[partial - partials], 0),
+                             lane_of(partial->dtype));
         for (int half = warps * width / 2; half >= width; half /= 2) {
             Value low = gen_lanes(g, all, 0, half);
             all = emit_combine(g, partial->combiner, partial->dtype, low, gen_lanes(g, all, half, half));
@@ -55,32 +57,42 @@ static void combine_warps(Emitter *e, Team team, int in_warp, Partial *partials,
     }
 }
 
-static void combine_blocks(Emitter *e, Team team, Partial *partials, int count)
+static void combine_blocks(Emitter *e, Team *team, Partial *partial)
 {
     Gen *g = e->g;
-    Value thread = gpu_thread(g), *slots = NEW_ARRAY(&e->ctx->arena, Value, count);
-    for (int i = 0; i < count; i++)
-        slots[i] = gpu_shared(e, stored_bytes(&partials[i]), VECTOR_BYTES);
-    GEN_IF (g, gen_is_zero(g, thread))
-        for (int i = 0; i < count; i++)
-            put(g, slots[i], &partials[i]);
-    gpu_cluster_sync(g);
-    Value rank = gen_opi(g, OP_UREM, thread, team.cluster);
-    for (int i = 0; i < count; i++) {
-        Value theirs = gpu_remote_load(g, stored_form(&partials[i], 1), slots[i], 0, rank);
-        partials[i].value = gen_cast(g, theirs, lane_of(partials[i].dtype));
-        combine_lanes(g, &partials[i], 1, team.cluster);
+    Mailbox mailbox = *team->mailboxes++;
+    Value thread = gpu_thread(g), slots = gpu_shared(e, team->cluster * MESSAGE_BYTES, MESSAGE_BYTES);
+    Lane lane = lane_of(partial->dtype), bits = lane == LANE_I1 ? lane : lane_of_bytes(lane_bytes(lane));
+    GEN_IF (g, gen_opi(g, OP_LT, thread, team->cluster)) {
+        Value slot = gen_mad(g, gen_opi(g, OP_UREM, gpu_block(g), team->cluster), MESSAGE_BYTES, slots);
+        mailbox_send(g, mailbox, slot, 0, gen_cast(g, gen_bitcast(g, partial->value, bits), LANE_I64),
+                     thread);
     }
+    mailbox_wait(g, mailbox);
+    Value slot = gen_mad(g, gen_opi(g, OP_UREM, thread, team->cluster), MESSAGE_BYTES, slots);
+    partial->value =
+        gen_bitcast(g, gen_cast(g, gpu_shared_load(g, (Form){LANE_I64, 1}, slot, 0), bits), lane);
+    combine_lanes(g, partial, 1, team->cluster);
 }
 
-void team_reduce(Emitter *e, Team team, Partial *partials, int count)
+Team team_begin(Emitter *e, int size, int stride, int values)
 {
-    int fitting = team.stride < WARP_SIZE ? WARP_SIZE / team.stride : 1;
-    int in_warp = team.size < fitting ? team.size : fitting;
+    Team team = {size, stride, e->launch->cluster, NEW_ARRAY(&e->ctx->arena, Mailbox, values)};
+    for (int i = 0; i < values && team.cluster > 1; i++)
+        team.mailboxes[i] = mailbox_open(e, team.cluster, MESSAGE_BYTES);
+    if (team.cluster > 1)
+        mbarrier_publish(e);
+    return team;
+}
+
+void team_reduce(Emitter *e, Team *team, Partial *partials, int count)
+{
+    int fitting = team->stride < WARP_SIZE ? WARP_SIZE / team->stride : 1;
+    int in_warp = team->size < fitting ? team->size : fitting;
     for (int i = 0; i < count; i++)
-        combine_lanes(e->g, &partials[i], team.stride, team.stride * in_warp);
-    if (team.size > in_warp && count)
-        combine_warps(e, team, in_warp, partials, count);
-    if (team.cluster > 1 && count)
-        combine_blocks(e, team, partials, count);
+        combine_lanes(e->g, &partials[i], team->stride, team->stride * in_warp);
+    if (team->size > in_warp && count)
+        combine_warps(e, *team, in_warp, partials, count);
+    for (int i = 0; i < count && team->cluster > 1; i++)
+        combine_blocks(e, team, &partials[i]);
 }

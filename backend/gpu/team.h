@@ -3,11 +3,13 @@
 #define TG_BACKEND_GPU_TEAM_H
 
 #include "backend/emit/emit.h"
+#include "backend/gpu/hopper/mailbox.h"
 
 /* The members are `stride` threads apart. With a stride, the teams fill the block between them. */
 typedef struct {
     int size, stride;
-    int cluster; /* each of its blocks must then wait for the others before it ends */
+    int cluster;
+    Mailbox *mailboxes; /* those not yet used: a cluster needs one for each value that it combines */
 } Team;
 
 typedef struct {
@@ -16,7 +18,10 @@ typedef struct {
     Value value;
 } Partial;
 
-/* Every thread of the block calls it, outside any loop. Each gets its team's totals. */
-void team_reduce(Emitter *e, Team team, Partial *partials, int count);
+/* Every thread of the block calls these, outside any loop. */
+Team team_begin(Emitter *e, int size, int stride, int values);
+
+/* Each thread gets its team's totals. */
+void team_reduce(Emitter *e, Team *team, Partial *partials, int count);
 
 #endif

@@ -133,7 +133,10 @@ static void allocate(Matmul *m)
     }
     ring_allocate(e, &m->ring);
     epilogue_allocate(e, &m->epilogue, warps);
-    m->exchange = gpu_shared(e, matmul_exchange_bytes(shape, m->products.count), VECTOR_BYTES);
+    int exchanged = matmul_exchange_bytes(shape, m->products.count);
+    m->exchange = gpu_shared(e, exchanged, VECTOR_BYTES);
+    if (exchanged)
+        m->mailbox = mailbox_open(e, exchanged / VECTOR_BYTES, VECTOR_BYTES);
     rings_start(e, (Ring *[]){&m->ring}, 1);
 }
 

@@ -4,6 +4,7 @@
 #define TG_BACKEND_GPU_HOPPER_MATMUL_H
 
 #include "backend/gpu/hopper/epilogue.h"
+#include "backend/gpu/hopper/mailbox.h"
 #include "backend/gpu/hopper/matmul_shape.h"
 #include "backend/gpu/hopper/ring.h"
 #include "backend/gpu/hopper/tile.h"
@@ -26,7 +27,8 @@ typedef struct {
     bool gathers;
     Epilogue epilogue;
     Ring ring;
-    Value exchange;
+    Value exchange; /* where the sums of a split tile arrive */
+    Mailbox mailbox;
     /* A job is a tile or, in a pair of blocks, one for each. Clusters take them in turn. */
     Expr row_jobs, column_jobs, jobs;
     Value first_job, job_stride;

@@ -81,10 +81,10 @@ static void exchange_sums(const Consumer *c, Fragment *totals)
         int p = i / (splits * vectors), vector = i % (splits * vectors);
         Value low = fragment_pair(g, c->sums[0][p], 2 * vector),
               high = fragment_pair(g, c->sums[0][p], 2 * vector + 1);
-        gpu_remote_store(g, sent, (p * vectors + vector % vectors) * vector_stride,
-                         gen_join(g, (Value[]){low, high}, 2), gen_int(g, vector / vectors));
+        mailbox_send(g, m->mailbox, sent, (p * vectors + vector % vectors) * vector_stride,
+                     gen_join(g, (Value[]){low, high}, 2), gen_int(g, vector / vectors));
     }
-    gpu_cluster_sync(g);
+    mailbox_wait(g, m->mailbox);
     for (int i = 0; i < count * vectors; i++) {
         Value total = NULL;
         for (int sender = 0; sender < splits; sender++) {
@@ -164,5 +164,5 @@ void matmul_consume(const Matmul *m, Value warp)
         store_tile(&c, patch);
     }
     if (shape->pair > 1)
-        gpu_cluster_sync(g);
+        gpu_cluster_meet(g);
 }

@@ -110,8 +110,8 @@ void matmul_produce(const Matmul *m)
         gpu_copy_async_commit(g);
         gpu_copy_async_wait(g, 0);
     }
-    if (e->launch->cluster > 1) {
+    if (m->shape.pair > 1) {
         gpu_warp_sync(g);
-        gpu_cluster_sync(g);
+        gpu_cluster_meet(g);
     }
 }

@@ -33,8 +33,8 @@ void mbarrier_init(Gen *g, Value barrier, int arrivals)
 
 void mbarrier_publish(Emitter *e)
 {
-    gpu_async_fence(e->g);
     if (e->launch->cluster == 1) {
+        gpu_async_fence(e->g);
         gpu_sync(e);
         return;
     }

@@ -21,8 +21,8 @@ bool product_is_reduction(const Target *target, const Node *matmul)
         return false;
     DType dtype = matmul->operands[0]->type->dtype;
     int64_t thin = target->is_gpu && dtype_is_half(dtype) ? THIN_SIDE_ON_TENSOR_CORES : THIN_SIDE;
-    return !dtype_is_float(dtype) || dtype == DTYPE_F64 || size_from_end(result, 1)->max <= thin ||
-           size_from_end(result, 2)->max <= thin || size_from_end(matmul->operands[0], 1)->max <= THIN_INNER;
+    return size_from_end(result, 1)->max <= thin || size_from_end(result, 2)->max <= thin ||
+           size_from_end(matmul->operands[0], 1)->max <= THIN_INNER;
 }
 
 /* [..., n, k] as [..., n, 1, k] for a `position` of 2, and as [..., 1, n, k] for 3; then widened. */

@@ -93,12 +93,28 @@ Point walk_lane(const Walk *walk, int lane, Point point)
     return point_at(point, walk->role, expr_offset(e->ctx, first, lane), inside);
 }
 
-/* The lanes that do useful work. Each load of neighbours makes them worth more. */
-static int lane_merit(const Lowering *lowering, Role role)
+void prefetch_loads(Emitter *e, const Point *point, Scalar operand, uint64_t roles)
+{
+    ScalarList parts = scalar_parts(e->ctx, operand, false);
+    VEC_EACH (part, parts) {
+        Scalar load = *part;
+        if (load->kind != SCALAR_LOAD || load->index->has_value || (load->roles & roles) != roles)
+            continue;
+        Value index = emit_index(e, emit_substitute(e, point, load->index));
+        Value base = launch_argument(e, load->number).base;
+        gen_prefetch(e->g, gen_address(e->g, base, index, dtype_bytes(load->dtype)));
+    }
+}
+
+/* The lanes that do useful work, less so for each load that must gather them. */
+static double lane_merit(const Lowering *lowering, Role role)
 {
     const Kernel *kernel = lowering->kernel;
-    int loads = loads_along(lowering->ctx, kernel, kernel->scalars, role, ROLE_BIT(ROLE_COLUMN));
-    return vector_width(lowering, role, 1) * (1 + SHORTEST_RUN * loads);
+    uint64_t roles = ROLE_BIT(role) | ROLE_BIT(ROLE_COLUMN);
+    int gathers = -loads_along(lowering->ctx, kernel, kernel->scalars, role, roles);
+    VEC_EACH (s, kernel->scalars)
+        gathers += (*s)->kind == SCALAR_LOAD && ((*s)->roles & roles) == roles;
+    return vector_width(lowering, role, 1) / (1.0 + SHORTEST_RUN * gathers);
 }
 
 bool lanes_hold_rows(const Lowering *lowering)

@@ -70,19 +70,6 @@ void pack_operand(Emitter *e, Point point, Scalar product, int number, const Pac
     }
 }
 
-static void prefetch_loads(Emitter *e, const Point *point, Scalar operand, uint64_t roles)
-{
-    ScalarList parts = scalar_parts(e->ctx, operand, false);
-    VEC_EACH (part, parts) {
-        Scalar load = *part;
-        if (load->kind != SCALAR_LOAD || load->index->has_value || (load->roles & roles) != roles)
-            continue;
-        Value index = emit_index(e, emit_substitute(e, point, load->index));
-        Value base = launch_argument(e, load->number).base;
-        gen_prefetch(e->g, gen_address(e->g, base, index, dtype_bytes(load->dtype)));
-    }
-}
-
 /* It names the last element of each cache line's worth, since the part before has brought the first. */
 void prefetch_share(Emitter *e, const Packed *packed, const Prefetch *part, Value share)
 {

@@ -5,7 +5,7 @@
 #include "backend/emit/split.h"
 
 /* Two registers hide the latency of combining. */
-enum { REGISTERS = 2 };
+enum { REGISTERS = 2, LONG_ROW = 256 };
 
 typedef struct {
     Scalar reduction;
@@ -46,6 +46,17 @@ static Totals next_round(Emitter *e, const Map *done, int width)
     return totals;
 }
 
+/* `lanes` is the role that varies by lane. */
+static void prefetch_ahead(Emitter *e, Point point, Role lanes, Scalar operand)
+{
+    enum { COLUMNS_AHEAD = 512, STRIDES_AHEAD = 16 };
+    access_of_lanes(e->ctx, point.at[lanes], point.width, &point.at[lanes]);
+    point.at[ROLE_COLUMN] =
+        expr_offset(e->ctx, point.at[ROLE_COLUMN], lanes == ROLE_COLUMN ? COLUMNS_AHEAD : STRIDES_AHEAD);
+    point.width = 1;
+    prefetch_loads(e, &point, operand, ROLE_BIT(ROLE_ROW) | ROLE_BIT(ROLE_COLUMN));
+}
+
 static void accumulate(Emitter *e, const Point *point, const Total *total)
 {
     Gen *g = e->g;
@@ -73,8 +84,12 @@ static void reduce_rows(Emitter *e, const Point *rows)
     for (Totals totals; (totals = next_round(e, &done, width * rows->width)).count;) {
         WALK (e, outer, *rows, ROLE_KEY, runs, 1)
             WALK (e, columns, outer.point, ROLE_COLUMN, run, width)
-                VEC_EACH (total, totals)
+                VEC_EACH (total, totals) {
+                    if (!done.count && e->kernel->extents[ROLE_COLUMN]->max >= LONG_ROW)
+                        prefetch_ahead(e, columns.point, width > 1 ? ROLE_COLUMN : ROLE_ROW,
+                                       total->reduction->operands[0]);
                     accumulate(e, &columns.point, total);
+                }
         VEC_EACH (total, totals) {
             Scalar reduction = total->reduction;
             Value result = gen_get(g, total->lanes);

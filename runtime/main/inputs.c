@@ -5,6 +5,7 @@
 #include "runtime/ranks/collective.h"
 #include "runtime/sizes.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -57,15 +58,26 @@ static TgStatus read_input(const TgJob *job, TgArchive *archive, const char *wor
     return TG_ERROR_ARGUMENT;
 }
 
+/* The dim that "NAME=VALUE" names, or TG_NONE. */
+static int find_dim(const TgImage *image, const char *word, int64_t *value)
+{
+    for (int dim = 0; dim < (int)image->dims.count; dim++) {
+        const char *text = tg_value_for(word, tg_string(image, tg_dim(image, dim)->name));
+        if (text && tg_parse_integer(text, value))
+            return dim;
+    }
+    return TG_NONE;
+}
+
 static TgStatus set_dim(TgJob *job, const char *word, TgError *error)
 {
-    for (int dim = 0; dim < (int)job->image->dims.count; dim++) {
-        const char *text = tg_value_for(word, tg_string(job->image, tg_dim(job->image, dim)->name));
-        if (text && tg_parse_integer(text, &job->dims[dim]))
-            return tg_check_dim(job->image, dim, job->dims[dim], error);
-    }
-    return TG_FAIL(error, TG_ERROR_ARGUMENT, "the program has no dim '%.*s'; --describe lists them",
-                   (int)strcspn(word, "="), word);
+    int64_t value;
+    int dim = find_dim(job->image, word, &value);
+    if (dim == TG_NONE)
+        return TG_FAIL(error, TG_ERROR_ARGUMENT, "the program has no dim '%.*s'; --describe lists them",
+                       (int)strcspn(word, "="), word);
+    job->dims[dim] = value;
+    return tg_check_dim(job->image, dim, value, error);
 }
 
 /* An input that was not given gets an `ndim` of TG_NONE. */
@@ -90,6 +102,28 @@ static TgStatus collect(const TgJob *job, TgTensor *tensors, TgError *error)
                    missing.message);
 }
 
+/* A call takes its dims from its inputs' shapes, which may not tell neighbouring values apart, as B // 2
+ * doesn't. */
+static TgStatus round_dims(TgJob *job, TgTensor *tensors, TgError *error)
+{
+    const TgImage *image = job->image;
+    for (uint32_t i = 0; i < job->entry->inputs.count; i++)
+        tensors[i] = tg_declared_tensor(image, input_at(job, i), job->dims);
+    for (uint32_t i = 0; i < job->entry->dims.count; i++)
+        job->dims[tg_index_at(image, job->entry->dims, i)] = TG_UNKNOWN;
+    TG_TRY(tg_solve_dims(image, job->entry, tensors, job->dims, error));
+    for (int i = 0; i < job->options.dims.count; i++) {
+        const char *word = job->options.dims.items[i];
+        int64_t value;
+        int dim = find_dim(image, word, &value);
+        if (job->dims[dim] != value)
+            return TG_FAIL(error, TG_ERROR_ARGUMENT,
+                           "--dim %s gives the inputs the shapes that mean %" PRId64 "; use that", word,
+                           job->dims[dim]);
+    }
+    return TG_OK;
+}
+
 static TgStatus settle_dims(TgJob *job, TgTensor *tensors, TgError *error)
 {
     for (int i = 0; i < job->options.dims.count; i++)
@@ -107,7 +141,7 @@ static TgStatus settle_dims(TgJob *job, TgTensor *tensors, TgError *error)
         job->dims[dim] = at_least < range->max ? at_least : range->max;
         TG_TRY(tg_solve_dims(job->image, job->entry, tensors, job->dims, error));
     }
-    return TG_OK;
+    return round_dims(job, tensors, error);
 }
 
 TgStatus tg_job_read_inputs(TgJob *job, TgError *error)

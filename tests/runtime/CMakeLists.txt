@@ -13,3 +13,6 @@ foreach(function malloc calloc realloc aligned_alloc strdup posix_memalign free)
   target_link_options(api_check PRIVATE -Wl,--wrap=${function})
 endforeach()
 add_dependencies(api_check mock_cuda)
+
+# Compiled here so that it keeps building; fuzz_readers.py links it with libFuzzer.
+add_library(fuzz_readers OBJECT fuzz_readers.c)

@@ -96,3 +96,9 @@ def test_bench_and_profile(model):
 )
 def test_errors(build, words, status, message):
     assert message in build(SOURCE).run(*words.split(), status=status)
+
+
+def test_a_dim_that_shapes_do_not_tell_apart(build):
+    model = build("dim N in 0..99\nexport def f(x: f32[N // 3]) -> (y) {\n return arange(N)\n}")
+    assert results(model, "--random")["y"].shape == (6,)
+    assert "--dim N=10 gives the inputs the shapes that mean 9" in model.run("--random", "--dim", "N=10", status=1)

@@ -12,7 +12,7 @@ enum {
     MAX_ITEMS = 1000000, /* of a list, or bytes of a string */
     MAX_NODES = 250000,
     MAX_SIZE_PARTS = 1000, /* of an integer that depends on dims */
-    MAX_STEPS = 20000000,
+    MAX_STEPS = 50000000,
     MAX_MEBIBYTES = 512
 };
 

@@ -52,7 +52,8 @@ static Value run_copy(Evaluator *ev, Value self, const Value *args)
 
 static Value describe(Evaluator *ev, const Node *node)
 {
-    static const char *const FIELDS[] = {"name", "primitive", "args", "body", "rule", "returns_list", "run"};
+    static const char *const FIELDS[] = {"name", "primitive",    "args",         "body",
+                                         "rule", "returns_list", "is_pointwise", "run"};
     static const Names NAMES = CONSTANT_NAMES(FIELDS);
     static const BuiltinSpec COPY = {"_copy", "operands", run_copy, 0};
     const Region *region = region_of(node);
@@ -63,6 +64,7 @@ static Value describe(Evaluator *ev, const Node *node)
         node->body ? value_graph(node->body) : NONE_VALUE,
         region ? region->rule : NONE_VALUE,
         value_bool(ev, node->returns_list),
+        value_bool(ev, node_is(node, FAMILY_POINTWISE)),
         builtin_closure(ev, &COPY, (void *)node),
     };
     return record_of(ev, &NAMES, items);

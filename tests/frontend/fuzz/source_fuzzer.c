@@ -1,0 +1,38 @@
+/* A libFuzzer target: any bytes, as a .tg file, must give either a module that verifies and prints, or an error. */
+#include <stdint.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "frontend/frontend.h"
+#include "ir/print.h"
+#include "ir/verify.h"
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
+
+static void compile(Context *ctx, const char *path)
+{
+    jmp_buf on_error;
+    ctx->on_error = &on_error;
+    if (setjmp(on_error) == 0) {
+        const Module *module = frontend_load(ctx, path, &(FrontendOptions){0}).module;
+        module_verify(module, "the frontend");
+        module_text(module);
+    }
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    /* An import would read whatever file the bytes name. */
+    if (memmem(data, size, "import", strlen("import")))
+        return -1;
+    int file = memfd_create("source.tg", 0);
+    bool is_written = file >= 0 && write(file, data, size) == (ssize_t)size;
+    Context ctx = {.errors = fopen("/dev/null", "we")};
+    ASSERT(is_written && ctx.errors);
+    compile(&ctx, arena_printf(&ctx.arena, "/proc/self/fd/%d", file));
+    fclose(ctx.errors);
+    close(file);
+    arena_free(&ctx.arena);
+    return 0;
+}

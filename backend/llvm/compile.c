@@ -35,7 +35,7 @@ static const char *ptx_version(const char *arch)
 {
     enum { FIRST_BLACKWELL = 100, FIRST_OF_CUDA_13 = 110 };
     long number = strtol(arch + strlen("sm_"), NULL, 10);
-    return number < FIRST_BLACKWELL ? "+ptx80" : number == FIRST_OF_CUDA_13 ? "+ptx90" : "+ptx88";
+    return number < FIRST_BLACKWELL ? "+ptx81" : number == FIRST_OF_CUDA_13 ? "+ptx90" : "+ptx88";
 }
 
 static LLVMTargetMachineRef make_machine(const Gen *g)

@@ -10,6 +10,7 @@ enum {
     WIDE_HEAD = 128, /* past which half as many keys leave room for the sums */
     MOST_STAGES = 3,
     BARRIER_ROOM = 1024,
+    SPARE_WORDS = 32,
     PRODUCER_REGISTERS = 24,
     SPARE_REGISTERS = 480, /* that the consumers' threads of one position share */
     MAX_JOBS = 1 << 30
@@ -168,7 +169,7 @@ static void allocate(Flash *flash)
         ring_allocate(e, rings[i]);
         tile_map(e, &feeds[i]->tile, flash->consumers * WARPGROUP);
     }
-    epilogue_allocate(e, &flash->epilogue, flash->consumers * WARPGROUP_WARPS);
+    epilogue_allocate(e, &flash->epilogue, flash->consumers * WARPGROUP_WARPS, SPARE_WORDS);
     rings_start(e, rings, COUNT_OF(rings));
 }
 

@@ -7,8 +7,7 @@ enum {
     MAX_TURNED = 2,
     STAGING_BYTES = WARP_ROWS * PANEL_ROW_BYTES,
     MATRIX_SIDE = 8,
-    QUAD = 4,             /* lanes that share a row, and pairs in 16 columns */
-    MOST_EARLY_WORDS = 48 /* registers that loads may hold before they are needed */
+    QUAD = 4 /* lanes that share a row, and pairs in 16 columns */
 };
 
 static const uint64_t BOTH_ROLES = ROLE_BIT(ROLE_ROW) | ROLE_BIT(ROLE_COLUMN);
@@ -80,11 +79,12 @@ int epilogue_shared_bytes(const Epilogue *epilogue, int warps)
     return warps * epilogue->turned.count * STAGING_BYTES;
 }
 
-void epilogue_allocate(Emitter *e, Epilogue *epilogue, int warps)
+void epilogue_allocate(Emitter *e, Epilogue *epilogue, int warps, int spare_words)
 {
     Value memory = gpu_shared(e, epilogue_shared_bytes(epilogue, warps), PANEL_ROW_BYTES);
     Value warp = gen_opi(e->g, OP_UDIV, gpu_thread(e->g), WARP_SIZE);
     epilogue->e = e;
+    epilogue->spare_words = spare_words;
     epilogue->staging = gen_mad(e->g, warp, epilogue_shared_bytes(epilogue, 1), memory);
 }
 
@@ -167,7 +167,7 @@ static void start_wide_loads(const Epilogue *epilogue, const Patch *patch, Chunk
     VEC_EACH (load, loads) {
         words += wide_point_count(epilogue, chunk) *
                  (int)ceil_div(epilogue->width * dtype_bytes((*load)->dtype), sizeof(int32_t));
-        for (int i = 0; i < wide_point_count(epilogue, chunk) && words <= MOST_EARLY_WORDS / 2; i++) {
+        for (int i = 0; i < wide_point_count(epilogue, chunk) && words <= epilogue->spare_words / 2; i++) {
             Expr row, column;
             Point point = wide_point(epilogue, patch, chunk, i, &row, &column);
             emit_scalar(e, &point, *load);
@@ -188,7 +188,8 @@ void epilogue_prefetch(const Epilogue *epilogue, const Patch *patch)
     VEC_EACH (load, loads) {
         words +=
             is_full_load(*load) ? 0 : patch->columns / MATRIX_SIDE * (dtype_bytes((*load)->dtype) + 1) / 2;
-        for (int pair = 0; pair < patch->columns / QUAD && !is_full_load(*load) && words <= MOST_EARLY_WORDS;
+        for (int pair = 0;
+             pair < patch->columns / QUAD && !is_full_load(*load) && words <= epilogue->spare_words / 2;
              pair++) {
             Point point = patch_pair(e, patch, ROLE_COLUMN, pair);
             emit_scalar(e, &point, *load);

@@ -14,6 +14,7 @@ typedef struct {
     ScalarList results; /* the collective scalars that fragments hold */
     ScalarList turned;  /* none, if the stores are made straight from the accumulators */
     int width;          /* of the stores after the turn */
+    int spare_words;    /* registers that loads may hold before they are needed */
     Value staging;      /* this warp's */
 } Epilogue;
 
@@ -27,7 +28,7 @@ typedef struct {
 
 Epilogue epilogue_plan(Context *ctx, const Kernel *kernel, ScalarList results);
 int epilogue_shared_bytes(const Epilogue *epilogue, int warps);
-void epilogue_allocate(Emitter *e, Epilogue *epilogue, int warps);
+void epilogue_allocate(Emitter *e, Epilogue *epilogue, int warps, int spare_words);
 
 /* The point of a fragment's pair, whose columns are values of `role`. */
 Point patch_pair(Emitter *e, const Patch *patch, Role role, int pair);

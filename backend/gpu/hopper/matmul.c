@@ -5,7 +5,9 @@
 
 enum {
     GROUP_ROWS = 2048, /* tiles are taken down this many rows at a time, so that they meet in the L2 cache */
-    PLAIN_SUM_COLUMNS = 128, /* past which consumers need the producer's registers */
+    EVEN_REGISTERS = 168,
+    WORKING_REGISTERS = 36,
+    PLAIN_SUM_REGISTERS = 64, /* past which consumers need the producer's registers */
     PRODUCER_REGISTERS = 40,
     CONSUMER_REGISTERS = 232,
     GATHERER_REGISTERS = 88,
@@ -112,6 +114,23 @@ TilePlace matmul_place(const Matmul *m, Value job)
     return place;
 }
 
+static int sum_registers(const Matmul *m)
+{
+    return m->products.count * m->shape.bands * m->shape.columns / 2;
+}
+
+static bool moves_registers(const Matmul *m)
+{
+    return m->shape.consumers > 1 && sum_registers(m) > PLAIN_SUM_REGISTERS;
+}
+
+static int consumer_registers(const Matmul *m)
+{
+    if (m->shape.consumers > 1 && !moves_registers(m))
+        return EVEN_REGISTERS;
+    return m->gathers ? GATHER_CONSUMER_REGISTERS : CONSUMER_REGISTERS;
+}
+
 static void allocate(Matmul *m)
 {
     Emitter *e = m->e;
@@ -132,7 +151,7 @@ static void allocate(Matmul *m)
             tile_map(e, &operand->tile, warps * WARP_SIZE);
     }
     ring_allocate(e, &m->ring);
-    epilogue_allocate(e, &m->epilogue, warps);
+    epilogue_allocate(e, &m->epilogue, warps, consumer_registers(m) - sum_registers(m) - WORKING_REGISTERS);
     int exchanged = matmul_exchange_bytes(shape, m->products.count);
     m->exchange = gpu_shared(e, exchanged, VECTOR_BYTES);
     if (exchanged)
@@ -168,25 +187,23 @@ static Expr deal_jobs(Matmul *m)
 static void lower_shape(Lowering *lowering, Matmul m, MatmulShape shape, Expr applies)
 {
     Context *ctx = lowering->ctx;
-    bool moves_registers =
-        shape.consumers > 1 && m.products.count * shape.bands * shape.columns > PLAIN_SUM_COLUMNS;
+    m.shape = shape;
     Emitter *e = launch_begin(lowering, shape.consumers * WARPGROUP +
-                                            (moves_registers || m.gathers ? WARPGROUP : WARP_SIZE));
+                                            (moves_registers(&m) || m.gathers ? WARPGROUP : WARP_SIZE));
     Gen *g = e->g;
     m.e = e;
-    m.shape = shape;
     e->launch->cluster = shape.pair * shape.splits;
     e->launch->resident_blocks = 1;
     allocate(&m);
     Expr clusters = deal_jobs(&m);
     Value warp = gpu_warp(g);
     GEN_IF (g, gen_opi(g, OP_GE, warp, shape.consumers * WARPGROUP_WARPS)) {
-        if (moves_registers)
+        if (moves_registers(&m))
             gpu_set_registers(g, m.gathers ? GATHERER_REGISTERS : PRODUCER_REGISTERS, false);
         matmul_produce(&m);
         gen_else(g);
-        if (moves_registers)
-            gpu_set_registers(g, m.gathers ? GATHER_CONSUMER_REGISTERS : CONSUMER_REGISTERS, true);
+        if (moves_registers(&m))
+            gpu_set_registers(g, consumer_registers(&m), true);
         matmul_consume(&m, warp);
     }
     launch_end(e, expr_mul(ctx, applies, expr_scale(ctx, clusters, e->launch->cluster)));

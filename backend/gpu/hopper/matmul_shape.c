@@ -10,7 +10,8 @@ enum {
     LEAST_STAGES = 3,
     BARRIER_BYTES = 2 * MAX_STAGES * MBARRIER_BYTES,
     SHARING_BYTES = 112 << 10, /* with no more, the next kernel's block can start beside this one */
-    MAX_SUM_COLUMNS = 256,     /* over all of a consumer's fragments */
+    MAX_GATHER_SUM_COLUMNS = 256,
+    MAX_SUM_COLUMNS = 384, /* over all of a consumer's fragments */
     MAX_SPLITS = 8
 };
 
@@ -61,7 +62,9 @@ static int count_stages(const MatmulProblem *p, const MatmulShape *shape)
 static bool is_possible(const MatmulProblem *p, const MatmulShape *shape)
 {
     int64_t steps = ceil_div(p->depth, PANEL_WIDTH);
-    return p->products * shape->bands * shape->columns <= MAX_SUM_COLUMNS && shape->stages >= LEAST_STAGES &&
+    return p->products * shape->bands * shape->columns <=
+               (p->gathers ? MAX_GATHER_SUM_COLUMNS : MAX_SUM_COLUMNS) &&
+           shape->stages >= LEAST_STAGES &&
            shape->columns % (p->has_panel_columns ? PANEL_WIDTH : WGMMA_DEPTH) == 0 &&
            shape->columns % (shape->splits * WGMMA_DEPTH) == 0 &&
            (shape->splits - 1) * depth_steps(p, shape) < steps &&

@@ -38,10 +38,8 @@ void mbarrier_publish(Emitter *e)
         gpu_sync(e);
         return;
     }
-    gpu_operation(
-        e->g, "tg_sim_cluster_sync",
-        "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;",
-        NO_VALUES);
+    gpu_operation(e->g, NULL, "fence.mbarrier_init.release.cluster;", NO_VALUES);
+    gpu_cluster_meet(e->g);
 }
 
 void mbarrier_arrive(Gen *g, Value barrier, Value rank)

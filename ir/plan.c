@@ -76,6 +76,26 @@ Expr kernel_flops(Context *ctx, const Kernel *kernel)
     return flops;
 }
 
+Kernel *kernel_stand_in(Context *ctx, const char *name)
+{
+    Kernel *kernel = NEW(&ctx->arena, Kernel);
+    *kernel = (Kernel){.name = name, .number = -1};
+    for (int role = 0; role < ROLE_COUNT; role++)
+        kernel->extents[role] = expr_int(ctx, 1);
+    return kernel;
+}
+
+Expr exchange_bytes(Context *ctx, const Step *step)
+{
+    const Argument *ends = step->kernel->arguments.items;
+    return expr_scale(ctx, expr_max(ctx, ends[0].elements, ends[1].elements), dtype_bytes(ends[0].dtype));
+}
+
+const char *exchange_reason(const Step *step)
+{
+    return step->node->args[step->node->arg_count - 1].string;
+}
+
 int *schedule_parents(Context *ctx, const Schedule *schedule)
 {
     int *parents = NEW_ARRAY(&ctx->arena, int, schedule->steps.count);

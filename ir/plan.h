@@ -72,14 +72,21 @@ typedef struct {
 
 typedef VEC(Loc) LocList;
 
-/* A control step governs the `length` steps after it. Its kernel is none of the plan's: it only has the one
- * argument, a bool. STEP_IF and STEP_UNLESS run them once or not at all; STEP_WHILE tests before each round.
- */
-typedef enum { STEP_LAUNCH, STEP_IF, STEP_UNLESS, STEP_WHILE } StepKind;
+/* Only a launch has one of the plan's kernels. The others have a stand-in, with a name and arguments. */
+typedef enum {
+    STEP_LAUNCH,
+    /* These read a bool, and govern the `length` steps after them. A loop tests before each round. */
+    STEP_IF,
+    STEP_UNLESS,
+    STEP_WHILE,
+    STEP_EXCHANGE, /* starts the collective `node` from one buffer to another, on a stream of its own */
+    STEP_WAIT      /* for step `awaited` and the exchanges before it, whose buffers it takes */
+} StepKind;
 
 typedef struct {
     StepKind kind;
-    int length;
+    int length, awaited;
+    const Node *node;
     const Graph *graph; /* that its tensors belong to: the schedule's, or a function inside it */
     const Kernel *kernel;
     Binding *bindings;     /* parallel to Kernel.arguments */
@@ -118,6 +125,13 @@ bool kernel_is_copy(const Kernel *kernel);
 /* Each argument counted once, and no larger than the kernel's domain. */
 Expr kernel_bytes(Context *ctx, const Kernel *kernel);
 Expr kernel_flops(Context *ctx, const Kernel *kernel);
+
+/* For a step that is no launch. */
+Kernel *kernel_stand_in(Context *ctx, const char *name);
+
+/* Of an exchange: the larger of its two tensors, and why it is there. */
+Expr exchange_bytes(Context *ctx, const Step *step);
+const char *exchange_reason(const Step *step);
 
 /* For each step, the innermost control step that governs it, or -1. */
 int *schedule_parents(Context *ctx, const Schedule *schedule);

@@ -125,7 +125,16 @@ static void print_step(Printer *printer, const Step *step, int number, const int
     for (int i = 0; i < step->kernel->arguments.count; i++)
         text_printf(text, "%s%s%s", i ? ", " : "", step->kernel->arguments.items[i].is_written ? "&" : "",
                     step->bindings[i].buffer->name);
-    text_printf(text, ")%s%s\n", step->sources.count ? "  # " : "", step_sources_text(printer->ctx, step));
+    text_puts(text, ")");
+    if (step->kind == STEP_EXCHANGE)
+        text_printf(text, " on stream 1, then event %d", number);
+    if (step->kind == STEP_WAIT)
+        text_printf(text, " for event %d", step->awaited);
+    text_printf(text, "%s%s", step->sources.count ? "  # " : "", step_sources_text(printer->ctx, step));
+    if (step->kind == STEP_EXCHANGE)
+        text_printf(text, "%s%s bytes; %s", step->sources.count ? ": " : "  # ",
+                    expr_text(printer->ctx, exchange_bytes(printer->ctx, step)), exchange_reason(step));
+    text_puts(text, "\n");
 }
 
 static void print_schedule(Printer *printer, const Schedule *schedule, const char *title, bool has_lifetimes)

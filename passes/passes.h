@@ -28,6 +28,7 @@ void pass_hoist(Unit *unit);
 /* These make and refine the plan, and are in passes/fusion. */
 void pass_fuse(Unit *unit);
 void pass_coalesce(Unit *unit);
+void pass_overlap(Unit *unit);
 void pass_lifetimes(Unit *unit);
 
 #endif

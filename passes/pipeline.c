@@ -38,6 +38,7 @@ const Pass PIPELINE[] = {
     {"relax", pass_relax, NULL},
     {"fuse", pass_fuse, NULL},
     {"coalesce", pass_coalesce, "fused"},
+    {"overlap", pass_overlap, NULL},
     {"lifetimes", pass_lifetimes, "plan"},
     {NULL, NULL, NULL},
 };

@@ -1,6 +1,7 @@
 #include "backend/image/image.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "backend/image/writer.h"
 
@@ -112,11 +113,28 @@ static void write_step(Imager *imager, Site site, StepList *steps, Numbers *temp
     }
 }
 
-/* A step that the runtime does itself. */
-static void write_command(Imager *imager, Site site, StepList *steps)
+static void describe_exchange(Writer *w, const Step *exchange, TgStep *step)
 {
-    static const TgStepKind KINDS[] = {
-        [STEP_IF] = TG_STEP_IF, [STEP_UNLESS] = TG_STEP_UNLESS, [STEP_WHILE] = TG_STEP_WHILE};
+    const Node *node = exchange->node;
+    step->kind = TG_STEP_ALL_REDUCE + ((int)node->prim - PRIM_ALL_REDUCE);
+    step->blocks = write_size(w, exchange->kernel->arguments.items[0].elements);
+    step->bytes = write_size(w, exchange_bytes(w->ctx, exchange));
+    for (int i = 1; i < node->arg_count - 1; i++) {
+        if (node->args[i].kind == ARG_STRING)
+            step->combiner = prim_exchange_op(node->args[i].string);
+        else if (node->prim != PRIM_ALL_GATHER)
+            step->root = (int32_t)node->args[i].size->constant;
+    }
+}
+
+/* A step that the runtime does itself. `starts` has the first step of the image for each earlier one of the
+ * plan. */
+static void write_command(Imager *imager, Site site, const int *starts, StepList *steps)
+{
+    static const TgStepKind KINDS[] = {[STEP_IF] = TG_STEP_IF,
+                                       [STEP_UNLESS] = TG_STEP_UNLESS,
+                                       [STEP_WHILE] = TG_STEP_WHILE,
+                                       [STEP_WAIT] = TG_STEP_WAIT};
     Writer *w = &imager->w;
     Context *ctx = w->ctx;
     VEC(TgArgument) arguments = {0};
@@ -127,6 +145,10 @@ static void write_command(Imager *imager, Site site, StepList *steps)
     step.blocks = step.bytes = step.flops = write_size(w, expr_int(ctx, 0));
     step.arguments = WRITE_VEC(w, arguments);
     step.sources = write_string(w, step_sources_text(ctx, site.step));
+    if (site.step->kind == STEP_EXCHANGE)
+        describe_exchange(w, site.step, &step);
+    if (site.step->kind == STEP_WAIT)
+        step.length = steps->count - starts[site.step->awaited];
     VEC_PUSH(&ctx->arena, *steps, step);
 }
 
@@ -158,7 +180,7 @@ static TgEntry write_schedule(Imager *imager, const Schedule *schedule)
         if (site.step->kind == STEP_LAUNCH)
             write_step(imager, site, &steps, &temporaries);
         else
-            write_command(imager, site, &steps);
+            write_command(imager, site, starts, &steps);
         starts[i + 1] = steps.count;
     }
     for (int i = 0; i < schedule->steps.count; i++)
@@ -218,6 +240,10 @@ Bytes image_write(const Plan *plan, Target target, const Lowering *lowerings, Jo
     Imager imager = {writer_begin(plan->module), lowerings,
                      NEW_ARRAY(&ctx->arena, int, plan->kernels.count + 1), TG_NONE};
     Writer *w = &imager.w;
+    if (plan->module->world_size > 1) {
+        const char *text = plan_text(plan);
+        w->fingerprint = hash_bytes(text, strlen(text));
+    }
     write_plan_buffers(w, plan);
     VEC_EACH (job, jobs)
         write_kernel(w, target, job);

@@ -138,6 +138,7 @@ Bytes writer_end(Writer *w, Target target, TgEntry load)
                  (TgDim){(*dim)->min, (*dim)->max, write_string(w, (*dim)->name ? (*dim)->name : "_"), 0});
     TgImage image = {.target = TARGETS[target.kind], .arch = write_string(w, target.arch), .load = load};
     image.world_size = w->module->world_size;
+    image.fingerprint = w->fingerprint;
     image.dims = WRITE_VEC(w, dims);
     image.sizes = WRITE_VEC(w, w->sizes);
     image.buffers = WRITE_VEC(w, w->buffers);

@@ -18,6 +18,7 @@ typedef struct {
     VEC(TgCheck) checks;
     VEC(TgKernel) kernels;
     VEC(TgEntry) entries;
+    uint64_t fingerprint;
 } Writer;
 
 Writer writer_begin(const Module *module);

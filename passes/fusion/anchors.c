@@ -39,9 +39,14 @@ bool node_is_collective(const Node *node)
     return node->kind == NODE_PRIMITIVE && prim_info(node->prim)->family >= FAMILY_SCATTER;
 }
 
+bool node_is_call(const Node *node)
+{
+    return node_is(node, FAMILY_CONTROL) || node_is(node, FAMILY_EXCHANGE);
+}
+
 bool node_stands_alone(const Node *node)
 {
-    return node->prim == PRIM_SCATTER || node_is(node, FAMILY_CONTROL);
+    return node->prim == PRIM_SCATTER || node_is_call(node);
 }
 
 static int element_bytes(const Tensor *tensor)
@@ -100,7 +105,7 @@ static void choose_required(Chooser *chooser, const Graph *graph)
         } else if (node->kind == NODE_OUTPUT) {
             is_anchor[node->operands[0]->id] = true;
         } else if (node_is_collective(node)) {
-            for (int i = 0; node_is(node, FAMILY_CONTROL) && i < node->operand_count; i++)
+            for (int i = 0; node_is_call(node) && i < node->operand_count; i++)
                 is_anchor[node->operands[i]->id] = true;
             for (int i = 0; i < node->result_count; i++) {
                 const Tensor *result = node->results[i];

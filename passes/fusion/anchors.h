@@ -24,7 +24,10 @@ Axes anchors_reading_order(const Anchors *anchors, const Tensor *tensor);
 /* Whether it needs a skeleton of its own: a reduction, a product, a scan, a sort, or the like. */
 bool node_is_collective(const Node *node);
 
-/* Whether its results are whole only when its steps have ended: a scatter, a choice or a loop. */
+/* Whether it is no kernel, and works on contiguous buffers: a choice, a loop or an exchange between ranks. */
+bool node_is_call(const Node *node);
+
+/* Whether its results are whole only when its steps have ended: that, or a scatter. */
 bool node_stands_alone(const Node *node);
 
 #endif

@@ -36,10 +36,19 @@ static bool is_write(const Coalescer *coalescer, Use use)
     return kernel_at(coalescer, use)->arguments.items[use.argument].is_written;
 }
 
+static bool exchanges_in_place(const Step *step)
+{
+    return step->kind == STEP_EXCHANGE &&
+           (step->node->prim == PRIM_ALL_REDUCE || step->node->prim == PRIM_BROADCAST_FROM);
+}
+
 /* Whether the step reads each element of one buffer only at the point where it writes that of the other. */
 static bool reads_where_it_writes(const Coalescer *coalescer, Use read, Use write)
 {
-    const Kernel *kernel = kernel_at(coalescer, write);
+    const Step *step = &coalescer->schedule->steps.items[write.step];
+    const Kernel *kernel = step->kernel;
+    if (step->kind != STEP_LAUNCH)
+        return read.step == write.step && exchanges_in_place(step);
     if (read.step != write.step ||
         !(kernel->kind == KERNEL_POINTWISE || kernel->kind == KERNEL_MATMUL || kernel->kind == KERNEL_REDUCE))
         return false;
@@ -88,9 +97,19 @@ static bool survives(const Coalescer *coalescer, Use read, const UseList *source
     return true;
 }
 
+static int last_need(const Coalescer *coalescer, const UseList *uses, int first)
+{
+    int last = first;
+    VEC_EACH (use, *uses) {
+        int needed = schedule_needs_until(coalescer->schedule, coalescer->parents, first, use->step);
+        last = needed > last ? needed : last;
+    }
+    return last;
+}
+
 static bool can_share(const Coalescer *coalescer, int copy, const UseList *source, const UseList *target)
 {
-    int first = copy, last = copy;
+    int first = copy;
     VEC_EACH (use, *source) {
         if (use->step > copy && is_write(coalescer, *use))
             return false;
@@ -99,10 +118,9 @@ static bool can_share(const Coalescer *coalescer, int copy, const UseList *sourc
     /* The copy must run just as often as the source is made. */
     if (first < coalescer->parents[copy])
         return false;
-    VEC_EACH (use, *source) {
-        int needed = schedule_needs_until(coalescer->schedule, coalescer->parents, first, use->step);
-        last = needed > last ? needed : last;
-    }
+    int last = last_need(coalescer, source, first);
+    if (last > copy && exchanges_in_place(&coalescer->schedule->steps.items[copy]))
+        return false;
     VEC_EACH (use, *target) {
         if (use->step < first || use->step > last || use->step == copy)
             continue;
@@ -112,17 +130,42 @@ static bool can_share(const Coalescer *coalescer, int copy, const UseList *sourc
     return true;
 }
 
-static void try_copy(Coalescer *coalescer, int copy)
+/* Whether the target's readers may as well read the source, which stays as it is for as long as they do. */
+static bool can_read_source(const Coalescer *coalescer, int copy, const UseList *source,
+                            const UseList *target)
 {
-    Step *steps = coalescer->schedule->steps.items;
-    Buffer *source = steps[copy].bindings[0].buffer, *target = steps[copy].bindings[1].buffer;
-    UseList *moved = uses_of(coalescer, source), *kept = uses_of(coalescer, target);
-    if (source == target || source->kind != BUFFER_TEMPORARY || !can_share(coalescer, copy, moved, kept))
-        return;
+    int last = last_need(coalescer, target, copy);
+    VEC_EACH (use, *target)
+        if (use->step != copy && is_write(coalescer, *use))
+            return false;
+    VEC_EACH (use, *source)
+        if (use->step > copy && use->step <= last && is_write(coalescer, *use))
+            return false;
+    return true;
+}
+
+static void replace_buffer(Coalescer *coalescer, const Buffer *old, Buffer *replacement)
+{
+    const UseList *moved = uses_of(coalescer, old);
+    UseList *kept = uses_of(coalescer, replacement);
     VEC_EACH (use, *moved) {
-        steps[use->step].bindings[use->argument].buffer = target;
+        coalescer->schedule->steps.items[use->step].bindings[use->argument].buffer = replacement;
         VEC_PUSH(&coalescer->ctx->arena, *kept, *use);
     }
+}
+
+static void try_copy(Coalescer *coalescer, int copy)
+{
+    const Step *step = &coalescer->schedule->steps.items[copy];
+    Buffer *source = step->bindings[0].buffer, *target = step->bindings[1].buffer;
+    const UseList *from = uses_of(coalescer, source), *to = uses_of(coalescer, target);
+    if (source == target)
+        return;
+    if (source->kind == BUFFER_TEMPORARY && can_share(coalescer, copy, from, to))
+        replace_buffer(coalescer, source, target);
+    else if (target->kind == BUFFER_TEMPORARY && step->kind == STEP_LAUNCH &&
+             can_read_source(coalescer, copy, from, to))
+        replace_buffer(coalescer, target, source);
 }
 
 /* Those that copy a buffer to itself, and choices with nothing left to run. */
@@ -134,9 +177,10 @@ static void drop_idle_steps(Context *ctx, Schedule *schedule)
     for (int i = count - 1; i >= 0; i--) {
         Step *step = &steps[i];
         step->length = kept_from[i + 1] - kept_from[i + 1 + step->length];
-        bool is_idle = step->kind == STEP_LAUNCH ? kernel_is_copy(step->kernel) &&
-                                                       step->bindings[0].buffer == step->bindings[1].buffer
-                                                 : step->kind != STEP_WHILE && !step->length;
+        bool is_idle =
+            step->kind == STEP_LAUNCH
+                ? kernel_is_copy(step->kernel) && step->bindings[0].buffer == step->bindings[1].buffer
+                : (step->kind == STEP_IF || step->kind == STEP_UNLESS) && !step->length;
         kept_from[i] = kept_from[i + 1] + !is_idle;
     }
     schedule->steps.count = 0;
@@ -156,7 +200,7 @@ static void coalesce(Context *ctx, Schedule *schedule)
         }
     }
     for (int step = schedule->steps.count - 1; step >= 0; step--)
-        if (kernel_is_copy(steps[step].kernel))
+        if (kernel_is_copy(steps[step].kernel) || exchanges_in_place(&steps[step]))
             try_copy(&coalescer, step);
     drop_idle_steps(ctx, schedule);
 }

@@ -87,6 +87,17 @@ static int count_members(const Group *group, Prim prim)
     return count;
 }
 
+/* A product that could run beside a collective is not made to wait for it. */
+static bool loses_overlap(const Group *early, const Group *late)
+{
+    const Node *node = group_collective(early);
+    VEC_EACH (read, late->reads)
+        if (node && node_is(node, FAMILY_CONTRACT) && node_is((*read)->node, FAMILY_EXCHANGE) &&
+            !tensors_hold(early->reads, *read))
+            return true;
+    return false;
+}
+
 /* The tensor cores can keep two sets of sums going from one left operand. */
 static bool are_paired_products(const Grouper *grouper, const Group *early, const Group *late)
 {
@@ -99,8 +110,8 @@ static bool are_paired_products(const Grouper *grouper, const Group *early, cons
 static const char *skeleton_conflict(const Grouper *grouper, const Group *early, const Group *late)
 {
     const Node *a = group_collective(early), *b = group_collective(late);
-    if ((a && node_is(a, FAMILY_CONTROL)) || (b && node_is(b, FAMILY_CONTROL)))
-        return "a choice or a loop takes its operands from memory";
+    if ((a && node_is_call(a)) || (b && node_is_call(b)))
+        return "a choice, a loop or a collective takes its operands from memory";
     if ((a && a->prim == PRIM_SCATTER) || (b && b->prim == PRIM_SCATTER))
         return "a scatter has a kernel of its own";
     if (!a || !b || (node_is(a, FAMILY_REDUCE) && node_is(b, FAMILY_REDUCE)) ||
@@ -142,6 +153,8 @@ const char *grouper_merge(Grouper *grouper, Group *a, Group *b)
         return "fusion is turned off";
     if (early->is_alias || late->is_alias)
         return "what uses it shares its buffer";
+    if (loses_overlap(early, late))
+        return "what uses it waits for a collective, beside which it runs";
     const char *conflict = skeleton_conflict(grouper, early, late);
     if (conflict)
         return conflict;

@@ -92,13 +92,13 @@ static Axes reduced_order(const Anchors *anchors, const Node *node)
     return kept;
 }
 
-/* Whether it goes to or from a function, the entry included. */
+/* Whether it goes to or from a call, the entry included. */
 static bool crosses_a_call(const Tensor *tensor)
 {
     VEC_EACH (user, tensor->users)
-        if ((*user)->kind == NODE_OUTPUT || node_is(*user, FAMILY_CONTROL))
+        if ((*user)->kind == NODE_OUTPUT || node_is_call(*user))
             return true;
-    return node_is(tensor->node, FAMILY_CONTROL);
+    return node_is_call(tensor->node);
 }
 
 static const Type *choose_layout(const Anchors *anchors, const Tensor *tensor)

@@ -122,10 +122,7 @@ static void add_control(Fuser *fuser, const Node *node, StepKind kind, Binding t
     Context *ctx = fuser->ctx;
     int end = fuser->schedule->steps.count;
     add_graph(fuser->planner, fuser->schedule, function, inputs, targets);
-    Kernel *kernel = NEW(&ctx->arena, Kernel);
-    *kernel = (Kernel){.name = NAMES[kind], .number = -1};
-    for (int role = 0; role < ROLE_COUNT; role++)
-        kernel->extents[role] = expr_int(ctx, 1);
+    Kernel *kernel = kernel_stand_in(ctx, NAMES[kind]);
     VEC_PUSH(&ctx->arena, kernel->arguments, (Argument){.dtype = DTYPE_BOOL, .elements = expr_int(ctx, 1)});
     Step step = {.kind = kind,
                  .length = fuser->schedule->steps.count - end,
@@ -167,13 +164,41 @@ static void add_choice_or_loop(Fuser *fuser, const Node *node)
             add_copy(fuser, node->operands[i], operands[i], "a choice or a loop starts from it");
 }
 
+static void add_exchange(Fuser *fuser, const Node *node)
+{
+    Context *ctx = fuser->ctx;
+    const Tensor *source = node->operands[0], *result = node->results[0];
+    Buffer *from = argument_buffer(fuser, source), *to = buffer_of(fuser, result);
+    Binding ends[] = {{from, source, from->type}, {to, result, to->type}};
+    bool combines = node->args[1].kind == ARG_STRING && node->prim != PRIM_ALL_TO_ALL;
+    Kernel *kernel = kernel_stand_in(
+        ctx, combines ? arena_printf(&ctx->arena, "%s[%s]", node_name(node), node->args[1].string)
+                      : node_name(node));
+    for (int i = 0; i < COUNT_OF(ends); i++) {
+        const Type *type = ends[i].tensor->type;
+        VEC_PUSH(
+            &ctx->arena, kernel->arguments,
+            (Argument){.dtype = type->dtype, .is_written = i, .elements = shape_elements(ctx, &type->shape)});
+    }
+    Step step = {.kind = STEP_EXCHANGE,
+                 .node = node,
+                 .graph = fuser->graph,
+                 .kernel = kernel,
+                 .bindings = arena_copy(&ctx->arena, ends, sizeof ends),
+                 .boundary = "the other ranks take part"};
+    step_describe(ctx, &step, (SourceList){&node, 1, 1});
+    VEC_PUSH(&ctx->arena, fuser->schedule->steps, step);
+    if (from != buffer_of(fuser, source))
+        add_copy(fuser, source, from, "a collective starts from it");
+}
+
 static void add_group(Fuser *fuser, const Group *group)
 {
     if (!is_needed(fuser, group))
         return;
     const Node *node = group_collective(group);
-    if (node && node_is(node, FAMILY_CONTROL)) {
-        add_choice_or_loop(fuser, node);
+    if (node && node_is_call(node)) {
+        (node_is(node, FAMILY_CONTROL) ? add_choice_or_loop : add_exchange)(fuser, node);
         return;
     }
     Draft draft;

@@ -25,6 +25,7 @@ static const char COMMANDS_AND_OPTIONS[] =
     "  -D NAME=VALUE       override the `const` of that name\n"
     "  --quantize FORMAT   keep the weights of matrix products as int8, int4 or f8e4m3\n"
     "  --world-size N      build for N ranks that run together\n"
+    "  --tf32              run f32 matrix products on a GPU's tensor cores, with 11-bit operands\n"
     "  --no-fusion         give every operation a kernel of its own\n"
     "  --print-after-all   print the program to standard error after each pass\n"
     "  --time-passes       print the time of each step to standard error\n"

@@ -36,6 +36,7 @@ typedef enum {
     OPTION_FORMAT,
     OPTION_DIM,
     OPTION_PASSES,
+    OPTION_TF32,
     OPTION_NO_FUSION,
     OPTION_PRINT_AFTER_ALL,
     OPTION_TIME_PASSES,
@@ -60,6 +61,7 @@ static const struct {
     [OPTION_FORMAT] = {"--format", FOR_DUMP, FORMATS},
     [OPTION_DIM] = {"--dim", FOR_EXPLAIN, NULL},
     [OPTION_PASSES] = {"--passes", FOR_OPT, NULL},
+    [OPTION_TF32] = {"--tf32", FOR_ALL, NULL},
     [OPTION_NO_FUSION] = {"--no-fusion", FOR_ALL, NULL},
     [OPTION_PRINT_AFTER_ALL] = {"--print-after-all", FOR_ALL, NULL},
     [OPTION_TIME_PASSES] = {"--time-passes", FOR_ALL, NULL},
@@ -282,6 +284,7 @@ static bool parse_command(Parser *parser)
             return false;
     }
     options->has_stage = parser->given[OPTION_STAGE];
+    options->tf32 = parser->given[OPTION_TF32];
     options->no_fusion = parser->given[OPTION_NO_FUSION];
     options->print_after_all = parser->given[OPTION_PRINT_AFTER_ALL];
     options->time_passes = parser->given[OPTION_TIME_PASSES];

@@ -39,7 +39,7 @@ typedef struct {
     Strings dims;      /* each NAME=VALUE, for `explain` */
     Strings given;     /* each of the compiler's own options, and its value */
     Strings forwarded; /* the arguments that `run` gives to the program */
-    bool has_stage, no_fusion, print_after_all, time_passes, interpret, verify;
+    bool has_stage, tf32, no_fusion, print_after_all, time_passes, interpret, verify;
 } Options;
 
 /* Returns false, with the exit status in `status`, when it has printed the help, the version or an error. */

@@ -57,6 +57,7 @@ void session_choose_target(Session *session, WantedTarget instead_of_auto)
     const Options *options = &session->options;
     WantedTarget wanted = options->target == WANT_AUTO ? instead_of_auto : options->target;
     session->unit.target = machine_target(&session->ctx, wanted, options->arch);
+    session->unit.target.uses_tf32 = options->tf32 && session->unit.target.is_gpu;
 }
 
 void session_choose_portable_target(Session *session)

@@ -11,6 +11,7 @@ typedef struct {
     const char *arch;
     bool is_gpu;      /* real or simulated */
     bool has_wgmma;   /* and TMA, clusters and dependent launch */
+    bool uses_tf32;   /* the user lets f32 matrix products round their operands to 11 bits */
     int vector_bytes; /* the widest access */
     int processors;   /* of a typical device, for cost models only */
 } Target;

@@ -4,7 +4,7 @@
 
 typedef struct {
     Context *ctx;
-    Role role, outer;
+    Role role, added;
     Expr var;
     int least;
     Expr run;      /* its length */
@@ -56,7 +56,7 @@ static Scalar split_scalar(Splitter *splitter, Scalar s)
     node.index = split_index(splitter, s->index);
     node.mask = split_index(splitter, s->mask);
     if (s->roles & ROLE_BIT(splitter->role))
-        node.roles |= ROLE_BIT(splitter->outer);
+        node.roles |= ROLE_BIT(splitter->added);
     Scalar made = scalar_intern(ctx, node);
     map_put(&ctx->arena, &splitter->rewritten, s, made);
     return made;
@@ -79,11 +79,13 @@ static void split_stores(Splitter *splitter, const Kernel *from, Kernel *to)
     to->scalars = walk.found;
 }
 
-const Kernel *kernel_split(Context *ctx, const Kernel *kernel, Role role, Role outer, int least)
+static const Kernel *split_into(Context *ctx, const Kernel *kernel, Role role, Role outer, Role inner,
+                                int least)
 {
-    ASSERT(expr_is(kernel->extents[outer], 1));
+    Role added = role == inner ? outer : inner;
+    ASSERT(expr_is(kernel->extents[added], 1));
     Expr extent = kernel->extents[role];
-    Splitter splitter = {ctx, role, outer, kernel_var(ctx, kernel, role), least, .run = extent};
+    Splitter splitter = {ctx, role, added, kernel_var(ctx, kernel, role), least, .run = extent};
     VEC_EACH (s, kernel->scalars) {
         consider_index(&splitter, (*s)->index);
         consider_index(&splitter, (*s)->mask);
@@ -94,12 +96,22 @@ const Kernel *kernel_split(Context *ctx, const Kernel *kernel, Role role, Role o
     if (splitter.run == extent || !runs)
         return kernel;
     Kernel *split = arena_copy(&ctx->arena, kernel, sizeof *kernel);
-    split->extents[role] = splitter.run;
+    split->extents[inner] = splitter.run;
     split->extents[outer] = runs;
     Expr start = expr_mul(ctx, kernel_var(ctx, split, outer), splitter.run);
-    splitter.position = expr_add(ctx, start, kernel_var(ctx, split, role));
+    splitter.position = expr_add(ctx, start, kernel_var(ctx, split, inner));
     split_stores(&splitter, kernel, split);
     return split;
+}
+
+const Kernel *kernel_split(Context *ctx, const Kernel *kernel, Role role, Role outer, int least)
+{
+    return split_into(ctx, kernel, role, outer, role, least);
+}
+
+const Kernel *kernel_split_inward(Context *ctx, const Kernel *kernel, Role role, Role inner)
+{
+    return split_into(ctx, kernel, role, role, inner, 2);
 }
 
 static bool runs_along(Context *ctx, const Kernel *kernel, Expr index, Role role)

@@ -9,6 +9,9 @@
  * which the kernel must lack, counting the runs. */
 const Kernel *kernel_split(Context *ctx, const Kernel *kernel, Role role, Role outer, int least);
 
+/* Likewise, but `role` counts the runs, and `inner` within them. */
+const Kernel *kernel_split_inward(Context *ctx, const Kernel *kernel, Role role, Role inner);
+
 /* How many of `scalars` are loads that run along `role`, and depend on all of `roles`. */
 int loads_along(Context *ctx, const Kernel *kernel, ScalarList scalars, Role role, uint64_t roles);
 

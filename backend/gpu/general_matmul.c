@@ -154,11 +154,11 @@ void gpu_general_matmul(Lowering *lowering)
     Context *ctx = lowering->ctx;
     ScalarList products = kernel_find(ctx, lowering->kernel, SCALAR_PRODUCT);
     DType dtype = products.items[0]->operands[0]->dtype;
-    bool is_half = dtype_is_half(dtype);
+    bool uses_mma = dtype_is_half(dtype) || (dtype == DTYPE_F32 && lowering->target.uses_tf32);
     VEC_EACH (product, products)
-        is_half = is_half && (*product)->operands[0]->dtype == dtype;
-    Block block = {.multiplier = is_half ? &MMA_MULTIPLIER : &LANE_MULTIPLIER,
-                   .dtype = is_half ? dtype : product_type(products.items[0])};
+        uses_mma = uses_mma && (*product)->operands[0]->dtype == dtype;
+    Block block = {.multiplier = uses_mma ? &MMA_MULTIPLIER : &LANE_MULTIPLIER,
+                   .dtype = uses_mma ? dtype : product_type(products.items[0])};
     Expr serves[SHAPE_COUNT];
     choose_shapes(lowering, block.multiplier->shapes, products.count == 1 && dtype_bytes(block.dtype) <= 4,
                   serves);

@@ -14,18 +14,36 @@ static int block_depth(const SharedTile *tile)
     return DEPTH_BYTES / dtype_bytes(tile->dtype);
 }
 
-/* Each eight lanes name the lines of one quarter of a block. The left operand's quarters go down first, and
- * the right one's along the depth. */
+/* The bytes from the start of a block to one of its quarters, which the registers hold in turn. The left
+ * operand's go down first, and the right one's along the depth. */
+static int quarter_offset(const MmaReader *reader, int quarter)
+{
+    int outer = reader->is_right ? quarter / 2 : quarter % 2,
+        inner = reader->is_right ? quarter % 2 : quarter / 2;
+    return (outer * MMA_SIZE * tile_stride(reader->tile, reader->outer) +
+            inner * block_depth(reader->tile) * tile_stride(reader->tile, reader->inner)) /
+           2;
+}
+
+/* ldmatrix can transpose only 16-bit elements. */
+static bool reads_by_element(const MmaReader *reader)
+{
+    return reader->tile->along == reader->outer && !dtype_is_half(reader->tile->dtype);
+}
+
+/* For ldmatrix, each eight lanes name the lines of one quarter. */
 MmaReader mma_reader(Gen *g, const SharedTile *tile, Value address, Role outer, bool is_right)
 {
-    MmaReader reader = {tile, outer, tile->along == outer ? tile->across : tile->along, address};
-    Value second = lane_number(g), line = take_fixed_digit(g, &second, FRAGMENT_ROWS);
-    Value first = take_fixed_digit(g, &second, 2);
+    MmaReader reader = {tile, outer, tile->along == outer ? tile->across : tile->along, is_right, address};
+    Value rest = lane_number(g),
+          line = take_fixed_digit(g, &rest, reads_by_element(&reader) ? ROW_LANES : FRAGMENT_ROWS);
     reader.start = gen_mad(g, line, tile->pitch, address);
-    reader.start =
-        gen_mad(g, is_right ? second : first, MMA_SIZE / 2 * tile_stride(tile, outer), reader.start);
-    reader.start = gen_mad(g, is_right ? first : second,
-                           block_depth(tile) / 2 * tile_stride(tile, reader.inner), reader.start);
+    if (reads_by_element(&reader)) {
+        reader.start = gen_mad(g, rest, dtype_bytes(tile->dtype), reader.start);
+        return reader;
+    }
+    reader.start = gen_mad(g, take_fixed_digit(g, &rest, 2), quarter_offset(&reader, 1), reader.start);
+    reader.start = gen_mad(g, rest, quarter_offset(&reader, 2), reader.start);
     return reader;
 }
 
@@ -36,23 +54,36 @@ static Value on_stack(Gen *g, Value value)
     return slot;
 }
 
-Value mma_read(Gen *g, const MmaReader *reader, int outer_block, int inner_block)
+static void load_matrices(Gen *g, Value start, int offset, bool transposes, Value *registers)
 {
-    const SharedTile *tile = reader->tile;
-    bool transposes = tile->along == reader->outer;
-    int offset = outer_block * MMA_SIZE * tile_stride(tile, reader->outer) +
-                 inner_block * block_depth(tile) * tile_stride(tile, reader->inner);
     if (gpu_is_simulated(g)) {
-        Value slot = gen_stack(g, VECTOR_BYTES), row = gen_opi(g, OP_ADD, reader->start, offset);
+        Value slot = gen_stack(g, VECTOR_BYTES), row = gen_opi(g, OP_ADD, start, offset);
         gen_call(g, "tg_sim_load_matrices", (Form){LANE_VOID, 1}, VALUES(slot, row, gen_int(g, transposes)));
-        return gen_load(g, (Form){LANE_I32, REGISTERS}, slot, VECTOR_BYTES);
+        Value loaded = gen_load(g, (Form){LANE_I32, REGISTERS}, slot, VECTOR_BYTES);
+        for (int i = 0; i < REGISTERS; i++)
+            registers[i] = gen_lane(g, loaded, i);
+        return;
     }
     const char *text =
         arena_printf(&g->ctx->arena, "ldmatrix.sync.aligned.m8n8.x4%s.shared.b16 {$0, $1, $2, $3}, [$4+%d];",
                      transposes ? ".trans" : "", offset);
+    gen_asm(g, (Asm){.text = text, .lane = LANE_I32, .result_count = REGISTERS}, VALUES(start), registers);
+}
+
+Value mma_read(Gen *g, const MmaReader *reader, int outer_block, int inner_block)
+{
+    const SharedTile *tile = reader->tile;
+    int offset = outer_block * MMA_SIZE * tile_stride(tile, reader->outer) +
+                 inner_block * block_depth(tile) * tile_stride(tile, reader->inner);
     Value registers[REGISTERS];
-    gen_asm(g, (Asm){.text = text, .lane = LANE_I32, .result_count = REGISTERS}, VALUES(reader->start),
-            registers);
+    if (reads_by_element(reader))
+        for (int i = 0; i < REGISTERS; i++)
+            registers[i] =
+                gpu_shared_load(g, (Form){LANE_I32, 1}, reader->start, offset + quarter_offset(reader, i));
+    else
+        load_matrices(g, reader->start, offset, tile->along == reader->outer, registers);
+    for (int i = 0; i < REGISTERS && tile->dtype == DTYPE_F32 && !gpu_is_simulated(g); i++)
+        registers[i] = gen_pure_asm(g, "cvt.rna.tf32.f32 $0, $1;", LANE_I32, VALUES(registers[i]));
     return gen_join(g, registers, REGISTERS);
 }
 
@@ -60,14 +91,17 @@ static Value mma(Gen *g, DType dtype, Value a, Value b, Value sums)
 {
     if (gpu_is_simulated(g)) {
         Value slot = on_stack(g, sums), left = on_stack(g, a), right = on_stack(g, b);
-        gen_call(g, "tg_sim_mma", (Form){LANE_VOID, 1},
-                 VALUES(slot, left, right, gen_int(g, dtype == DTYPE_BF16)));
+        if (dtype == DTYPE_F32)
+            gpu_operation(g, "tg_sim_mma_tf32", NULL, VALUES(slot, left, right));
+        else
+            gpu_operation(g, "tg_sim_mma", NULL, VALUES(slot, left, right, gen_int(g, dtype == DTYPE_BF16)));
         return gen_load(g, form_of(sums), slot, VECTOR_BYTES);
     }
+    const char *type = dtype == DTYPE_F32 ? "tf32" : dtype_name(dtype);
     const char *text = arena_printf(&g->ctx->arena,
-                                    "mma.sync.aligned.m16n8k16.row.col.f32.%s.%s.f32 {$0, $1, $2, $3}, "
+                                    "mma.sync.aligned.m16n8k%d.row.col.f32.%s.%s.f32 {$0, $1, $2, $3}, "
                                     "{$4, $5, $6, $7}, {$8, $9}, {$0, $1, $2, $3};",
-                                    dtype_name(dtype), dtype_name(dtype));
+                                    DEPTH_BYTES / dtype_bytes(dtype), type, type);
     Value inputs[REGISTERS + REGISTERS / 2], results[FRAGMENT_LANES];
     for (int i = 0; i < COUNT_OF(inputs); i++)
         inputs[i] = gen_lane(g, i < REGISTERS ? a : b, i % REGISTERS);

@@ -1,4 +1,5 @@
-/* A warp's products by mma.sync, in blocks of 16 rows, 16 columns and 32 bytes of depth. */
+/* A warp's products by mma.sync, in blocks of 16 rows, 16 columns and 32 bytes of depth. f32 operands are
+ * rounded to TF32. */
 #ifndef TG_BACKEND_GPU_MMA_PRODUCT_H
 #define TG_BACKEND_GPU_MMA_PRODUCT_H
 
@@ -12,6 +13,7 @@ enum { MMA_SIZE = 16, FRAGMENT_COLUMNS = 8, FRAGMENT_ROWS = 8, FRAGMENT_LANES = 
 typedef struct {
     const SharedTile *tile;
     Role outer, inner;
+    bool is_right;
     Value start;
 } MmaReader;
 

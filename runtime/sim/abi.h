@@ -66,6 +66,9 @@ void tg_sim_load_matrices(int32_t *registers, int32_t row, int32_t transpose);
  * `accumulator` the product of the four of `a` and the two of `b`. */
 void tg_sim_mma(float *accumulator, const int32_t *a, const int32_t *b, int32_t is_bf16);
 
+/* Likewise m16n8k8 on f32s, after cvt.rna.tf32 on each. */
+void tg_sim_mma_tf32(float *accumulator, const int32_t *a, const int32_t *b);
+
 enum { TG_SIM_WGMMA_BF16 = 1, TG_SIM_WGMMA_TRANSPOSE_A = 2, TG_SIM_WGMMA_TRANSPOSE_B = 4 };
 
 /* wgmma.mma_async.sync.aligned.m64nNk16.f32, on f16 unless `flags` says bf16. `accumulator` is the thread's

@@ -1,6 +1,8 @@
 /* The matrix instructions of one warp: ldmatrix, stmatrix and mma.sync. */
 #include "runtime/sim/fragment.h"
 
+#include <math.h>
+
 enum { TILES = 4 };
 
 /* Lane 8 t + r names row r of tile t, and every lane has a register of each tile. */
@@ -93,4 +95,40 @@ void tg_sim_mma(float *accumulator, const int32_t *a, const int32_t *b, int32_t 
 {
     Product own = {accumulator, a, b, is_bf16 != 0};
     tg_sim_collective(TG_SIM_WARP, "mma.sync", &own, multiply);
+}
+
+static float tf32_of(int32_t word)
+{
+    enum { DROPPED = 1 << 13 };
+    uint32_t rounded = ((uint32_t)word + DROPPED / 2) / DROPPED * DROPPED;
+    float value;
+    memcpy(&value, &word, sizeof value);
+    if (!isnan(value))
+        memcpy(&value, &rounded, sizeof value);
+    return value;
+}
+
+/* Lane 4 r + k holds, for row or column r, the elements at depths k and k + 4. */
+static void multiply_tf32(TgSimBlock *block, int first_thread, void **operands)
+{
+    enum { HALF_DEPTH = 4 };
+    (void)block, (void)first_thread;
+    Product **lanes = (Product **)operands;
+    for (int lane = 0; lane < TG_SIM_WARP; lane++) {
+        for (int i = 0; i < 4; i++) {
+            Product **row = &lanes[HALF_DEPTH * tg_sim_lane_row(lane)];
+            Product **column = &lanes[HALF_DEPTH * (tg_sim_lane_column(lane) + i % 2)];
+            float sum = 0;
+            for (int k = 0; k < 2 * HALF_DEPTH; k++)
+                sum += tf32_of(row[k % HALF_DEPTH]->a[k / HALF_DEPTH * 2 + i / 2]) *
+                       tf32_of(column[k % HALF_DEPTH]->b[k / HALF_DEPTH]);
+            lanes[lane]->accumulator[i] += sum;
+        }
+    }
+}
+
+void tg_sim_mma_tf32(float *accumulator, const int32_t *a, const int32_t *b)
+{
+    Product own = {accumulator, a, b, false};
+    tg_sim_collective(TG_SIM_WARP, "mma.sync", &own, multiply_tf32);
 }

@@ -3,6 +3,7 @@
  * there are many, to several blocks, of which the last to finish merges what they found. */
 #include <math.h>
 
+#include "backend/emit/split.h"
 #include "backend/gpu/general_grid.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/scores.h"
@@ -298,7 +299,7 @@ static void begin_rows(Block *b, Expr row_tiles, Expr splits)
     }
 }
 
-void gpu_thin_attention(Lowering *lowering, Expr serves)
+static void lower_rows(Lowering *lowering, Expr serves)
 {
     Context *ctx = lowering->ctx;
     const Expr *extents = lowering->kernel->extents;
@@ -331,6 +332,27 @@ void gpu_thin_attention(Lowering *lowering, Expr serves)
         finish(&b, tiles, splits);
     }
     launch_end(e, expr_mul(ctx, serves, expr_mul(ctx, tiles, splits)));
+}
+
+/* Heads that share their keys and values become the rows of one block, once there is enough to read. */
+static const Kernel *group_heads(Context *ctx, const Kernel *kernel)
+{
+    enum { MANY_KEYS = 1 << 17 };
+    const Expr *extents = kernel->extents;
+    if (!expr_is(extents[ROLE_ROW], 1) ||
+        expr_mul(ctx, extents[ROLE_BATCH], extents[ROLE_KEY])->max < MANY_KEYS)
+        return kernel;
+    const Kernel *grouped = kernel_split_inward(ctx, kernel, ROLE_BATCH, ROLE_ROW);
+    Attention attention = attention_of(ctx, grouped);
+    return (attention.key->roles | attention.value->roles) & ROLE_BIT(ROLE_ROW) ? kernel : grouped;
+}
+
+void gpu_thin_attention(Lowering *lowering, Expr serves)
+{
+    const Kernel *given = lowering->kernel;
+    lowering->kernel = group_heads(lowering->ctx, given);
+    lower_rows(lowering, serves);
+    lowering->kernel = given;
 }
 
 Expr attention_is_thin(const Lowering *lowering)

@@ -1,0 +1,95 @@
+"""Paths of the scan, sort, matmul and attention kernels that only certain sizes, masks or options reach."""
+
+from itertools import product
+
+import pytest
+import torch
+
+from numeric import contractions
+from numeric.batch import Batch
+from numeric.case import Dim, Group, bits, close, rounded, small, tensor
+from numeric.program import Program
+from numeric.test_table import programs, report
+
+GPUS = ["cuda-sim", pytest.param("cuda", marks=pytest.mark.gpu)]
+COMPILED = ["cpu", *GPUS]
+SDPA = "scaled_dot_product_attention"
+
+
+def scans():
+    # Keeps the latest value above 2, so it does not commute, and counts beside it in a wider type.
+    latest = "associative_scan(lambda a, b: (where(b[0] > 2, b[0], a[0]), a[1] + b[1]), (x, n), {})"
+    for shape, axis in (((2, 140_000), 1), ((700, 1100), 0), ((600, 2052), 1), ((300, 6), 1)):
+        position = f"torch.arange({shape[axis]}){'[:, None]' if axis == 0 else ''}"
+        reference = f"x.gather({axis}, ({position} * (x > 2)).cummax({axis})[0]), n.cumsum({axis})"
+        yield bits(latest.format(axis), reference, x=small("i16", *shape), n=small("i64", *shape))
+    yield rounded("x.cumsum(dim=1)", x=small("f32", 1, Dim(1, 1 << 28, (600_001, 5, 40_000))))
+
+
+def sorts():
+    length = Dim(0, 200_000, (9000, 0, 2049, 100, 33_000))
+    yield bits("argsort(x, dim=1, descending=True, stable=True)", x=small("f64", 2, length))
+    yield bits("sort(x, dim=1, stable=True)", x=tensor("i32", 3, 8193))
+
+
+def large_products():
+    for dtype, layout in product(("f32", "bf16"), contractions.LAYOUTS):
+        yield contractions.matmul(dtype, 136, 72, 40, layout, batch=(52,))
+    for dtype, layout in zip(("f64", "i64", "i8", "i32"), contractions.LAYOUTS, strict=True):
+        yield contractions.matmul(dtype, 70, 66, 130, layout, batch=(9,))
+
+
+def masked_attention():
+    q, k = tensor("bf16", 1, 2, 300, 64), tensor("bf16", 1, 2, 300, 64)
+    distance = "(arange(300)[:, None] - arange(300))"
+    yield close(f"{SDPA}(q, k, v, attn_mask=({distance} >= 0) & ({distance} < 70))", q=q, k=k, v=k)
+    yield close(f"{SDPA}(q, k, v, attn_mask={distance} > 200)", q=q, k=k, v=k)
+    one, cache = tensor("bf16", 3, 4, 1, 64), tensor("bf16", 3, 2, 1500, 64)
+    for comparison in ("<=", ">"):
+        mask = f"arange(1500) {comparison} at[:, None, None, None]"
+        at = tensor("i64", 3, data=[-1, 255, 1300])
+        yield close(f"{SDPA}(q, k, v, attn_mask={mask}, enable_gqa=True)", q=one, k=cache, v=cache, at=at)
+    for heads in (6, 16):
+        cache = tensor("f16", 1, 2, Dim(1, 100_000, (1100, 3)), 80)
+        yield close(f"{SDPA}(q, k, v, enable_gqa=True)", q=tensor("f16", 1, heads, 1, 80), k=cache, v=cache)
+
+
+PATHS = [
+    Group("scan-paths", list(scans())),
+    Group("sort-paths", list(sorts())),
+    Group("attention-paths", list(masked_attention())),
+    Group("product-paths", list(large_products()), share=3),
+]
+# Hopper takes other kernels for these.
+AMPERE = [*PATHS[2:], *(group for group in contractions.GROUPS if not group.gpu_only)]
+
+
+def pytest_generate_tests(metafunc):
+    for name, groups in (("cases", PATHS), ("ampere_cases", AMPERE)):
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, list(programs(groups, metafunc.config.getoption("exhaustive"))))
+
+
+@pytest.mark.parametrize("target", COMPILED)
+def test_path_matches_pytorch(cases, target, tmp_path):
+    report(Batch(cases).faults(tmp_path, target))
+
+
+@pytest.mark.parametrize("target", GPUS)
+def test_ampere_matches_pytorch(ampere_cases, target, tmp_path):
+    report(Batch(ampere_cases).faults(tmp_path, target, "--arch", "sm_80"))
+
+
+@pytest.mark.parametrize("target", GPUS)
+def test_tf32_multiplies_in_every_layout(target, tmp_path):
+    shapes = ((136, 72, 40), (9, 50, 260))
+    cases = [contractions.matmul("f32", *shape, layout) for shape, layout in product(shapes, contractions.LAYOUTS)]
+    report(Batch(cases).faults(tmp_path, target, "--tf32"))
+
+
+@pytest.mark.parametrize("target", GPUS)
+def test_tf32_rounds_operands_to_11_bits(target, tmp_path):
+    x = torch.randn(40, 24, generator=torch.Generator().manual_seed(0))
+    source = "export def main(x: f32[40, 24], w: f32[24, 24]) -> (y) { return x @ w }"
+    y = Program(tmp_path, target, source, "--tf32").run({"x": x, "w": torch.eye(24)})["y"]
+    assert torch.equal(y.view(torch.int32), (x.view(torch.int32) + 2**12) & -(2**13))

@@ -157,7 +157,8 @@ void grouper_gather_small(Grouper *grouper)
     VEC_EACH (group, grouper->groups)
         if (*group && follow(grouper, *group))
             *group = NULL;
+    /* On the CPU a step costs less than repeating it would. */
     VEC_EACH (group, grouper->groups)
-        if (*group)
+        if (*group && grouper->unit->target.is_gpu)
             repeat_sources(grouper, *group);
 }

@@ -1,0 +1,1 @@
+"""The examples that generate text and that train."""

@@ -1,0 +1,136 @@
+"""The examples that generate text, against transformers."""
+
+import functools
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from numeric.program import TARGETS, CommandError, Program, command
+
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+VOCABULARY, POSITIONS = 97, 24
+PROMPT = [5, 17, 3, 88, 41]
+SCALED_ROPE = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 16}
+SCALED_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+class Tiny:
+    """A random model as transformers saves it, and the example's program for it."""
+
+    def __init__(self, name, folder):
+        import transformers
+
+        torch.manual_seed(0)
+        sizes = {"vocab_size": VOCABULARY, "max_position_embeddings": POSITIONS, "initializer_range": 0.3}
+        sizes |= {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+        sizes |= {"bos_token_id": None, "eos_token_id": None}
+        if name == "gpt2":
+            self.model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).eval()
+            self.model.transformer.save_pretrained(folder)
+        else:
+            own = {"intermediate_size": 96, "num_key_value_heads": 1, "rope_parameters": dict(SCALED_ROPE)}
+            self.model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **own)).eval()
+            self.model.save_pretrained(folder, max_shard_size="100KB")
+            assert (folder / "model.safetensors.index.json").exists()
+        constants = runpy.run_path(str(EXAMPLES / name / "generate.py"))["constants"](self.model.config.to_dict(), 1)
+        self.options = [f"-D{key}={value}" for key, value in constants.items()]
+        self.source = EXAMPLES / name / ("generate.tg" if name == "gpt2" else "llama.tg")
+        self.folder = folder
+        self.program = functools.cache(lambda target: Program(folder / target, target, self.source, *self.options))
+
+    def call(self, target, entry, inputs, *arguments):
+        tensors = {name: torch.as_tensor(value) for name, value in inputs.items()}
+        return self.program(target).run(tensors, entry, "--weights", self.folder, *arguments)
+
+    def generate(self, target, count, *arguments, **changes):
+        inputs = {"ids": PROMPT, "stop": torch.zeros(0, dtype=torch.int64), "max_new_tokens": count}
+        inputs |= {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "seed": 0}
+        results = self.call(target, "generate", inputs | changes, *arguments)
+        assert (results["tokens"][results["count"] :] == -1).all()
+        return results["tokens"][: results["count"]].tolist()
+
+    def logits(self, ids):
+        with torch.no_grad():
+            return self.model(torch.tensor([ids])).logits[0, -1]
+
+    def greedy(self, count):
+        return self.model.generate(torch.tensor([PROMPT]), max_new_tokens=count)[0, len(PROMPT) :].tolist()
+
+
+@pytest.fixture(scope="module", params=["gpt2", "llama"])
+def tiny(request, tmp_path_factory):
+    return Tiny(request.param, tmp_path_factory.mktemp(request.param))
+
+
+pytestmark = pytest.mark.xdist_group("generate")
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
+def test_greedy_tokens_are_transformers(tiny, target):
+    assert tiny.generate(target, 12) == tiny.greedy(12)
+
+
+def test_a_stop_token_or_the_limit_ends_the_text(tiny):
+    tokens = tiny.greedy(8)
+    assert tiny.generate("cpu", 8, stop=[-5, tokens[3]]) == tokens[: tokens.index(tokens[3]) + 1]
+    assert tiny.generate("cpu", 1) == tokens[:1]
+    assert tiny.generate("cpu", 0) == []
+
+
+def test_the_seed_decides_a_sampled_text(tiny):
+    first, again, other = (tiny.generate("cpu", 12, temperature=2.0, seed=seed) for seed in (1, 1, 2))
+    assert first == again != other
+    assert tiny.generate("cpu", 12, temperature=2.0, top_k=1) == tiny.greedy(12)
+
+
+def test_decode_goes_on_from_the_state_of_prefill(tiny, tmp_path):
+    state = tmp_path / "state.safetensors"
+    first = tiny.call("cpu", "prefill", {"ids": PROMPT}, "--save-state", state)["logits"]
+    second = tiny.call("cpu", "decode", {"token": 7}, "--weights", state)["logits"]
+    torch.testing.assert_close([first, second], [tiny.logits(PROMPT), tiny.logits([*PROMPT, 7])], rtol=1e-4, atol=1e-4)
+
+
+def test_generating_past_the_cache_is_an_error(tiny):
+    room = POSITIONS - len(PROMPT) + 1
+    assert len(tiny.generate("cpu", room)) == room
+    with pytest.raises(CommandError, match=r"\.tg:\d+.*out of range") as caught:
+        tiny.generate("cpu", room + 1)
+    assert caught.value.status == 1
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"), [(1.0, 0, 1.0), (0.7, 5, 1.0), (1.5, 0, 0.6), (2.0, 9, 0.8)]
+)
+def test_draws_follow_transformers_distribution(temperature, top_k, top_p, tmp_path):
+    """Evenly spread noise gives each token its probability to within one draw."""
+    from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+    draws, logits = 2000, torch.randn(1, 30, generator=torch.Generator().manual_seed(0))
+    source = f"""import "{EXAMPLES / "generation.tg"}"
+        export def main(logits: f32[30], noise: f32[{draws}]) {{
+            return vmap(lambda u: draw(logits, {temperature}, tensor({top_k}), {top_p}, u))(noise)
+        }}"""
+    inputs = {"logits": logits[0], "noise": (torch.arange(draws) + 0.5) / draws}
+    tokens = Program(tmp_path, "interpreter", source).run(inputs)["out0"]
+    for warper in (TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 30), TopPLogitsWarper(top_p)):
+        logits = warper(None, logits)
+    assert (tokens.bincount(minlength=30) - logits[0].softmax(0) * draws).abs().max() < 1.01
+
+
+@pytest.mark.parametrize(
+    ("example", "checkpoint"), [("gpt2", "openai-community/gpt2"), ("llama", "HuggingFaceTB/SmolLM2-135M-Instruct")]
+)
+def test_the_script_prints_transformers_text(example, checkpoint, request):
+    import transformers
+
+    if not request.config.getoption("exhaustive"):
+        pytest.skip("fetches a model; needs --exhaustive")
+    prompt = "The history of the printing press begins"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    [ids] = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=64, do_sample=False)
+    assert len(ids) == len(tokenizer.encode(prompt)) + 64
+    printed = command(sys.executable, EXAMPLES / example / "generate.py", prompt, "--max-new-tokens", "64")
+    assert printed == tokenizer.decode(ids, skip_special_tokens=True) + "\n"

@@ -11,7 +11,7 @@ PAGE = ROOT / "docs" / "operators.md"
 
 DEFINITION = re.compile(r"((?:^#.*\n)*)^(export )?def (\w+)\(([^{]*?)\)\s*\{", re.MULTILINE)
 LEVELS = {
-    "lib": "Functions of `torch`, and training",
+    "lib": "Functions",
     "aten": "ATen operators",
     "core": "Core ATen operators",
 }
@@ -60,11 +60,11 @@ def section(path: Path, hidden: set[str]) -> Iterator[str]:
 
 
 def page() -> str:
-    spelled = {definition.name for path in PRELUDE.glob("lib/*.tg") for definition in definitions(path)}
+    spelled = {definition.name for path in PRELUDE.glob("lib/**/*.tg") for definition in definitions(path)}
     parts = [INTRODUCTION.rstrip()]
     for folder, title in LEVELS.items():
         parts.append(f"\n## {title}")
-        for path in sorted(PRELUDE.glob(f"{folder}/*.tg")):
+        for path in sorted(PRELUDE.glob(f"{folder}/**/*.tg")):
             parts += section(path, set() if folder == "lib" else spelled)
     return "\n".join(parts) + "\n"
 

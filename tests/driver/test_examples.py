@@ -13,7 +13,12 @@ GPT2 = EXAMPLES / "gpt2" / "gpt2.tg"
 CHECKPOINT = "openai-community/gpt2"
 
 # Small sizes for those that need them: the compiler's options, and the executable's.
+SMALL = "-D LAYERS=1 -D D=32 -D HEADS=2 -D VOCABULARY=37 -D POSITIONS=8"
 SETTINGS = {
+    "digits.tg": ("-D BATCH=2 -D CHANNELS=2 -D HIDDEN=8", "train"),
+    "generate.tg": (SMALL, "prefill --dim T=5"),
+    "llama.tg": (f"{SMALL} -D KEY_HEADS=1 -D HIDDEN=32", "prefill --dim T=5"),
+    "train.tg": (f"{SMALL} -D B=2 -D DTYPE=f32", ""),
     "gpt2.tg": ("-D LAYERS=2 -D D=64 -D HEADS=2 -D VOCABULARY=101 -D POSITIONS=32", "forward --dim B=2 --dim T=9"),
     "mlp.tg": ("", "--dim B=3"),
     "smooth.tg": ("", "--dim N=5"),
@@ -25,7 +30,7 @@ def without_comments(text):
 
 
 @pytest.mark.parametrize("stage", ["aten", "core", "prims"])
-@pytest.mark.parametrize("source", sorted(EXAMPLES.rglob("*.tg")), ids=lambda path: path.name)
+@pytest.mark.parametrize("source", sorted(EXAMPLES.glob("*/*.tg")), ids=lambda path: path.name)
 def test_a_dump_builds_runs_and_dumps_again(source, stage, tmp_path):
     options, arguments = (words.split() for words in SETTINGS[source.name])
     dump = command("tgc", "dump", source, "--stage", stage, *options)

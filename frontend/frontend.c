@@ -9,19 +9,31 @@
 
 extern const EmbeddedFile tg_prelude_files[];
 
-/* An operator that is no node of its own, such as aten.sym_size, is a plain definition outside lib/. */
-static void declare_prelude(Evaluator *ev)
+struct Prelude {
+    DeclarationList declarations;
+};
+
+const Prelude *frontend_parse_prelude(Context *ctx)
 {
+    Prelude *prelude = NEW(&ctx->arena, Prelude);
     for (const EmbeddedFile *file = tg_prelude_files; file->name; file++) {
-        Source *source = NEW(ev->arena, Source);
+        Source *source = NEW(&ctx->arena, Source);
         *source = (Source){.path = file->name, .text = file->data, .size = file->size, .is_prelude = true};
-        DeclarationList declarations = parse_file(ev->ctx, source);
-        VEC_EACH (declaration, declarations) {
-            bool is_public = !strstr(file->name, "/lib/") && declaration->slot.name[0] != '_';
-            Table *table =
-                is_public || declaration->kind == DECLARATION_EXPORT ? &ev->operators : &ev->library;
-            table_add(ev, table, declaration->slot.name, declaration);
-        }
+        DeclarationList declarations = parse_file(ctx, source);
+        VEC_EACH (declaration, declarations)
+            VEC_PUSH(&ctx->arena, prelude->declarations, *declaration);
+    }
+    return prelude;
+}
+
+/* An operator that is no node of its own, such as aten.sym_size, is a plain definition outside lib/. */
+static void declare_prelude(Evaluator *ev, const Prelude *prelude)
+{
+    VEC_EACH (declaration, prelude->declarations) {
+        const Slot *slot = &declaration->slot;
+        bool is_operator = declaration->kind == DECLARATION_EXPORT ||
+                           (slot->name[0] != '_' && !strstr(slot->loc.source->path, "/lib/"));
+        table_add(ev, is_operator ? &ev->operators : &ev->library, slot->name, declaration);
     }
 }
 
@@ -96,7 +108,7 @@ Program frontend_load(Context *ctx, const char *path, const FrontendOptions *opt
     *ev = (Evaluator){.ctx = ctx, .arena = &ctx->arena, .module = program.module};
     VEC_PUSH(ev->arena, ev->stack, NONE_VALUE); /* so that its items are never NULL */
     builtins_declare(ev);
-    declare_prelude(ev);
+    declare_prelude(ev, options->prelude ? options->prelude : frontend_parse_prelude(ctx));
     VEC_EACH (declaration, declarations)
         if (declaration->kind != DECLARATION_ASSERT)
             table_add(ev, &ev->user, declaration->slot.name, declaration);

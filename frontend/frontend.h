@@ -4,7 +4,12 @@
 
 #include "ir/graph.h"
 
+/* The parsed operator library. It never changes, so compilations may share one while its context lives. */
+typedef struct Prelude Prelude;
+const Prelude *frontend_parse_prelude(Context *ctx);
+
 typedef struct {
+    const Prelude *prelude;     /* NULL to parse it for this compilation */
     const char *const *defines; /* each "NAME=VALUE", overriding the `const` of that name */
     int define_count;
     int world_size; /* 0 means 1 */

@@ -168,7 +168,8 @@ Value get_item(Evaluator *ev, Value object, Value subscripts)
     if (object.kind == VALUE_TENSOR)
         return call_library(ev, "_op_getitem", (Value[]){object, subscripts}, 2);
     if (object.kind == VALUE_DTYPE) {
-        Shape shape = expect_shape(ev, subscripts);
+        bool is_shape = subscripts.count == 1 && subscripts.items[0].kind == VALUE_LIST;
+        Shape shape = expect_shape(ev, is_shape ? subscripts.items[0] : subscripts);
         return value_type(type_contiguous(ev->ctx, object.dtype, &shape));
     }
     Value subscript = only_subscript(ev, object, subscripts);

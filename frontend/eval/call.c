@@ -81,11 +81,22 @@ static Value conform_results(Evaluator *ev, const Function *function, Value resu
     return count ? results : NONE_VALUE;
 }
 
+static Value default_of(Evaluator *ev, const Slot *slot)
+{
+    Scope *scope = ev->scope;
+    if (scope->parent)
+        return scope->parent->values.items[names_find(&scope->parent->names, slot->name)];
+    ev->scope = NULL;
+    Value value = eval(ev, slot->fallback);
+    ev->scope = scope;
+    return value;
+}
+
 static Value run_body(Evaluator *ev, const Function *function, const Value *values)
 {
     for (int i = 0; i < function->parameters.count; i++) {
         const Slot *slot = &function->parameters.items[i];
-        Value value = values[i].kind ? values[i] : eval(ev, slot->fallback);
+        Value value = values[i].kind ? values[i] : default_of(ev, slot);
         if (function != ev->entry)
             value = conform_slot(ev, slot, value, "argument", slot->loc);
         scope_set(ev, ev->scope, slot->name, value);

@@ -31,11 +31,21 @@ void scope_set(Evaluator *ev, Scope *scope, const char *name, Value value)
     VEC_PUSH(ev->arena, scope->values, value);
 }
 
+/* As in Python, an inner function's defaults are evaluated where it is made. They get a scope of their own.
+ */
 Value closure_new(Evaluator *ev, const Function *function)
 {
-    for (Scope *scope = ev->scope; scope && !scope->is_captured; scope = scope->parent)
+    Scope *outer = ev->scope;
+    VEC_EACH (slot, function->parameters) {
+        if (!slot->fallback || !ev->scope)
+            continue;
+        if (outer == ev->scope)
+            outer = scope_open(ev, outer);
+        scope_set(ev, outer, slot->name, eval(ev, slot->fallback));
+    }
+    for (Scope *scope = outer; scope && !scope->is_captured; scope = scope->parent)
         scope->is_captured = true;
-    return (Value){.kind = VALUE_CLOSURE, .function = function, .scope = ev->scope};
+    return (Value){.kind = VALUE_CLOSURE, .function = function, .scope = outer};
 }
 
 Binding *table_find(const Table *table, const char *name)

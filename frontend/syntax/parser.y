@@ -294,7 +294,7 @@ primary
         $$ = syntax_call(reader, callee, APPEND(LIST_OF($1), $4));
     }
     | primary '[' ']'           { $$ = syntax_apply(reader, SYNTAX_INDEX, @2, $1, (SyntaxList){0}); }
-    | primary '[' subscripts optional_comma ']' { $$ = syntax_apply(reader, SYNTAX_INDEX, @2, $1, $3); }
+    | primary '[' subscripts optional_comma ']' { $$ = syntax_index(reader, @2, $1, $3, $4); }
     ;
 
 arguments

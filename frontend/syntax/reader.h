@@ -67,6 +67,7 @@ Syntax *syntax_operation(Reader *reader, Operation operation, Loc loc, const Syn
                          const Syntax *right);
 Syntax *syntax_comparison(Reader *reader, Syntax *chain, Operation operation, Loc loc, const Syntax *right);
 Syntax *syntax_apply(Reader *reader, SyntaxKind kind, Loc loc, const Syntax *head, SyntaxList items);
+Syntax *syntax_index(Reader *reader, Loc loc, const Syntax *object, SyntaxList subscripts, bool has_comma);
 Syntax *syntax_call(Reader *reader, const Syntax *callee, SyntaxList arguments);
 Syntax *syntax_record(Reader *reader, Loc loc, SyntaxList fields);
 SyntaxList syntax_append(Reader *reader, SyntaxList list, Syntax *item);

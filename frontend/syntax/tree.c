@@ -39,6 +39,14 @@ Syntax *syntax_apply(Reader *reader, SyntaxKind kind, Loc loc, const Syntax *hea
     return syntax_new(reader, (Syntax){kind, loc, .apply = {head, items}});
 }
 
+/* x[(a, b)] is x[a, b]. */
+Syntax *syntax_index(Reader *reader, Loc loc, const Syntax *object, SyntaxList subscripts, bool has_comma)
+{
+    const Syntax *all = syntax_sequence(reader, subscripts, has_comma);
+    return syntax_apply(reader, SYNTAX_INDEX, loc, object,
+                        all->kind == SYNTAX_TUPLE ? all->items : subscripts);
+}
+
 Syntax *syntax_call(Reader *reader, const Syntax *callee, SyntaxList arguments)
 {
     for (int i = 1; i < arguments.count; i++)

@@ -4,6 +4,16 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* AddressSanitizer is told where each allocation ends, and a gap follows it. */
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+enum { GAP_BYTES = 16 };
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes) ((void)0)
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes) ((void)0)
+enum { GAP_BYTES = 0 };
+#endif
+
 enum { ALIGNMENT = 16, CHUNK_BYTES = 256 * 1024 };
 
 struct ArenaChunk {
@@ -28,13 +38,15 @@ void *arena_alloc(Arena *arena, size_t bytes)
 {
     if (bytes > CHUNK_BYTES / 4)
         return add_chunk(arena, bytes);
-    bytes = (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
-    if (!arena->next || bytes > (size_t)(arena->end - arena->next)) {
+    size_t taken = (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT + GAP_BYTES;
+    if (!arena->next || taken > (size_t)(arena->end - arena->next)) {
         arena->next = add_chunk(arena, CHUNK_BYTES);
         arena->end = arena->next + CHUNK_BYTES;
+        ASAN_POISON_MEMORY_REGION(arena->next, CHUNK_BYTES);
     }
     char *memory = arena->next;
-    arena->next += bytes;
+    arena->next += taken;
+    ASAN_UNPOISON_MEMORY_REGION(memory, bytes);
     return memory;
 }
 

@@ -1,4 +1,4 @@
-"""The gradients of PyTorch's operator samples against autograd's: a seeded share, or with --exhaustive all operators."""
+"""The gradients of PyTorch's operator samples against autograd's. --exhaustive takes every operator."""
 
 import dataclasses
 import random
@@ -21,7 +21,9 @@ def autograd(sample, dtype, position):
             inputs[position].requires_grad_()
             results = {i: y for i, y in enumerate(sample.function(*inputs)) if y.requires_grad}
             cotangents = [(torch.arange(y.numel()) % 7 / 4 - 0.5).view(y.shape).to(y.dtype) for y in results.values()]
-            return torch.autograd.grad(list(results.values()), inputs[position], cotangents)[0].to_dense(), list(results)
+            return torch.autograd.grad(list(results.values()), inputs[position], cotangents)[0].to_dense(), list(
+                results
+            )
     except (RuntimeError, ValueError, AttributeError):
         return None
 
@@ -59,7 +61,9 @@ def test_gradients_match_autograd(tmp_path, request):
     pairs = list(gradient_cases(chosen, EXHAUSTIVE_SAMPLES if exhaustive else 1))
     values = running.run([case for case, _ in pairs], "interpreter", tmp_path)
     known = {verdict.case.title for verdict in values if verdict.outcome == Outcome.PASSED}
-    verdicts = running.run([each for case, cases in pairs if case.title in known for each in cases], "interpreter", tmp_path)
+    verdicts = running.run(
+        [each for case, cases in pairs if case.title in known for each in cases], "interpreter", tmp_path
+    )
     faults = [str(verdict) for verdict in verdicts if verdict.outcome != Outcome.PASSED]
     print(f"{len(verdicts) - len(faults)} of {len(verdicts)} gradients match")
     assert len(verdicts) > SHARE / 4

@@ -41,9 +41,10 @@ POINTWISE = [
     *each("acosh(x + 1); x ** 2.5; x ** -2; x ** 0.5; x ** 0; 2 ** x; logit(x / 2, 0.3)", x=positive(4)),
     *each("gelu(x, approximate='tanh'); softplus(x, 2, 1); elu(x, 0.5); x.clamp(-0.5, 0.5); glu(x)", x=real(N, 4)),
     *each(
-        "a + b; a - b; a * b; a / b; a % b; div(a, b, rounding_mode='floor'); fmod(a, b); atan2(a, b); maximum(a, b); minimum(a, b); fmax(a, b);"
-        "logaddexp(a, b); xlogy(a, b); where(a > 0, a * a, b); b ** a; lerp(a, b, 0.3); addcmul(a, a, b); copysign(a, b);"
-        "addcdiv(a, a, b, value=2); add(a, b, alpha=3); a.clamp(b - 1.5, b - 1); a.masked_fill(a > 0, 1.5) * b",
+        "a + b; a - b; a * b; a / b; a % b; div(a, b, rounding_mode='floor'); fmod(a, b); atan2(a, b); maximum(a, b);"
+        "minimum(a, b); fmax(a, b); logaddexp(a, b); xlogy(a, b); where(a > 0, a * a, b); b ** a; lerp(a, b, 0.3);"
+        "addcmul(a, a, b); copysign(a, b); addcdiv(a, a, b, value=2); add(a, b, alpha=3); a.clamp(b - 1.5, b - 1);"
+        "a.masked_fill(a > 0, 1.5) * b",
         a=real(N, 1, 3),
         b=positive(2, 1),
     ),
@@ -61,11 +62,11 @@ MOVEMENT = [
         x=real(N, 3, 4),
     ),
     *each(
-        "x[i]; x[i, i - 3]; x.index_select(0, i); embedding(i, x);"
-        "x.gather(1, i.view(2, 2)); x.scatter_add(0, i.view(1, 4), x[:1] * x[1:2]); x.index_add(1, i, x * x);"
+        "x[i]; x[i, i - 3]; x.index_select(0, i); embedding(i, x); x.gather(1, i.view(2, 2));"
+        "x.scatter_add(0, i.view(1, 4), x[:1] * x[1:2]); x.index_add(1, i, x * x);"
         "x.index_put([i], x[:1] * x[1:2], accumulate=True); x.index_fill(0, i, 2.0);"
-        "x.scatter(1, i[:3].view(3, 1), x[:, 1:2] ** 2); x.slice_scatter(x[:1] * x[2:], 0, 1, 2); x.select_scatter(x[0] ** 2, 0, 1);"
-        "x.masked_scatter(x > 0, x * x)",
+        "x.scatter(1, i[:3].view(3, 1), x[:, 1:2] ** 2); x.slice_scatter(x[:1] * x[2:], 0, 1, 2);"
+        "x.select_scatter(x[0] ** 2, 0, 1); x.masked_scatter(x > 0, x * x)",
         x=real(3, 4),
         i=index(3, 4),
     ),
@@ -78,15 +79,25 @@ MOVEMENT = [
 
 REDUCTIONS = each(
     "x.sum(); x.sum(1); x.mean([0, 2], keepdim=True); x.prod(); x.prod(1); x.amax(1); x.amin([0, 2]); x.max();"
-    "x.max(2)[0]; x.min(1, keepdim=True)[0]; x.var(1); x.std(2); std_mean(x, 1)[0] * std_mean(x, 1)[1]; x.logsumexp(1);"
-    "x.norm(); x.norm(1, 1); x.norm(3, 2); x.norm(inf, 1); x.cumsum(0); x.cumprod(1); x.cummax(2)[0]; x.logcumsumexp(1);"
-    "softmax(x, 1); log_softmax(x, 0); normalize(x, dim=1); cosine_similarity(x, x[:, :1] + 1, 2); cdist(x, x[:, :2] + 1)",
+    "x.max(2)[0]; x.min(1, keepdim=True)[0]; x.var(1); x.std(2); std_mean(x, 1)[0] * std_mean(x, 1)[1];"
+    "x.logsumexp(1); x.norm(); x.norm(1, 1); x.norm(3, 2); x.norm(inf, 1); x.cumsum(0); x.cumprod(1); x.cummax(2)[0];"
+    "x.logcumsumexp(1); softmax(x, 1); log_softmax(x, 0); normalize(x, dim=1); cosine_similarity(x, x[:, :1] + 1, 2);"
+    "cdist(x, x[:, :2] + 1)",
     x=real(N, 3, 4),
 )
 
 LAYERS = [
-    *each("a @ b; a[0] @ b; a[0, 0] @ b; a @ b[:, 0]; a @ a.transpose(1, 2); einsum('bij,jk->kb', a, b)", a=real(N, 2, 3), b=real(3, 4)),
-    *each("linear(x, w, b); linear(x[0, 0], w); addmm(b, x[0], w.t(), beta=2, alpha=3)", x=real(N, 2, 3), w=real(4, 3), b=real(4)),
+    *each(
+        "a @ b; a[0] @ b; a[0, 0] @ b; a @ b[:, 0]; a @ a.transpose(1, 2); einsum('bij,jk->kb', a, b)",
+        a=real(N, 2, 3),
+        b=real(3, 4),
+    ),
+    *each(
+        "linear(x, w, b); linear(x[0, 0], w); addmm(b, x[0], w.t(), beta=2, alpha=3)",
+        x=real(N, 2, 3),
+        w=real(4, 3),
+        b=real(4),
+    ),
     *each(
         "layer_norm(x, [4], w, b); layer_norm(x, [4, 4]); rms_norm(x, [4], w, 1e-5); group_norm(x, 2, w, b);"
         "batch_norm(x, None, None, w, b, True); instance_norm(x, weight=w, bias=b)",
@@ -146,7 +157,12 @@ CONTROL = [
         "running(lambda p, q: [hypot(p[0], q[0])], [x.t().flip(0)])[0].flip(0).t()",
         x=real(2, 4),
     ),
-    case("cond(x.sum() > 0, lambda v: v * w, lambda v: v.sin(), (x,))", "x * w if x.sum() > 0 else x.sin()", x=real(3), w=real(3)),
+    case(
+        "cond(x.sum() > 0, lambda v: v * w, lambda v: v.sin(), (x,))",
+        "x * w if x.sum() > 0 else x.sin()",
+        x=real(3),
+        w=real(3),
+    ),
     case("cond(x > 0, lambda: x.sqrt(), lambda: x * x)", "x.sqrt() if x > 0 else x * x", x=real()),
     *each(
         "scan(lambda h, x: (tanh(h @ w + x), h * x), h, xs)[0]; scan(lambda h, x: (tanh(h @ w + x), h * x), h, xs)[1];"
@@ -170,19 +186,21 @@ BOUNDARIES = [
     *unary("abs sigmoid tanh relu gelu silu mish softplus logsigmoid elu selu leaky_relu", literal("f64", EDGES)),
     *unary("hardtanh hardswish relu6 hardshrink softshrink sqrt log logit", literal("f64", EDGES)),
     *each(
-        "gelu(x, approximate='tanh'); x.clamp(0, 1); x.clamp(min=-1); x.clamp(max=0); x ** 0; x ** 2; x.abs() ** x.sign();"
-        "logaddexp(x, -x); maximum(x, -x); minimum(x, x * x); fmax(x, -x); x.logsumexp(0); x.logcumsumexp(0);"
-        "softmax(x, 0); log_softmax(x, 0); xlogy(x, x.abs()); atan2(x, x * x); threshold(x, 0.5, 2.0); x.clamp(-x, x * x);"
-        "l1_loss(x, -x); smooth_l1_loss(x, -x, beta=0.0); binary_cross_entropy_with_logits(x, x.sigmoid());"
-        "binary_cross_entropy(x.clamp(0, 1), ones_like(x))",
+        "gelu(x, approximate='tanh'); x.clamp(0, 1); x.clamp(min=-1); x.clamp(max=0); x ** 0; x ** 2;"
+        "x.abs() ** x.sign(); logaddexp(x, -x); maximum(x, -x); minimum(x, x * x); fmax(x, -x); x.logsumexp(0);"
+        "x.logcumsumexp(0); softmax(x, 0); log_softmax(x, 0); xlogy(x, x.abs()); atan2(x, x * x);"
+        "threshold(x, 0.5, 2.0); x.clamp(-x, x * x); l1_loss(x, -x); smooth_l1_loss(x, -x, beta=0.0);"
+        "binary_cross_entropy_with_logits(x, x.sigmoid()); binary_cross_entropy(x.clamp(0, 1), ones_like(x))",
         x=literal("f64", EDGES),
     ),
     *each(
         "x.amax(); x.amax(1); x.amin(0); x.max(); x.max(1)[0]; x.min(1)[0]; x.prod(1); x.prod(0); x.cumprod(1);"
-        "x.cummax(1)[0]; x.std(1); x.norm(2, 1); x.norm(1, 1); x.norm(inf, 1); x.norm(3, 1); normalize(x); cdist(x, x);"
-        "cosine_similarity(x, x + 1); max_pool1d(x, 2, 1); max_pool2d(x[None], 2, 1); max_pool3d(x[None, None], [1, 2, 2], 1);"
-        "adaptive_max_pool1d(x, 1); adaptive_max_pool2d(x[None], 1); x.sort(dim=1, stable=True)[0]; pdist(cat([x, x]));"
-        "x[1].scatter_reduce(0, tensor([0, 1, 0, 1]), x[0], 'amax'); x[2].scatter_reduce(0, tensor([0, 1, 0, 0]), x[0], 'prod');"
+        "x.cummax(1)[0]; x.std(1); x.norm(2, 1); x.norm(1, 1); x.norm(inf, 1); x.norm(3, 1); normalize(x);"
+        "cdist(x, x); cosine_similarity(x, x + 1); max_pool1d(x, 2, 1); max_pool2d(x[None], 2, 1);"
+        "max_pool3d(x[None, None], [1, 2, 2], 1); adaptive_max_pool1d(x, 1); adaptive_max_pool2d(x[None], 1);"
+        "x.sort(dim=1, stable=True)[0]; pdist(cat([x, x]));"
+        "x[1].scatter_reduce(0, tensor([0, 1, 0, 1]), x[0], 'amax');"
+        "x[2].scatter_reduce(0, tensor([0, 1, 0, 0]), x[0], 'prod');"
         "scaled_dot_product_attention(x[None], x[None], x[None], x[:, :3] > 0)",
         x=literal("f64", TIES),
     ),

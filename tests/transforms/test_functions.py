@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-from torch.nn import functional
-
 from numeric.program import HOST_TARGETS, INTERPRETER, Program, command, save
+from torch.nn import functional
 
 X = torch.tensor([0.5, -1.5, 2.0])
 M = torch.arange(6.0).reshape(2, 3) / 4
@@ -13,7 +12,8 @@ dim N in 0..8
 state calls: i64[]
 const log1pexp = custom_jvp(lambda x: log(1 + exp(x)), lambda xs, ts: (log1pexp(xs[0]), ts[0] * sigmoid(xs[0])))
 const sine = custom_vjp(sin, lambda x: (sine(x), cos(x)), lambda slope, g: (3 * slope * g,))
-const scaled = custom_vjp(lambda p, k: p.a * p.b * k, lambda p, k: (p.a * p.b * k, p), lambda p, g: ({b: g, a: None}, None))
+const scaled = custom_vjp(lambda p, k: p.a * p.b * k, lambda p, k: (p.a * p.b * k, p),
+                          lambda p, g: ({b: g, a: None}, None))
 def counted(x) { calls += 1; return (x * x).sum() }
 def power(x, n) { return while_loop(lambda i, y: i < n, lambda i, y: (i + 1, y * x), (0, ones_like(x)))[1] }
 def halved(x) { return while_loop(lambda y: y > 0.3, lambda y: y / 2, (x,))[0] }
@@ -24,7 +24,12 @@ def same_mask(y, backward, x) { return backward(x)[0] - y }
 CASES = {
     "grad(lambda a, b: (a * b).sum(), argnums=1)(x, x * x)": [X],
     "grad(lambda a, k, b: (a * b * b).sum() * k, argnums=(0, -1))(x, 2, x)": [2 * X * X, 4 * X * X],
-    "value_and_grad(lambda p: (p.a * p.b[0]).sum())({a: x, b: [m, x]})": [(X * M).sum(), M.sum(0), X.expand(2, 3), 0 * X],
+    "value_and_grad(lambda p: (p.a * p.b[0]).sum())({a: x, b: [m, x]})": [
+        (X * M).sum(),
+        M.sum(0),
+        X.expand(2, 3),
+        0 * X,
+    ],
     "grad(lambda v: (v.sum(), [v * 2, 7]), has_aux=True)(x)": [X**0, 2 * X, torch.tensor(7)],
     "grad(grad(grad(lambda v: v ** 4)))(2.0)": [torch.tensor(48.0)],
     "grad(lambda a: a * grad(lambda b: a + b)(1.0))(1.0)": [torch.tensor(1.0)],
@@ -41,7 +46,12 @@ CASES = {
     "vmap(lambda p: [p.a + p.b, x], in_axes=({b: None, a: 0},), out_axes=(0, None))({a: m, b: x})": [M + X, X],
     "vmap(lambda: x, axis_size=2)()": [X.expand(2, 3)],
     "vmap(lambda a, b: a @ b, (None, 0))(m, stack([m.t(), -m.t()]))": [torch.stack([M @ M.T, -M @ M.T])],
-    "[grad(counted)(x), vmap(counted)(m), checkpoint(counted)(x), calls]": [2 * X, (M * M).sum(1), X @ X, torch.tensor(3)],
+    "[grad(counted)(x), vmap(counted)(m), checkpoint(counted)(x), calls]": [
+        2 * X,
+        (M * M).sum(1),
+        X @ X,
+        torch.tensor(3),
+    ],
     "same_mask(*dropped(lambda f: f, m + 1), m + 1)": [0 * M],
     "same_mask(*dropped(checkpoint, m + 1), m + 1)": [0 * M],
     "grad(log1pexp)(200.0)": [torch.tensor(1.0)],
@@ -58,13 +68,17 @@ CASES = {
     "vmap(power)(x, tensor([3, 0, 2]))": [X ** torch.tensor([3, 0, 2])],
     "vmap(halved)(x)": [torch.tensor([0.25, -1.5, 0.25])],
     "vmap(lambda v: cond(x[0] > 0, lambda: v + 1, lambda: x))(m)": [M + 1],
-    "grad(lambda v: vmap(lambda e: cond(e > 0, sqrt, neg, (e,)))(v).sum())(x)": [torch.where(X > 0, 0.5 / X.sqrt(), -1)],
+    "grad(lambda v: vmap(lambda e: cond(e > 0, sqrt, neg, (e,)))(v).sum())(x)": [
+        torch.where(X > 0, 0.5 / X.sqrt(), -1)
+    ],
     "associative_scan(lambda a, b: a + b + x[0], x, 0)": [X.cumsum(0) + X[0] * torch.arange(3)],
     "grad(lambda k: associative_scan(lambda a, b: a + b + k, x, 0).sum())(1.0)": [torch.tensor(3.0)],
     "associative_scan(lambda a, b: a @ b, stack([m.t() @ m + i * x for i in range(5)]) / 2, 0)[1::3]": [
         torch.stack([torch.linalg.multi_dot([(M.T @ M + i * X) / 2 for i in range(n)]) for n in (2, 5)])
     ],
-    "grad(lambda v: v.cumprod(0).sum() + v.prod() + scan(lambda c, e: (c * e, c), 1.0, v)[0])(x[:max(N - 3, 0)])": [X[:0]],
+    "grad(lambda v: v.cumprod(0).sum() + v.prod() + scan(lambda c, e: (c * e, c), 1.0, v)[0])(x[:max(N - 3, 0)])": [
+        X[:0]
+    ],
 }
 
 

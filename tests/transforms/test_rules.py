@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-
 from numeric.case import Operand
 from numeric.program import INTERPRETER, CommandError, Program
 from numeric.reference import NAMESPACE
+
 from transforms.cases import BOUNDARIES, SMOOTH, N
 
 CASES_PER_PROGRAM = 16
@@ -141,7 +141,9 @@ class Suite:
             lines.append(f"def case{i}(floats, others) {{")
             lines.append(f"    [{', '.join(trial.floats + trial.others)}] = floats + others")
             lines.append(f"    return {trial.case.expression}\n}}")
-            arguments = f"xs_{i}, others_{i}, cotangent(w_{i}, case{i}(xs_{i}, others_{i})), v_{i}, xs2_{i}, others2_{i}"
+            arguments = (
+                f"xs_{i}, others_{i}, cotangent(w_{i}, case{i}(xs_{i}, others_{i})), v_{i}, xs2_{i}, others2_{i}"
+            )
             parameters.append(f"w_{i}: f64[{max(run[i].w.numel() for run in self.runs)}]")
             calls.append(f"{self.check}(case{i}, {arguments})")
         lines.append("def cotangent(w, y) { return w[arange(y.numel())].view(y.shape) }")

@@ -1,4 +1,5 @@
-/* A libFuzzer target: any bytes, as a .tg file, must give either a module that verifies and prints, or an error. */
+/* A libFuzzer target: any bytes, as a .tg file, must give a module that verifies and prints, or an error.
+ * fuzz_source.py builds and runs it. */
 #include <stdint.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -12,10 +13,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
 static void compile(Context *ctx, const char *path)
 {
+    static Context lasting;
+    static FrontendOptions options;
+    if (!options.prelude)
+        options.prelude = frontend_parse_prelude(&lasting);
     jmp_buf on_error;
     ctx->on_error = &on_error;
     if (setjmp(on_error) == 0) {
-        const Module *module = frontend_load(ctx, path, &(FrontendOptions){0}).module;
+        const Module *module = frontend_load(ctx, path, &options).module;
         module_verify(module, "the frontend");
         module_text(module);
     }

@@ -2,7 +2,7 @@
 
 #include "runtime/sim/abi.h"
 
-enum { WORD_BYTES = 4 };
+enum { WORD_BYTES = 4, SMALL_ELEMENTS = 1 << 20 };
 
 static const Form WORD = {LANE_I32, 1}, NOTHING = {LANE_VOID, 1}, POINTER = {LANE_POINTER, 1};
 
@@ -34,13 +34,23 @@ Value gpu_block_count(Gen *g)
     return special_register(g, "tg_sim_block_count", "llvm.nvvm.read.ptx.sreg.nctaid.x");
 }
 
+/* Such a kernel is short or streams weights, so the ones after it do well to start fetching theirs. */
+static bool has_small_activations(const Kernel *kernel)
+{
+    VEC_EACH (argument, kernel->arguments)
+        if (!argument->is_constant && argument->elements->max > SMALL_ELEMENTS)
+            return false;
+    return true;
+}
+
 void gpu_follow_previous(Emitter *e)
 {
+    static const char WAIT[] = "griddepcontrol.wait; griddepcontrol.launch_dependents;",
+                      EAGER_WAIT[] = "griddepcontrol.launch_dependents; griddepcontrol.wait;";
     if (!e->g->target.has_wgmma)
         return;
     e->launch->starts_early = true;
-    gpu_operation(e->g, "tg_sim_grid_wait", "griddepcontrol.wait;", NO_VALUES);
-    gpu_operation(e->g, NULL, "griddepcontrol.launch_dependents;", NO_VALUES);
+    gpu_operation(e->g, "tg_sim_grid_wait", has_small_activations(e->kernel) ? EAGER_WAIT : WAIT, NO_VALUES);
 }
 
 void gpu_sync(Emitter *e)

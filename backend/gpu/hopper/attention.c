@@ -12,7 +12,7 @@ enum {
     BARRIER_ROOM = 1024,
     SPARE_WORDS = 32,
     PRODUCER_REGISTERS = 24,
-    SPARE_REGISTERS = 480, /* that the consumers' threads of one position share */
+    CONSUMER_REGISTERS = 240,
     MAX_JOBS = 1 << 30
 };
 
@@ -76,7 +76,7 @@ static void choose_shape(const Lowering *lowering, Flash *flash)
     flash->consumers =
         rows > WGMMA_ROWS && batches * ceil_div(rows, WGMMA_ROWS) > lowering->target.processors ? 2 : 1;
     int most_keys = depth > WIDE_HEAD || columns > WIDE_HEAD ? MOST_BLOCK_KEYS / 2 : MOST_BLOCK_KEYS;
-    flash->takes_turns = flash->consumers > 1;
+
     int64_t key_blocks = ceil_div(keys, most_keys);
     flash->block_keys = round_up(ceil_div(keys, key_blocks), WGMMA_DEPTH);
     flash->row_tiles = expr_ceil_div(ctx, extents[ROLE_ROW], expr_int(ctx, flash->consumers * WGMMA_ROWS));
@@ -190,12 +190,12 @@ bool gpu_wgmma_attention(Lowering *lowering, Expr serves)
     gpu_follow_previous(e);
     GEN_IF (g, gen_opi(g, OP_GE, warp, flash.consumers * WARPGROUP_WARPS)) {
         if (moves_registers)
-            gpu_set_registers(g, flash.consumers > 2 ? 32 : PRODUCER_REGISTERS, false);
+            gpu_set_registers(g, PRODUCER_REGISTERS, false);
         GEN_IF (g, gen_opi(g, OP_EQ, warp, flash.consumers * WARPGROUP_WARPS))
             flash_each_tile(&flash, produce_tile, &flash);
         gen_else(g);
         if (moves_registers)
-            gpu_set_registers(g, SPARE_REGISTERS / flash.consumers, true);
+            gpu_set_registers(g, CONSUMER_REGISTERS, true);
         flash_consume(&flash, warp);
     }
     launch_end(e, expr_mul(ctx, serves, expr_min(ctx, flash.jobs, size_processors(ctx))));

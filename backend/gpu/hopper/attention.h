@@ -16,7 +16,7 @@ typedef struct {
     ScoreForm form;
     int consumers; /* warpgroups, each with 64 rows of a tile */
     int block_keys;
-    bool takes_turns;
+
     bool pairs_tiles; /* a job is a late tile and an early one, which under a causal mask cost the same as any
                          other two */
     Feed queries, keys, values;

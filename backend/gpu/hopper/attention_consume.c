@@ -87,7 +87,7 @@ static void round_weights(const Consumer *c)
 static void await_turn(const Consumer *c)
 {
     Gen *g = c->flash->e->g;
-    if (c->flash->takes_turns)
+    if (c->flash->consumers > 1)
         gpu_barrier(g, gen_opi(g, OP_ADD, c->group, FIRST_TURN_BARRIER), 2 * WARPGROUP);
 }
 
@@ -95,7 +95,7 @@ static void pass_turn(const Consumer *c)
 {
     Gen *g = c->flash->e->g;
     Value next = gen_opi(g, OP_UREM, gen_opi(g, OP_ADD, c->group, 1), c->flash->consumers);
-    if (c->flash->takes_turns)
+    if (c->flash->consumers > 1)
         gpu_barrier_arrive(g, gen_opi(g, OP_ADD, next, FIRST_TURN_BARRIER), 2 * WARPGROUP);
 }
 

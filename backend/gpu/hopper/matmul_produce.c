@@ -5,7 +5,8 @@
 enum {
     ROW_CHUNKS = PANEL_ROW_BYTES / VECTOR_BYTES,
     CHUNK_ELEMENTS = VECTOR_BYTES / HALF_BYTES,
-    GATHERED_ROWS = WARPGROUP / ROW_CHUNKS
+    GATHERED_ROWS = WARPGROUP / ROW_CHUNKS,
+    PREFETCHED_BYTES = 128 << 10 /* by each block of the first row of tiles */
 };
 
 static bool is_weight(const Matmul *m, const MatmulOperand *operand)
@@ -13,20 +14,13 @@ static bool is_weight(const Matmul *m, const MatmulOperand *operand)
     return m->e->kernel->arguments.items[operand->tile.load->number].is_constant;
 }
 
-/* Weights go first, and their call tells the barrier of all the bytes to come. */
-static void fetch_tiles(const Matmul *m, const TilePlace *place, Value step, Value turn, bool weights)
+static void load_tiles(const Matmul *m, const TilePlace *place, Value step, Value stage, Value barrier,
+                       bool weights)
 {
     Emitter *e = m->e;
     Gen *g = e->g;
-    Value stage = ring_stage(g, &m->ring, turn), barrier = ring_full_barrier(g, &m->ring, turn);
-    const MatmulOperand *end = m->operands + m->operand_count;
-    int bytes = 0;
-    for (const MatmulOperand *operand = m->operands; operand < end; operand++)
-        bytes += operand->is_gathered ? 0 : tile_shared_bytes(&operand->tile);
-    if (weights)
-        mbarrier_expect(g, barrier, bytes);
     Value depth = gen_opi(g, OP_MUL, gen_add(g, m->first_step, step), PANEL_WIDTH);
-    for (const MatmulOperand *operand = m->operands; operand < end; operand++) {
+    for (const MatmulOperand *operand = m->operands; operand < m->operands + m->operand_count; operand++) {
         if (operand->is_gathered || is_weight(m, operand) != weights)
             continue;
         Value line = gen_cast(g, emit_index(e, operand->tile.outer == ROLE_ROW ? place->row : place->column),
@@ -34,6 +28,19 @@ static void fetch_tiles(const Matmul *m, const TilePlace *place, Value step, Val
         tile_load(e, &operand->tile, gen_opi(g, OP_ADD, stage, operand->offset),
                   (TileOrigin){place->batch, line, depth}, barrier);
     }
+}
+
+/* Weights go first, and their call tells the barrier of all the bytes to come. */
+static void fetch_tiles(const Matmul *m, const TilePlace *place, Value step, Value turn, bool weights)
+{
+    Gen *g = m->e->g;
+    Value stage = ring_stage(g, &m->ring, turn), barrier = ring_full_barrier(g, &m->ring, turn);
+    int bytes = 0;
+    for (const MatmulOperand *operand = m->operands; operand < m->operands + m->operand_count; operand++)
+        bytes += operand->is_gathered ? 0 : tile_shared_bytes(&operand->tile);
+    if (weights)
+        mbarrier_expect(g, barrier, bytes);
+    load_tiles(m, place, step, stage, barrier, weights);
 }
 
 /* Eight neighbouring threads fetch one row of the tile. */
@@ -67,7 +74,8 @@ static void gather_tiles(const Matmul *m, const TilePlace *place, Expr thread, V
     mbarrier_arrive_after_copies(g, ring_full_barrier(g, &m->ring, turn));
 }
 
-/* The first stages get their weights while the kernel before this one still runs. Returns how many. */
+/* While the kernel before this one still runs, the first stages get their weights, and the L2 cache gets the
+ * next ones. Returns the number of those stages. */
 static Value fetch_early(const Matmul *m, Value is_leader)
 {
     Gen *g = m->e->g;
@@ -76,6 +84,10 @@ static Value fetch_early(const Matmul *m, Value is_leader)
         TilePlace place = matmul_place(m, m->first_job);
         GEN_FOR (g, step, gen_int(g, 0), count, gen_int(g, 1))
             fetch_tiles(m, &place, step, step, true);
+        Value ahead = gen_opi(g, OP_MIN, m->steps, PREFETCHED_BYTES / (m->shape.columns * PANEL_ROW_BYTES));
+        GEN_IF (g, gen_is_zero(g, emit_index(m->e, place.row)))
+            GEN_FOR (g, step, count, ahead, gen_int(g, 1))
+                load_tiles(m, &place, step, m->ring.memory, NULL, true);
     }
     return count;
 }

@@ -11,7 +11,7 @@ enum {
     BARRIER_BYTES = 2 * MAX_STAGES * MBARRIER_BYTES,
     SHARING_BYTES = 112 << 10, /* with no more, the next kernel's block can start beside this one */
     MAX_GATHER_SUM_COLUMNS = 256,
-    MAX_SUM_COLUMNS = 384, /* over all of a consumer's fragments */
+    MAX_SUM_COLUMNS = 320, /* over all of a consumer's fragments */
     MAX_SPLITS = 8
 };
 

@@ -5,6 +5,10 @@
 
 enum { A_WORDS = 4, WORD_BYTES = 4 };
 
+/* A descriptor's upper word: a swizzle of 128 bytes, and 1024 bytes from one 8 lines to the next. It joins
+ * the lower word only inside the instruction, since ptxas 13.0 can lose it from a 64-bit sum in a loop. */
+enum { DESCRIPTOR_HIGH = 1 << 30 | 1024 / DESCRIPTOR_UNIT };
+
 static const Form NOTHING = {LANE_VOID, 1}, PAIR = {LANE_F32, 2};
 
 Value gpu_uniform(Gen *g, Value value)
@@ -109,6 +113,18 @@ void tma_load(Gen *g, Value target, Value map, Values coordinates, Value barrier
     gen_instruction(g, text_string(&text), (Values){inputs, FIXED_INPUTS + coordinates.count});
 }
 
+void tma_prefetch(Gen *g, Value map, Values coordinates)
+{
+    Value inputs[1 + TG_MAX_MAP_RANK] = {map};
+    for (int i = 0; i < coordinates.count; i++)
+        inputs[1 + i] = coordinates.items[i];
+    Text text = {.arena = &g->ctx->arena};
+    text_printf(&text, "cp.async.bulk.prefetch.tensor.%dd.L2.global [$0, ", coordinates.count);
+    put_list(&text, 1, coordinates.count);
+    text_puts(&text, "];");
+    gpu_operation(g, NULL, text_string(&text), (Values){inputs, 1 + coordinates.count});
+}
+
 void tma_prefetch_map(Gen *g, Value map)
 {
     gpu_operation(g, NULL, "prefetch.tensormap [$0];", VALUES(map));
@@ -193,11 +209,14 @@ void fragment_pin(Gen *g, Fragment fragment)
 
 Value wgmma_descriptor(Gen *g, Value address, int leading_bytes)
 {
-    enum { UNIT = 16, FIELD = 0x3fff, LEADING_AT = 16, EIGHT_LINES = 1024, SWIZZLE_128 = 1 << 30 };
-    Value start = gen_opi(g, OP_AND, gen_opi(g, OP_UDIV, address, UNIT), FIELD);
-    Value low = gen_opi(g, OP_OR, start, leading_bytes / UNIT << LEADING_AT);
-    return gen_opi(g, OP_OR, gen_cast_unsigned(g, low, LANE_I64),
-                   (int64_t)(SWIZZLE_128 | EIGHT_LINES / UNIT) << 32);
+    enum { FIELD = 0x3fff, LEADING_AT = 16 };
+    Value start = gen_opi(g, OP_AND, gen_opi(g, OP_UDIV, address, DESCRIPTOR_UNIT), FIELD);
+    return gen_opi(g, OP_OR, start, leading_bytes / DESCRIPTOR_UNIT << LEADING_AT);
+}
+
+static Value whole_descriptor(Gen *g, Value low)
+{
+    return gen_opi(g, OP_OR, gen_cast_unsigned(g, low, LANE_I64), (int64_t)DESCRIPTOR_HIGH << 32);
 }
 
 void wgmma_fence(Gen *g)
@@ -212,9 +231,11 @@ static void simulate_wgmma(Gen *g, Fragment sums, DType dtype, WgmmaOperand a, W
                 (a.is_transposed ? TG_SIM_WGMMA_TRANSPOSE_A : 0) |
                 (b.is_transposed ? TG_SIM_WGMMA_TRANSPOSE_B : 0);
     Value words = a.words ? spill_words(g, (Values){a.words, A_WORDS}) : gen_zero(g, (Form){LANE_POINTER, 1});
+    Value right = whole_descriptor(g, b.descriptor),
+          left = a.words ? right : whole_descriptor(g, a.descriptor);
     gen_call(g, "tg_sim_wgmma", NOTHING,
-             VALUES(sums.memory, words, a.words ? b.descriptor : a.descriptor, b.descriptor,
-                    gen_int(g, sums.columns), gen_cast(g, accumulates, LANE_I32), gen_int(g, flags)));
+             VALUES(sums.memory, words, left, right, gen_int(g, sums.columns),
+                    gen_cast(g, accumulates, LANE_I32), gen_int(g, flags)));
 }
 
 void wgmma(Gen *g, Fragment sums, DType dtype, WgmmaOperand a, WgmmaOperand b, Value accumulates)
@@ -226,16 +247,17 @@ void wgmma(Gen *g, Fragment sums, DType dtype, WgmmaOperand a, WgmmaOperand b, V
     }
     int count = register_count(sums);
     Text text = {.arena = &g->ctx->arena};
-    text_printf(&text,
-                "{ .reg .pred p; setp.ne.b32 p, $%d, 0; wgmma.mma_async.sync.aligned.m64n%dk16.f32.%s.%s ",
-                count, sums.columns, dtype_name(dtype), dtype_name(dtype));
+    text_printf(&text, "{ .reg .pred p; .reg .b64 a, b; setp.ne.b32 p, $%d, 0; mov.b64 b, {$%d, %d}; ", count,
+                count + 1, DESCRIPTOR_HIGH);
+    if (!a.words)
+        text_printf(&text, "mov.b64 a, {$%d, %d}; ", count + 2, DESCRIPTOR_HIGH);
+    text_printf(&text, "wgmma.mma_async.sync.aligned.m64n%dk16.f32.%s.%s ", sums.columns, dtype_name(dtype),
+                dtype_name(dtype));
     put_list(&text, 0, count);
-    text_puts(&text, ", ");
+    text_puts(&text, a.words ? ", " : ", a");
     if (a.words)
         put_list(&text, count + 2, A_WORDS);
-    else
-        text_printf(&text, "$%d", count + 2);
-    text_printf(&text, ", $%d, p, 1, 1, %s%d; }", count + 1,
+    text_printf(&text, ", b, p, 1, 1, %s%d; }",
                 a.words           ? ""
                 : a.is_transposed ? "1, "
                                   : "0, ",

@@ -11,6 +11,7 @@ enum {
     WGMMA_DEPTH = 16,
     WARP_ROWS = WGMMA_ROWS / WARPGROUP_WARPS,
     MBARRIER_BYTES = 8,
+    DESCRIPTOR_UNIT = 16,
     MAX_SHARED_BYTES = 232448
 };
 
@@ -31,6 +32,7 @@ void mbarrier_wait(Gen *g, Value barrier, Value parity);
 
 /* Into each of `cluster` blocks. */
 void tma_load(Gen *g, Value target, Value map, Values coordinates, Value barrier, int cluster);
+void tma_prefetch(Gen *g, Value map, Values coordinates); /* into the L2 cache */
 void tma_prefetch_map(Gen *g, Value map);
 
 /* Between ordinary accesses to shared memory and those of the copy engine or the tensor cores. */
@@ -58,7 +60,7 @@ typedef struct {
     const Value *words; /* four, for a left operand in registers */
 } WgmmaOperand;
 
-/* Of a tile that is swizzled by 128 bytes. */
+/* The lower word, for a tile that is swizzled by 128 bytes. Adding to it moves by DESCRIPTOR_UNIT bytes. */
 Value wgmma_descriptor(Gen *g, Value address, int leading_bytes);
 
 void wgmma_fence(Gen *g);

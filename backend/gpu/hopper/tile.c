@@ -2,7 +2,7 @@
 
 #include "backend/gpu/vectors.h"
 
-enum { SWIZZLE_ROWS = 8, DESCRIPTOR_UNIT = 16, MAX_COORDINATE = INT32_MAX - 1024 };
+enum { SWIZZLE_ROWS = 8, MAX_COORDINATE = INT32_MAX - 1024 };
 
 bool tile_describe(Context *ctx, const Kernel *kernel, Scalar operand, Role outer, Role inner, Tile *tile)
 {
@@ -67,8 +67,12 @@ void tile_load(Emitter *e, const Tile *tile, Value target, TileOrigin origin, Va
             gen_cast(g, emit_index(e, emit_substitute(e, &origin.batch, view->batch_index[axis])), LANE_I32);
     for (int panel = 0; panel < panel_count(tile); panel++) {
         coordinates[0] = gen_opi(g, OP_ADD, along, panel * PANEL_WIDTH);
-        tma_load(g, gen_opi(g, OP_ADD, target, panel * panel_rows(tile) * PANEL_ROW_BYTES), tile->map,
-                 (Values){coordinates, 2 + view->batch_axes}, barrier, tile->cluster);
+        Values corner = {coordinates, 2 + view->batch_axes};
+        if (barrier)
+            tma_load(g, gen_opi(g, OP_ADD, target, panel * panel_rows(tile) * PANEL_ROW_BYTES), tile->map,
+                     corner, barrier, tile->cluster);
+        else
+            tma_prefetch(g, tile->map, corner);
     }
 }
 

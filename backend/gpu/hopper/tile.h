@@ -33,7 +33,8 @@ typedef struct {
     Value line, depth;
 } TileOrigin;
 
-/* One thread calls it. `barrier` hears of every byte of the tile, those outside the matrix too. */
+/* One thread calls it. `barrier` hears of every byte of the tile, those outside the matrix too. Without one,
+ * the tile only goes into the L2 cache. */
 void tile_load(Emitter *e, const Tile *tile, Value target, TileOrigin origin, Value barrier);
 
 /* From the line, a multiple of 64, and at depth 0. `line` may be NULL. */

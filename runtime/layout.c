@@ -16,40 +16,80 @@ TgStatus tg_reserve(int64_t *end, int64_t bytes, TgError *error)
     return TG_OK;
 }
 
-static const TgBuffer *temporary(const TgImage *image, const TgEntry *entry, int64_t index)
+/* A temporary, with its bytes rounded up to the alignment. */
+typedef struct {
+    int64_t offset, bytes;
+    int32_t first_step, last_step;
+    uint32_t index;
+} Block;
+
+/* Gives each block in turn the lowest gap that is free throughout its life. They end up sorted by offset.
+ * Returns the size of the workspace. */
+static int64_t place(Block *blocks, uint32_t count)
 {
-    return tg_buffer(image, tg_index_at(image, entry->temporaries, (uint32_t)index));
+    int64_t end = 0;
+    for (uint32_t placed = 0; placed < count; placed++) {
+        Block block = blocks[placed];
+        block.offset = 0;
+        uint32_t position = 0;
+        for (; position < placed && blocks[position].offset - block.offset < block.bytes; position++) {
+            const Block *other = &blocks[position];
+            if (other->first_step <= block.last_step && block.first_step <= other->last_step &&
+                other->offset + other->bytes > block.offset)
+                block.offset = other->offset + other->bytes;
+        }
+        while (position > 0 && blocks[position - 1].offset > block.offset)
+            position--;
+        memmove(&blocks[position + 1], &blocks[position], (placed - position) * sizeof *blocks);
+        blocks[position] = block;
+        end = block.offset + block.bytes > end ? block.offset + block.bytes : end;
+    }
+    return end;
 }
 
-/* Temporaries come in the order of their first steps, and each takes the lowest gap that holds it.
- * `live` lists those that still occupy memory, by rising offset. */
-static TgStatus pack(const TgImage *image, const TgEntry *entry, TgLayout *layout, int64_t *live,
-                     TgError *error)
+static int by_falling_size(const void *first, const void *second)
 {
-    size_t live_count = 0;
-    layout->workspace_bytes = 0;
-    for (uint32_t i = 0; i < entry->temporaries.count; i++) {
-        const TgBuffer *buffer = temporary(image, entry, i);
-        size_t kept = 0;
-        for (size_t j = 0; j < live_count; j++)
-            if (temporary(image, entry, live[j])->last_step >= buffer->first_step)
-                live[kept++] = live[j];
-        int64_t bytes = layout->sizes[buffer->bytes];
-        int64_t offset = 0;
-        size_t place = 0;
-        for (; place < kept && layout->offsets[live[place]] - offset < bytes; place++) {
-            offset = layout->offsets[live[place]];
-            TG_TRY(tg_reserve(&offset, layout->sizes[temporary(image, entry, live[place])->bytes], error));
-        }
-        memmove(&live[place + 1], &live[place], (kept - place) * sizeof *live);
-        live[place] = i;
-        live_count = kept + 1;
-        layout->offsets[i] = offset;
-        TG_TRY(tg_reserve(&offset, bytes, error));
-        if (offset > layout->workspace_bytes)
-            layout->workspace_bytes = offset;
+    const Block *a = first, *b = second;
+    if (a->bytes != b->bytes)
+        return a->bytes < b->bytes ? 1 : -1;
+    return a->index < b->index ? -1 : 1;
+}
+
+/* Neither order always wins: that of the first steps, in which they come, and that of size. */
+static TgStatus pack_blocks(const TgImage *image, const TgEntry *entry, TgLayout *layout, Block *blocks,
+                            TgError *error)
+{
+    uint32_t count = entry->temporaries.count;
+    int64_t total = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        const TgBuffer *buffer = tg_buffer(image, tg_index_at(image, entry->temporaries, i));
+        int64_t before = total;
+        TG_TRY(tg_reserve(&total, layout->sizes[buffer->bytes], error));
+        blocks[i] = (Block){.bytes = total - before,
+                            .first_step = buffer->first_step,
+                            .last_step = buffer->last_step,
+                            .index = i};
+    }
+    layout->workspace_bytes = INT64_MAX;
+    for (int order = 0; order < 2; order++) {
+        if (order)
+            qsort(blocks, count, sizeof *blocks, by_falling_size);
+        int64_t bytes = place(blocks, count);
+        if (bytes >= layout->workspace_bytes)
+            continue;
+        layout->workspace_bytes = bytes;
+        for (uint32_t i = 0; i < count; i++)
+            layout->offsets[blocks[i].index] = blocks[i].offset;
     }
     return TG_OK;
+}
+
+static TgStatus pack(const TgImage *image, const TgEntry *entry, TgLayout *layout, TgError *error)
+{
+    Block *blocks = malloc((entry->temporaries.count + 1) * sizeof *blocks);
+    TgStatus status = blocks ? pack_blocks(image, entry, layout, blocks, error) : TG_NO_MEMORY(error);
+    free(blocks);
+    return status;
 }
 
 static void survey(const TgImage *image, const TgEntry *entry, TgLayout *layout)
@@ -72,7 +112,7 @@ static TgStatus make(TgLayout *layout, const TgDevice *device, const TgEntry *en
     size_t buffers = image->buffers.count;
     layout->entry = NULL;
     if (!layout->dims)
-        layout->dims = calloc(1 + image->dims.count + image->sizes.count + 2 * buffers, sizeof *layout->dims);
+        layout->dims = calloc(1 + image->dims.count + image->sizes.count + buffers, sizeof *layout->dims);
     if (!layout->dims)
         return TG_NO_MEMORY(error);
     layout->sizes = layout->dims + image->dims.count;
@@ -81,7 +121,7 @@ static TgStatus make(TgLayout *layout, const TgDevice *device, const TgEntry *en
         layout->dims[i] = TG_UNKNOWN;
     TG_TRY(tg_solve_dims(image, entry, inputs, layout->dims, error));
     TG_TRY(tg_evaluate_sizes(image, layout->dims, device->processors, device->rank, layout->sizes, error));
-    TG_TRY(pack(image, entry, layout, layout->offsets + buffers, error));
+    TG_TRY(pack(image, entry, layout, error));
     survey(image, entry, layout);
     layout->entry = entry;
     return TG_OK;

@@ -126,6 +126,13 @@ static TgStatus build(TgModel *model, const TgProgram *program, TgPlace place, c
     return status;
 }
 
+void tg_model_drop_first_state(TgModel *model)
+{
+    for (uint32_t i = 0; i < model->image->buffers.count; i++)
+        if (tg_buffer(model->image, i)->kind == TG_BUFFER_STATE)
+            tg_slot_release(&model->slots[i], model->device);
+}
+
 void tg_model_give_up(TgModel *model, const TgError *cause)
 {
     if (model->world)

@@ -40,6 +40,9 @@ typedef struct {
 TgStatus tg_model_open(const TgProgram *program, TgPlace place, const TgWeightSource *source,
                        const TgHooks *hooks, TgModel **model, TgError *error);
 
+/* Frees the first values of state, once no context will be made or reset. */
+void tg_model_drop_first_state(TgModel *model);
+
 /* Tells any other ranks that this one stops, so that they do too. `cause` may be NULL. */
 void tg_model_give_up(TgModel *model, const TgError *cause);
 

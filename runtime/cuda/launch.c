@@ -23,10 +23,10 @@ static TgStatus encode_map(const TgContext *context, const TgTensorMap *map, TgC
 {
     static const int types[] = {
         [1] = TG_CU_MAP_U8, [2] = TG_CU_MAP_U16, [4] = TG_CU_MAP_U32, [8] = TG_CU_MAP_U64};
-    static const int swizzles[] = {[0] = TG_CU_SWIZZLE_NONE,
-                                   [32 / 32] = TG_CU_SWIZZLE_32,
-                                   [64 / 32] = TG_CU_SWIZZLE_64,
-                                   [128 / 32] = TG_CU_SWIZZLE_128};
+    static const uint8_t swizzles[] = {[0] = TG_CU_SWIZZLE_NONE,
+                                       [32] = TG_CU_SWIZZLE_32,
+                                       [64] = TG_CU_SWIZZLE_64,
+                                       [128] = TG_CU_SWIZZLE_128};
     uint64_t sizes[TG_MAX_MAP_RANK], strides[TG_MAX_MAP_RANK] = {0};
     uint32_t box[TG_MAX_MAP_RANK], steps[TG_MAX_MAP_RANK];
     memset(encoded, 0, sizeof *encoded);
@@ -43,7 +43,7 @@ static TgStatus encode_map(const TgContext *context, const TgTensorMap *map, TgC
         (char *)tg_context_address(context, map->buffer) + tg_context_size(context, map->offset_bytes);
     return TG_CUDA(tg_driver_of(context), error, cuTensorMapEncodeTiled, encoded,
                    types[tg_element(map->dtype)->bytes], (uint32_t)map->rank, address, sizes, strides, box,
-                   steps, TG_CU_INTERLEAVE_NONE, swizzles[map->swizzle_bytes / 32], TG_CU_L2_PROMOTION_128,
+                   steps, TG_CU_INTERLEAVE_NONE, swizzles[map->swizzle_bytes], TG_CU_L2_PROMOTION_128,
                    TG_CU_FILL_ZERO);
 }
 

@@ -141,6 +141,8 @@ static TgStatus run(TgJob *job, const TgHooks *hooks, TgError *error)
     TgDevice *device = job->model->device;
     int saved;
     TG_TRY(device->ops->enter(device, &saved, error));
+    if (!job->options.bench && !job->options.profile)
+        tg_model_drop_first_state(job->model);
     TgStatus status = work(job, error);
     if (status != TG_OK)
         tg_model_give_up(job->model, error);

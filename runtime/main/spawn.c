@@ -1,4 +1,4 @@
-/* --nproc: starts the ranks on this machine, with nothing listening beyond it. */
+/* --nproc: starts the ranks on this machine, and keeps their traffic on it. */
 #include "runtime/main/job.h"
 
 #include "runtime/host.h"
@@ -22,7 +22,7 @@ static const char *const SETTINGS[][2] = {
     {"NCCL_IB_DISABLE", "1"},
     {"OMPI_MCA_pml", "ob1"},
     {"OMPI_MCA_btl", "^tcp,openib,ofi,uct,usnic"},
-    {"OMPI_MCA_oob", "^tcp"},
+    {"OMPI_MCA_oob_tcp_if_include", "lo"},
     {"OMPI_MCA_rmaps_base_oversubscribe", "1"},
     {"PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"},
     {"OMPI_MCA_hwloc_base_binding_policy", "none"},

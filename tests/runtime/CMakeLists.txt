@@ -4,8 +4,15 @@ target_link_libraries(runtime_fixture PUBLIC tgc_runtime_linked)
 add_executable(sim_check sim_check.c sim_threads.c sim_tiles.c)
 target_link_libraries(sim_check PRIVATE runtime_fixture)
 
+add_executable(workspace_check workspace_check.c)
+target_link_libraries(workspace_check PRIVATE runtime_fixture)
+
 add_library(mock_cuda SHARED mock_cuda.c)
 set_target_properties(mock_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/mock")
+
+add_library(mock_nccl SHARED mock_nccl.c)
+set_target_properties(mock_nccl PROPERTIES OUTPUT_NAME nccl SOVERSION 2 LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/mock")
+target_link_libraries(mock_nccl PRIVATE mock_cuda)
 
 add_executable(api_check api_check.c sample.c allocations.c)
 target_link_libraries(api_check PRIVATE runtime_fixture)

@@ -8,7 +8,9 @@ Allocations allocations;
 
 static bool is_refused(void)
 {
-    bool refuses = allocations.until_failure && --allocations.until_failure == 0;
+    bool refuses = allocations.until_failure == 1;
+    if (allocations.until_failure)
+        allocations.until_failure--;
     if (refuses)
         errno = ENOMEM;
     allocations.made += !refuses;

@@ -40,8 +40,8 @@ TG_CUDA_CONDITION_FUNCTIONS(DECLARE)
 
 #define REQUIRE(condition) \
     ((condition) ? (void)0 : (fprintf(stderr, "mock: %s needs %s\n", __func__, #condition), abort()))
-#define MAY_FAIL()                                                             \
-    if (mock_cuda.calls_until_failure && --mock_cuda.calls_until_failure == 0) \
+#define MAY_FAIL()    \
+    if (is_refused()) \
     return TG_CU_OUT_OF_MEMORY
 #define IN_CONTEXT()            \
     REQUIRE(context_depth > 0); \
@@ -50,6 +50,11 @@ TG_CUDA_CONDITION_FUNCTIONS(DECLARE)
 /* The signatures are the driver's, and a mock needs few of the arguments. */
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 /* NOLINTBEGIN(misc-unused-parameters, readability-identifier-naming, performance-no-int-to-ptr) */
+
+static bool is_refused(void)
+{
+    return mock_cuda.calls_until_failure ? --mock_cuda.calls_until_failure == 0 : false;
+}
 
 static int make(void **made, size_t bytes)
 {

@@ -5,8 +5,6 @@
 
 #include "runtime/abi.h"
 
-#include <stdbool.h>
-
 /* What the mock takes for a cubin. */
 typedef struct {
     TgHostKernel function;
@@ -16,7 +14,7 @@ typedef struct {
 /* The mock's settings and counts, under the symbol `mock_cuda`. It serves one thread. */
 typedef struct {
     int64_t calls_until_failure; /* unless 0, counts down, and the call that ends it fails */
-    bool is_another_gpu, lacks_conditions;
+    int32_t is_another_gpu, lacks_conditions;
     int64_t live; /* allocations, modules, streams, events, graphs and references to the context */
     int64_t launches, early_launches, graph_launches, host_copies, device_copies, allocations, waits;
 } MockCuda;

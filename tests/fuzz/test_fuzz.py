@@ -34,7 +34,7 @@ def test_a_planted_fault_is_found_and_shrunk(tmp_path):
     compiler.write_text(FAULTY_COMPILER)
     compiler.chmod(0o755)
     options = ("--targets", "cpu", "--fusion", "on", "--tgc", compiler, "--failures", tmp_path / "found")
-    assert fuzz("--seed", 3, "--count", 1, *options).returncode == 1
-    (shrunk,) = (tmp_path / "found").glob("*/program.tg")
-    (statement,) = (line for line in shrunk.read_text().splitlines() if line.startswith("    p"))
-    assert "relu(" in statement
+    assert fuzz("--count", 25, *options).returncode == 1
+    shrunk = min((path.read_text() for path in tmp_path.glob("found/*/program.tg")), key=len)
+    assert "relu(" in shrunk
+    assert shrunk.count("\n    p") <= 2

@@ -1,15 +1,19 @@
 """What the process of one workload does: prepare beside the others, then take its times alone."""
 
+import abc
+import contextlib
+import copy
 import gc
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import accuracy
 import tgc
 import timing
 import torch
+import training
 from pool import Link
 from sweep import SWEEP
 from tgc.capture import capture
@@ -40,33 +44,31 @@ def describe_machine(link: Link, device: str) -> None:
         link.report(device=f"CPU, {torch.get_num_threads()} threads")
 
 
-class _Measurement:
-    def __init__(self, link: Link, name: str, device: str) -> None:
-        self.link, self.workload, self.is_gpu = link, EVERYTHING[name], device == "cuda"
-        self.module, self.inputs = self.workload.make(device)
-        self.resident = _bytes([self.inputs, [*self.module.parameters()], [*self.module.buffers()]])
+@contextlib.contextmanager
+def _not_hanging() -> Iterator[None]:
+    signal.alarm(HANG_SECONDS)
+    yield
+    signal.alarm(0)
 
-    def build(self) -> tgc.Compiled:
-        """The two halves of `tgc.compile`, timed apart."""
-        start = time.perf_counter()
-        program = capture(self.module, self.inputs, None, self.workload.dynamic_shapes, in_process=True)
-        captured = time.perf_counter()
-        compiled = tgc.Compiled(program, "auto")
-        self.link.report(export_s=captured - start, build_s=time.perf_counter() - captured)
-        return compiled
 
-    def check(self, compiled: tgc.Compiled) -> None:
-        eager = self.workload.stand_in or self.module
-        with self.link.much_memory():
-            exact = accuracy.reference(eager, self.inputs)
-            signal.alarm(HANG_SECONDS)
-            results = compiled(*self.inputs)  # before eager, which could put right a buffer that tgc failed to write
-            compiled.synchronize()
-            signal.alarm(0)
-            self.link.report(bytes=_bytes([self.inputs, results]))
-            self.link.report(**accuracy.compare(results, eager(*self.inputs), exact))
-            del exact, results
-            self.release()
+class _Measurement(abc.ABC):
+    inputs: Sequence[torch.Tensor]
+    resident: int  # the bytes that stay between calls
+    eager: Callable | None
+
+    def __init__(self, link: Link, device: str) -> None:
+        self.link, self.is_gpu = link, device == "cuda"
+
+    @abc.abstractmethod
+    def build(self) -> Any:
+        """Gives tgc's function, which also has `synchronize`."""
+
+    @abc.abstractmethod
+    def check(self, compiled: Any) -> None: ...
+
+    @abc.abstractmethod
+    def with_inductor(self, compiler: Callable) -> Callable:
+        """The eager function, with `compiler` applied to what users give torch.compile."""
 
     def release(self) -> None:
         gc.collect()
@@ -83,7 +85,7 @@ class _Measurement:
             return function
 
         start = time.perf_counter()
-        compiled = torch.compile(self.module, backend=inductor_then_wait, dynamic=False, fullgraph=True)
+        compiled = self.with_inductor(torch.compile(backend=inductor_then_wait, dynamic=False, fullgraph=True))
         compiled(*self.inputs)
         return compiled
 
@@ -104,20 +106,79 @@ class _Measurement:
         return peak
 
 
+class _Inference(_Measurement):
+    def __init__(self, link: Link, name: str, device: str) -> None:
+        super().__init__(link, device)
+        self.workload = EVERYTHING[name]
+        self.module, self.inputs = self.workload.make(device)
+        self.resident = _bytes([self.inputs, [*self.module.parameters()], [*self.module.buffers()]])
+        self.eager = None if self.workload.stand_in else self.module
+
+    def build(self) -> tgc.Compiled:
+        """The two halves of `tgc.compile`, timed apart."""
+        start = time.perf_counter()
+        program = capture(self.module, self.inputs, None, self.workload.dynamic_shapes, in_process=True)
+        captured = time.perf_counter()
+        compiled = tgc.Compiled(program, "auto")
+        self.link.report(export_s=captured - start, build_s=time.perf_counter() - captured)
+        return compiled
+
+    def check(self, compiled: tgc.Compiled) -> None:
+        eager = self.workload.stand_in or self.module
+        exact = accuracy.reference(eager, self.inputs)
+        with _not_hanging():
+            results = compiled(*self.inputs)  # before eager, which could put right a buffer that tgc failed to write
+            compiled.synchronize()
+        self.link.report(bytes=_bytes([self.inputs, results]))
+        self.link.report(**accuracy.compare(results, eager(*self.inputs), exact))
+
+    def with_inductor(self, compiler: Callable) -> Callable:
+        return compiler(self.module)
+
+
+class _Training(_Measurement):
+    def __init__(self, link: Link, device: str) -> None:
+        super().__init__(link, device)
+        self.model, self.inputs = training.make(device)
+        self.resident = _bytes([self.inputs, [*self.model.parameters()] * (1 + len(training.MOMENTS))])
+        self.eager = self.step = training.TorchStep(self.model)
+
+    def build(self) -> training.TgcStep:
+        start = time.perf_counter()
+        compiled = training.TgcStep(self.model)
+        self.link.report(build_s=time.perf_counter() - start)
+        return compiled
+
+    def check(self, compiled: training.TgcStep) -> None:
+        exact = training.two_steps(training.TorchStep(copy.deepcopy(self.model), is_narrow=False), *self.inputs)
+        with _not_hanging():
+            results = training.two_steps(compiled, *self.inputs)
+            compiled.synchronize()
+        self.link.report(**accuracy.compare(results, training.two_steps(self.step, *self.inputs), exact))
+
+    def with_inductor(self, compiler: Callable) -> Callable:
+        torch._functorch.config.force_non_lazy_backward_lowering = True  # so that it compiles before its turn
+        step = copy.copy(self.step)
+        step.loss = compiler(step.loss)
+        return step
+
+
 @torch.no_grad()
 def measure(link: Link, name: str, device: str, peers: Sequence[str], profile: bool) -> None:
     torch.manual_seed(0)
-    run = _Measurement(link, name, device)
+    run = _Training(link, device) if name == training.NAME else _Inference(link, name, device)
     compiled = run.build()
-    run.check(compiled)
+    with link.much_memory():
+        run.check(compiled)
+        run.release()
     try:
         if "compiled" in peers:
             run.time("compiled", run.torch_compile())
     except torch._dynamo.exc.TorchDynamoException as error:
         link.report(failure=f"torch.compile failed: {error}")
     run.wait_for_turn()
-    if "eager" in peers and not run.workload.stand_in:
-        run.time("eager", run.module)
+    if "eager" in peers and run.eager is not None:
+        run.time("eager", run.eager)
     peak = run.time("tgc", compiled)
     compiled.synchronize()
     if profile:

@@ -31,9 +31,9 @@ def blocks(is_causal: bool, layers: int = LAYERS) -> nn.Module:
 
 
 class Gpt2(nn.Module):
-    def __init__(self, layers: int = LAYERS) -> None:
+    def __init__(self, layers: int = LAYERS, vocabulary: int = GPT2_VOCABULARY) -> None:
         super().__init__()
-        self.wte, self.wpe = nn.Embedding(GPT2_VOCABULARY, WIDTH), nn.Embedding(GPT2_CONTEXT, WIDTH)
+        self.wte, self.wpe = nn.Embedding(vocabulary, WIDTH), nn.Embedding(GPT2_CONTEXT, WIDTH)
         self.h = blocks(is_causal=True, layers=layers)
         self.ln_f = nn.LayerNorm(WIDTH)
         nn.init.normal_(self.wte.weight, std=0.02)

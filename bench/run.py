@@ -13,10 +13,17 @@ sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "python"))
 import measure
 import pool
 import report
+import training
 from sweep import GROUPS, SWEEP
 from workloads import CPU_SPEEDUPS, MODELS, WORKLOADS
 
 PEERS = ("eager", "compiled", "none")
+ROWS = [*WORKLOADS, training.NAME]
+TARGETS = {
+    "cuda": {name: (each.speedup, each.share) for name, each in measure.EVERYTHING.items()}
+    | {training.NAME: (training.SPEEDUP, None)},
+    "cpu": {name: (speedup, None) for name, speedup in CPU_SPEEDUPS.items()},
+}
 JOBS = {"cuda": 32, "cpu": 3}
 
 
@@ -38,18 +45,18 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--peers takes {', '.join(PEERS)}")
     if options.profile and options.device != "cuda":
         parser.error("--profile needs --device cuda")
-    options.names = list(SWEEP if options.sweep else CPU_SPEEDUPS if options.device == "cpu" else WORKLOADS)
+    options.names = list(SWEEP if options.sweep else CPU_SPEEDUPS if options.device == "cpu" else ROWS)
     if options.only:
         options.names = []
         for pattern in ",".join(options.only).split(","):
-            known = SWEEP if options.sweep else WORKLOADS if "*" in pattern else measure.EVERYTHING
+            known = SWEEP if options.sweep else ROWS if "*" in pattern else [*ROWS, *SWEEP]
             options.names += fnmatch.filter(known, pattern) or parser.error(f"no workload matches '{pattern}'")
     return options
 
 
 def write_sources(names: list[str], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for name in names:
+    for name in filter(measure.EVERYTHING.__contains__, names):
         (folder / f"{name}.tg").write_text(measure.source_text(name))
 
 
@@ -67,8 +74,7 @@ def run_all(options: argparse.Namespace) -> bool:
     print(report.heading(machine, width), flush=True)
     rows = {}
     for name, row in findings:
-        workload = measure.EVERYTHING[name]
-        targets = (workload.speedup, workload.share) if options.device == "cuda" else (CPU_SPEEDUPS.get(name), None)
+        targets = TARGETS[options.device].get(name, (None, None))
         report.judge(row, *targets, machine.get("ceiling_bytes_per_us"))
         rows[name] = row
         print(report.lines(name, row, width), flush=True)

@@ -1,22 +1,10 @@
-"""Decompositions that PyTorch lacks, of the operators that route tokens in a mixture of experts."""
+"""A decomposition that PyTorch lacks, of the grouped product in a mixture of experts."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-
-
-def _histogram(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Any:
-    if min == max:
-        return NotImplemented
-    values = x.reshape(-1, 1)
-    scaled = (values - min) * bins
-    place = scaled / (max - min) if x.is_floating_point() else scaled // int(max - min)
-    is_in = (
-        (values >= min) & (values <= max) & (place.long().clamp(max=bins - 1) == torch.arange(bins, device=x.device))
-    )
-    return is_in.sum(0).to(x.dtype)
 
 
 def _grouped_product(
@@ -32,7 +20,6 @@ def _grouped_product(
 
 
 RULES: dict[str, Callable] = {
-    "aten::histc": _histogram,
     "aten::_grouped_mm": _grouped_product,
     "transformers::grouped_mm_fallback": _grouped_product,
 }

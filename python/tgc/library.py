@@ -1,5 +1,6 @@
 """The C API of runtime/tg.h, through ctypes."""
 
+import atexit
 import ctypes
 import weakref
 from collections.abc import Mapping, Sequence
@@ -119,12 +120,17 @@ class Context:
         device: torch.device,
         weights: Mapping[str, torch.Tensor],
         state: Mapping[str, torch.Tensor],
+        has_ranks: bool = False,
     ) -> None:
         self._library = library
         self._tensors = weights, state
         model, self._handle = c_void_p(), c_void_p()
-        # At exit the driver may be gone already, and the process is about to give everything back.
-        weakref.finalize(self, _free, library, model, self._handle).atexit = False  # type: ignore[misc]
+        if has_ranks:
+            # Ranks must free their models in one order, which garbage collection would not keep.
+            atexit.register(_free, library, model, self._handle)
+        else:
+            # At exit the driver may be gone already, and the process is about to give everything back.
+            weakref.finalize(self, _free, library, model, self._handle).atexit = False  # type: ignore[misc]
         keys = (c_char_p * len(weights))(*(key.encode() for key in weights))
         views = array_of([view_of(tensor) for tensor in weights.values()])
         number = device.index or 0

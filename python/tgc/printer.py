@@ -247,7 +247,9 @@ class Printer:
                 texts.append(text)
             else:
                 texts.append(f"{parameter}={text}")
-        return f"aten.{binding.name}({', '.join(texts)})"
+        # Attention with dropout is a plain definition, since an operator cannot draw random numbers.
+        prefix = "" if given.get("dropout_p") else "aten."
+        return f"{prefix}{binding.name}({', '.join(texts)})"
 
     def _given_arguments(self, node: Node) -> dict[str, Any]:
         given = named_arguments(node)

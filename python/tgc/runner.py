@@ -55,7 +55,7 @@ class _Loaded:
         self._refuse_shared_state(program, tensors)
         if device.type == "cuda":
             torch.cuda.synchronize(device)  # loading reads the weights on a stream of its own
-        self.context = Context(library, device, weights, state | self._random)
+        self.context = Context(library, device, weights, state | self._random, (program.world_size or 1) > 1)
         # The first binding frees the state's own memory, which a call under capture must not do.
         for wanted in (wanted for wanted in program.inputs if wanted.is_state):
             shape = [int(wanted.sizes[axis]) for axis in wanted.order]

@@ -1,10 +1,12 @@
 """Whole models match eager."""
 
 import copy
+import os
 
 import pytest
 import tgc
 import torch
+import transformers
 from tgc.objects import open_objects
 from torch.utils import _pytree as pytree
 
@@ -53,6 +55,22 @@ def test_small(name, target, request):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_pretrained(name, exhaustive):
     check(PUBLISHED[name], PRETRAINED, "cpu")
+
+
+def build_cost(layers, folder):
+    """The seconds of processor time and the peak memory of building GPT-2 for cuda."""
+    with torch.device("meta"):
+        model = transformers.GPT2Model(transformers.GPT2Config(n_layer=layers, use_cache=False)).bfloat16().eval()
+        tgc.export(model, (torch.zeros(2, 128, dtype=torch.int64),), folder)
+    words = ["tgc", "build", folder / "model.tg", "-o", folder / "model", "--target", "cuda"]
+    _, status, usage = os.wait4(os.posix_spawnp("tgc", words, os.environ), 0)
+    assert status == 0
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss
+
+
+def test_the_cost_of_a_build_grows_linearly(tmp_path, exhaustive):
+    for small, large in zip(build_cost(12, tmp_path), build_cost(120, tmp_path), strict=True):
+        assert large <= 10 * small
 
 
 @pytest.mark.gpu

@@ -177,6 +177,12 @@ def test_random_numbers_follow_the_seed(device):
     assert abs(first.mean() - 0.5) < 0.05
 
 
+def test_attention_with_dropout(device):
+    x = torch.ones(1, 2, 64, 8, device=device)
+    result = tgc.compile(lambda x: nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5), (x,))(x)
+    assert abs(result.mean() - 1) < 0.05 < result.std()
+
+
 def test_threads_share_one_compiled_model():
     model = nn.Linear(8, 8)
     inputs = [torch.randn(2, 8) for _ in range(32)]

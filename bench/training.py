@@ -1,0 +1,96 @@
+"""A training step of GPT-2: f32 parameters, bf16 products, cross-entropy and AdamW.
+
+PyTorch runs `models.Gpt2` under autocast with its fused optimizer. tgc runs examples/gpt2/train.tg from the same values.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import models
+import torch
+import torch.nn.functional as F
+from tgc import toolchain
+from tgc.library import Context, Library, array_of, view_of
+from torch import Tensor
+
+NAME, SPEEDUP = "gpt2_train", 1.15
+SOURCE = Path(__file__).resolve().parent.parent / "examples" / "gpt2" / "train.tg"
+BATCH, TOKENS, VOCABULARY, LAYERS = 8, 1024, 50304, models.LAYERS
+LEARNING_RATE, WEIGHT_DECAY = 3e-4, 0.1
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+# The checkpoint's names for the linear layers, whose matrices it keeps transposed.
+LINEAR_NAMES = {"qkv": "attn.c_attn", "proj": "attn.c_proj", "up": "mlp.c_fc", "down": "mlp.c_proj"}
+
+
+def make(device: str) -> tuple[torch.nn.Module, tuple[Tensor]]:
+    with torch.device(device):
+        return models.Gpt2(LAYERS, VOCABULARY), (torch.randint(VOCABULARY, (BATCH, TOKENS + 1)),)
+
+
+def _as_in_checkpoint(name: str, tensor: Tensor) -> tuple[str, Tensor]:
+    *path, layer, kind = name.split(".")
+    if layer not in LINEAR_NAMES:
+        return name, tensor
+    return ".".join([*path, LINEAR_NAMES[layer], kind]), tensor.t()
+
+
+class TorchStep:
+    """`loss` may be replaced by a compiled form."""
+
+    def __init__(self, model: torch.nn.Module, is_narrow: bool = True) -> None:
+        self.model, self._is_narrow = model, is_narrow
+        self.loss: Callable = lambda tokens: F.cross_entropy(
+            model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()
+        )
+        matrices, vectors = ([p for p in model.parameters() if p.ndim == rank] for rank in (2, 1))
+        groups = [{"params": matrices, "weight_decay": WEIGHT_DECAY}, {"params": vectors, "weight_decay": 0}]
+        self._optimizer = torch.optim.AdamW(groups, LEARNING_RATE, fused=True, capturable=model.wte.weight.is_cuda)
+
+    @torch.enable_grad()
+    def __call__(self, tokens: Tensor) -> Tensor:
+        with torch.autocast(tokens.device.type, torch.bfloat16, enabled=self._is_narrow):
+            loss = self.loss(tokens)
+        loss.backward()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return loss.detach()
+
+    def first_moments(self) -> list[Tensor]:
+        state = self._optimizer.state
+        return [_as_in_checkpoint(name, state[p]["exp_avg"])[1] for name, p in self.model.named_parameters()]
+
+
+class TgcStep:
+    def __init__(self, model: torch.nn.Module) -> None:
+        device = model.wte.weight.device
+        constants = {"B": BATCH, "T": TOKENS, "VOCABULARY": VOCABULARY, "LAYERS": LAYERS, "MAX_NORM": 0.0}
+        constants |= {"LEARNING_RATE": LEARNING_RATE, "WEIGHT_DECAY": WEIGHT_DECAY}
+        options = ["--target", device.type, *(f"-D{name}={value}" for name, value in constants.items())]
+        with toolchain.shared_library(SOURCE.read_text(), options) as path:
+            library = Library(path)
+        pairs = [_as_in_checkpoint(name, tensor.detach()) for name, tensor in model.named_parameters()]
+        parameters = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in pairs}
+        moments = {f"{kind}.{key}": torch.zeros_like(p) for kind in MOMENTS for key, p in parameters.items()}
+        self._first_moments = [moments[f"exp_avg.{key}"] for key in parameters]
+        self._stream = 0
+        self._context = Context(library, device, {}, parameters | moments)
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        loss = torch.empty((), device=tokens.device)
+        self._stream = torch.cuda.current_stream().cuda_stream if tokens.is_cuda else 0
+        self._context.run(array_of([view_of(tokens)]), array_of([view_of(loss)]), self._stream)
+        return loss
+
+    def synchronize(self) -> None:
+        self._context.wait(self._stream)
+
+    def first_moments(self) -> list[Tensor]:
+        return self._first_moments
+
+
+def two_steps(step: TorchStep | TgcStep, tokens: Tensor) -> list[Tensor]:
+    """The first loss, and a mean of two gradients, of which the second depends on the first update."""
+    loss = step(tokens)
+    step(tokens)
+    return [loss, torch.cat([moment.flatten() for moment in step.first_moments()])]

@@ -19,6 +19,7 @@ enum {
     HALF_WORD_BITS = 16,
     LONGEST_RUN = 16,
     LEAST_GROUP = 32,
+    VOCABULARY_RATIO = 12, /* of outputs to inputs */
     F32_FRACTION_BITS = FLT_MANT_DIG - 1,
     F32_EXPONENT_BIAS = FLT_MAX_EXP - 1,
     INT8_ZERO = 128,
@@ -242,6 +243,12 @@ static bool applies_weights(Rewriter *r, const Node *node)
            expr_is_multiple(size_from_end(b, 2), LEAST_GROUP);
 }
 
+/* A vocabulary's logits are small differences of large sums, which the coarser formats ruin. */
+static Quantization format_for(Quantization wanted, const Tensor *b)
+{
+    return size_from_end(b, 1)->max / size_from_end(b, 2)->max >= VOCABULARY_RATIO ? QUANTIZE_INT8 : wanted;
+}
+
 static void copy_or_quantize(Rewriter *r, const Node *node)
 {
     if (!applies_weights(r, node)) {
@@ -250,7 +257,7 @@ static void copy_or_quantize(Rewriter *r, const Node *node)
     }
     const Unit *unit = r->data;
     Tensor **operands = rewrite_operands(r, node);
-    rewrite_set(r, node->results[0], quantized_product(r->to, unit->quantization, operands[0], operands[1]));
+    rewrite_set(r, node->results[0], quantized_product(r->to, format_for(unit->quantization, operands[1]), operands[0], operands[1]));
 }
 
 void pass_quantize(Unit *unit)

@@ -55,55 +55,81 @@ static Spread settled(const Sharder *s, const Tensor *old)
     return spread.kind == SPREAD_PARTIAL ? WHOLE : spread;
 }
 
-static Arg settled_leaf(void *data, Arg leaf)
+/* All of a function but its outputs. */
+static Sharder shard_function(const Module *module, const Graph *function, const Spread *inputs)
 {
-    return leaf.kind == ARG_TENSOR ? arg_tensor(spread_as(data, leaf.tensor, settled(data, leaf.tensor)))
-                                   : leaf;
-}
-
-/* All of a function but its outputs, for inputs that are spread like the old tensors in `given`. */
-static Sharder shard_function(const Sharder *outer, const Graph *function, Tensor *const *given)
-{
-    Sharder s = begin(outer->module, function);
+    Sharder s = begin(module, function);
     for (int i = 0; i < function->inputs.count; i++) {
         const Tensor *input = function->inputs.items[i]->results[0];
-        Spread spread = settled(outer, given[i]);
-        Shape shape = spread_shape(&s, &input->type->shape, spread);
-        s.locals[input->id] =
-            (Local){spread, build_input(s.to, NULL, type_contiguous(s.ctx, input->type->dtype, &shape))};
+        Shape shape = spread_shape(&s, &input->type->shape, inputs[i]);
+        s.locals[input->id] = (Local){inputs[i], build_input(s.to, NULL, type_contiguous(s.ctx, input->type->dtype, &shape))};
     }
     shard_nodes(&s, function);
     return s;
 }
 
+static const Tensor *output_of(const Graph *function, int position)
+{
+    return function->outputs.items[position]->operands[0];
+}
+
 static Arg end_function(Sharder *s, const Graph *function, const Spread *outputs)
 {
     for (int i = 0; i < function->outputs.count; i++)
-        build_output(s->to, NULL, spread_as(s, function->outputs.items[i]->operands[0], outputs[i]));
+        build_output(s->to, NULL, spread_as(s, output_of(function, i), outputs[i]));
     return arg_graph(s->to);
 }
 
-/* A loop's results are spread as its first values are, and a cond's as those of its first branch. */
+/* The results are spread as those of the first branch are. */
+static const Spread *shard_branches(const Sharder *s, Arg *args, const Spread *operands)
+{
+    const Graph *first = args[COND_THEN].graph, *second = args[COND_ELSE].graph;
+    Sharder inner = shard_function(s->module, first, operands + 1);
+    Spread *results = NEW_ARRAY(&s->ctx->arena, Spread, first->outputs.count);
+    for (int i = 0; i < first->outputs.count; i++)
+        results[i] = settled(&inner, output_of(first, i));
+    args[COND_THEN] = end_function(&inner, first, results);
+    inner = shard_function(s->module, second, operands + 1 + first->inputs.count);
+    args[COND_ELSE] = end_function(&inner, second, results);
+    return results;
+}
+
+/* A carried value that the body splits is split from the start. */
+static const Spread *shard_body(const Sharder *s, Arg *args, Spread *operands)
+{
+    const Graph *body = args[LOOP_BODY].graph;
+    Sharder inner;
+    for (bool has_changed = true; has_changed;) {
+        inner = shard_function(s->module, body, operands + 1);
+        has_changed = false;
+        for (int i = 1; i < body->outputs.count; i++) {
+            Spread next = settled(&inner, output_of(body, i));
+            if (operands[i].kind == SPREAD_WHOLE && next.kind == SPREAD_SPLIT) {
+                operands[i] = next;
+                has_changed = true;
+            }
+        }
+    }
+    args[LOOP_BODY] = end_function(&inner, body, operands);
+    return operands + 1;
+}
+
 static void shard_control(Sharder *s, const Node *node)
 {
-    Context *ctx = s->ctx;
-    bool is_loop = node->prim == PRIM_WHILE_LOOP;
-    Arg *args = (Arg *)arg_map(ctx, arg_list(ctx, node->args, node->arg_count), settled_leaf, s).items;
-    const Graph *first = node->args[is_loop ? LOOP_BODY : COND_THEN].graph;
-    Sharder inner = shard_function(s, first, node->operands + 1);
-    Spread *outputs = NEW_ARRAY(&ctx->arena, Spread, first->outputs.count);
-    for (int i = 0; i < first->outputs.count; i++)
-        outputs[i] =
-            is_loop ? settled(s, node->operands[i]) : settled(&inner, first->outputs.items[i]->operands[0]);
-    args[is_loop ? LOOP_BODY : COND_THEN] = end_function(&inner, first, outputs);
-    if (!is_loop) {
-        const Graph *second = node->args[COND_ELSE].graph;
-        inner = shard_function(s, second, node->operands + 1 + first->inputs.count);
-        args[COND_ELSE] = end_function(&inner, second, outputs);
-    }
-    const Node *copy = build_like(s->to, node, args);
+    Arena *arena = &s->ctx->arena;
+    Spread *spreads = NEW_ARRAY(arena, Spread, node->operand_count);
+    for (int i = 0; i < node->operand_count; i++)
+        spreads[i] = settled(s, node->operands[i]);
+    Arg *args = arena_copy(arena, node->args, node->arg_count * sizeof *args);
+    const Spread *results = node->prim == PRIM_COND ? shard_branches(s, args, spreads) : shard_body(s, args, spreads);
+    Tensor **operands = NEW_ARRAY(arena, Tensor *, node->operand_count);
+    for (int i = 0; i < node->operand_count; i++)
+        operands[i] = spread_as(s, node->operands[i], spreads[i]);
+    Node sharded = *node;
+    sharded.args = args;
+    const Node *copy = spread_rebuild(s, &sharded, operands, WHOLE);
     for (int i = 0; i < node->result_count; i++)
-        s->locals[node->results[i]->id] = (Local){outputs[i + is_loop], copy->results[i]};
+        s->locals[node->results[i]->id] = (Local){results[i], copy->results[i]};
 }
 
 static void shard_nodes(Sharder *s, const Graph *from)

@@ -257,7 +257,9 @@ static void copy_or_quantize(Rewriter *r, const Node *node)
     }
     const Unit *unit = r->data;
     Tensor **operands = rewrite_operands(r, node);
-    rewrite_set(r, node->results[0], quantized_product(r->to, format_for(unit->quantization, operands[1]), operands[0], operands[1]));
+    rewrite_set(
+        r, node->results[0],
+        quantized_product(r->to, format_for(unit->quantization, operands[1]), operands[0], operands[1]));
 }
 
 void pass_quantize(Unit *unit)

@@ -62,7 +62,8 @@ static Sharder shard_function(const Module *module, const Graph *function, const
     for (int i = 0; i < function->inputs.count; i++) {
         const Tensor *input = function->inputs.items[i]->results[0];
         Shape shape = spread_shape(&s, &input->type->shape, inputs[i]);
-        s.locals[input->id] = (Local){inputs[i], build_input(s.to, NULL, type_contiguous(s.ctx, input->type->dtype, &shape))};
+        s.locals[input->id] =
+            (Local){inputs[i], build_input(s.to, NULL, type_contiguous(s.ctx, input->type->dtype, &shape))};
     }
     shard_nodes(&s, function);
     return s;
@@ -121,7 +122,8 @@ static void shard_control(Sharder *s, const Node *node)
     for (int i = 0; i < node->operand_count; i++)
         spreads[i] = settled(s, node->operands[i]);
     Arg *args = arena_copy(arena, node->args, node->arg_count * sizeof *args);
-    const Spread *results = node->prim == PRIM_COND ? shard_branches(s, args, spreads) : shard_body(s, args, spreads);
+    const Spread *results =
+        node->prim == PRIM_COND ? shard_branches(s, args, spreads) : shard_body(s, args, spreads);
     Tensor **operands = NEW_ARRAY(arena, Tensor *, node->operand_count);
     for (int i = 0; i < node->operand_count; i++)
         operands[i] = spread_as(s, node->operands[i], spreads[i]);

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 import torch
 from tgc.decompose import decompose
-from tgc.printer import Printer, value_of
-from tgc.sizes import SizePrinter
+from tgc.nodes import tensors_of, value_of
+from tgc.printer import Printer
+from tgc.sizes import SizePrinter, expression
 from tgc.syntax import DTYPES, Names
 from torch._ops import OpOverload
 from torch.export.graph_signature import InputKind, OutputKind
@@ -33,6 +34,7 @@ class Case:
     exported: list | None = None  # what PyTorch itself makes of the exported graph
     inputs: dict = field(default_factory=dict)
     body: list = field(default_factory=list)
+    cuts: list = field(default_factory=list)  # the (result, axis) of each length that follows the results
     refusal: str = ""  # why there is no body
     is_core: bool = False
     is_random: bool = False  # so that only the types of its results can be compared
@@ -100,6 +102,11 @@ def make_case(sample, graph, given, results):
     case.refusal = "; ".join([*printer.problems, *(f"the element type {name} is not supported" for name in strange)])
     if not case.refusal:
         texts = [result_text(printer, result, like) for result, like in zip(results, case.eager, strict=True)]
+        for number, result in enumerate(results):
+            for tensor in tensors_of(result) if isinstance(result, Node) else []:
+                for axis in printer.padding.axes(tensor):
+                    case.cuts.append((number, axis))
+                    texts.append(printer.padding.lengths[expression(tensor.shape[axis])])
         case.body = [*printer.definitions, *lines, f"return [{', '.join(texts)}]"]
     return case
 
@@ -118,15 +125,15 @@ def split(program, samples):
 
 
 def lower(samples, route):
-    """A case for each sample that PyTorch can export."""
+    """A case for each sample that PyTorch can export: for the route "core", to Core ATen alone."""
     if not samples:
         return []
     with quiet():
         try:
             inputs = [[x.clone() for x in sample.inputs] for sample in samples]
             program = torch.export.export(Together(samples), (inputs,), strict=False)
-            program = decompose(program.run_decompositions() if route == "core" else program)
+            program = program.run_decompositions() if route == "core" else decompose(program)
         except Exception:
             middle = len(samples) // 2
             return lower(samples[:middle], route) + lower(samples[middle:], route) if middle else []
-        return split(program, samples)
+        return [case for case in split(program, samples) if case.is_core or route != "core"]

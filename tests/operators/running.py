@@ -39,9 +39,16 @@ def source(cases):
         lines += [(i, line) for line in [f"def case{i}({', '.join(case.inputs)}) {{", *case.body, "}"]]
         parameters += [f"{name}_{i}_: {DTYPES[x.dtype]}{list(x.shape)}" for name, x in case.inputs.items()]
         calls.append((i, f"results{i} = case{i}({', '.join(f'{name}_{i}_' for name in case.inputs)})"))
-        results += [f"results{i}[{j}]" for j in range(len(case.eager))]
+        results += [f"results{i}[{j}]" for j in range(len(case.eager) + len(case.cuts))]
     lines += [(None, f"export def main({', '.join(parameters)}) {{"), *calls, (None, f"return {', '.join(results)} }}")]
     return "".join(f"{line}\n" for _, line in lines), [i for i, _ in lines]
+
+
+def own_results(case, outputs):
+    results = [next(outputs) for _ in case.eager]
+    for number, axis in case.cuts:
+        results[number] = results[number].narrow(axis, 0, next(outputs).item())
+    return results
 
 
 def judge(case, results):
@@ -84,7 +91,7 @@ def run_together(cases, target, folder):
         middle = len(cases) // 2
         return run_together(cases[:middle], target, folder) + run_together(cases[middle:], target, folder)
     results = (outputs[f"out{number}"] for number in range(len(outputs)))
-    return [judge(case, [next(results) for _ in case.eager]) for case in cases]
+    return [judge(case, own_results(case, results)) for case in cases]
 
 
 def run(cases, target, folder):

@@ -33,15 +33,11 @@ def cases_of(chosen, route):
     return [case for start in starts for case in lowering.lower(chosen[start : start + SAMPLES_PER_EXPORT], route)]
 
 
-def group_of(case, route):
-    return "Core ATen" if route == "core" and case.is_core else "beyond Core ATen" if route == "core" else route
-
-
 def survey_operator(options, name):
     chosen = [sample for dtype in samples.DTYPES for sample in samples.samples(name, dtype, options.limit)]
     with tempfile.TemporaryDirectory() as folder:
         return [
-            (group_of(verdict.case, route), verdict.outcome, str(verdict))
+            (route, verdict.outcome, str(verdict))
             for route in options.routes
             for verdict in running.run(cases_of(chosen, route), options.target, Path(folder))
         ]
@@ -65,15 +61,15 @@ def main():
     counts = collections.defaultdict(collections.Counter)
     with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
         for verdicts in pool.imap_unordered(functools.partial(survey_operator, options), names):
-            for group, outcome, text in verdicts:
-                counts[group][outcome] += 1
+            for route, outcome, text in verdicts:
+                counts[route][outcome] += 1
                 if outcome == Outcome.WRONG or (options.verbose and outcome != Outcome.PASSED):
-                    print(f"[{group}] {text}", flush=True)
-    rates = {group: count[Outcome.PASSED] / count.total() for group, count in counts.items()}
-    for group, count in counts.items():
+                    print(f"[{route}] {text}", flush=True)
+    rates = {route: count[Outcome.PASSED] / count.total() for route, count in counts.items()}
+    for route, count in counts.items():
         parts = ", ".join(f"{count[outcome]} {outcome.value}" for outcome in Outcome)
-        print(f"{group}: {rates[group]:.2%} of {count.total()} ({parts})")
-    return int(any(count[Outcome.WRONG] for count in counts.values()) or rates.get("Core ATen", 1) < LEAST_CORE_RATE)
+        print(f"{route}: {rates[route]:.2%} of {count.total()} ({parts})")
+    return int(any(count[Outcome.WRONG] for count in counts.values()) or rates.get("core", 1) < LEAST_CORE_RATE)
 
 
 if __name__ == "__main__":

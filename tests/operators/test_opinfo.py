@@ -41,7 +41,7 @@ def test_no_value_is_wrong(route, tmp_path):
 @pytest.mark.xdist_group("opinfo")
 @pytest.mark.parametrize("target", TARGETS)
 def test_core_aten_passes(target, tmp_path, request):
-    cases = [case for case in share("core") if case.is_core and not case.refusal]
+    cases = [case for case in share("core") if not case.refusal]
     if target != "interpreter" and not request.config.getoption("exhaustive"):
         cases = random.Random(target).sample(cases, COMPILED_SHARE)
     refused = [str(verdict) for verdict in verdicts_on(target, cases, tmp_path) if verdict.outcome == Outcome.REFUSED]

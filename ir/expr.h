@@ -127,6 +127,9 @@ Expr expr_rewrite(Context *ctx, Expr e, ExprLeafFn leaf, void *data);
 /* Calls `visit` for `e` and for everything inside it, parts first. */
 void expr_visit(Expr e, void (*visit)(void *data, Expr part), void *data);
 
+/* Takes one from `budget` for each part of `e` written out in full, and returns whether any is left. */
+bool expr_is_short(Expr e, int *budget);
+
 /* `leaf` gives the number for each dim, variable and value. Dividing by 0 gives 0. */
 int64_t expr_evaluate(Expr e, int64_t (*leaf)(void *data, Expr leaf), void *data);
 

@@ -140,30 +140,20 @@ static Expr fold_indices(Context *ctx, Prim prim, DType dtype, const Expr *x)
     }
 }
 
-/* Long chains of arithmetic stay scalars, whose parts are shared. */
-static bool is_short(Expr e, int *budget)
-{
-    bool fits = --*budget > 0;
-    if (fits && e->kind >= EXPR_DIV && e->kind != EXPR_SUM)
-        fits = is_short(e->a, budget) && (!e->b || is_short(e->b, budget));
-    for (int i = 0; fits && i < e->term_count; i++)
-        fits = is_short(e->terms[i].factor, budget);
-    return fits;
-}
-
 Scalar scalar_apply(Context *ctx, Prim prim, DType dtype, const Scalar *operands, int count)
 {
     if (prim == PRIM_COPY || prim == PRIM_LAYOUT || (prim == PRIM_CONVERT && operands[0]->dtype == dtype))
         return operands[0];
     if (prim == PRIM_WHERE && operands[0]->kind == SCALAR_CONSTANT)
         return operands[operands[0]->value.i ? 1 : 2];
+    /* Long chains of arithmetic stay scalars, whose parts are shared. */
     enum { MAX_OPERANDS = 3, MAX_INDEX_NODES = 256 };
     Expr indices[MAX_OPERANDS] = {0};
     int budget = MAX_INDEX_NODES;
     bool all_indices = dtype == DTYPE_I64 || dtype == DTYPE_BOOL;
     for (int i = 0; i < count && all_indices; i++) {
         indices[i] = scalar_as_index(ctx, operands[i]);
-        all_indices = indices[i] && is_short(indices[i], &budget);
+        all_indices = indices[i] && expr_is_short(indices[i], &budget);
     }
     Expr folded = all_indices ? fold_indices(ctx, prim, dtype, indices) : NULL;
     if (folded)

@@ -1,4 +1,7 @@
 /* Quotients and remainders: the rules that remove them, and those that join them again. */
+#include <math.h>
+#include <stdlib.h>
+
 #include "ir/expr/internal.h"
 
 static int degree(Expr factor)
@@ -139,14 +142,20 @@ Expr expr_div(Context *ctx, Expr a, Expr b)
     return b->max == 1 ? a : expr_cached(ctx, EXPR_DIV, a, b, make_quotient);
 }
 
-/* Under a remainder by `b`, c * (x % m) is as good as c * x when b divides c * m. */
+/* Under a remainder by `b`, c * (x % m) is as good as c * x when b divides c * m. It is no better if it
+ * overflows 32 bits, and a chain of such steps would overflow 64. */
 static Expr drop_inner_remainder(Context *ctx, Expr a, Expr b)
 {
     Terms terms = expr_terms(a);
     for (int i = 0; i < terms.count; i++) {
         Term term = term_at(&terms, i);
         Expr inner = term.factor;
-        if (inner->kind == EXPR_MOD && expr_exact_div(ctx, expr_scale(ctx, inner->b, term.coefficient), b))
+        if (inner->kind != EXPR_MOD)
+            continue;
+        bool stays_small =
+            llabs(term.coefficient) == 1 ||
+            fabs((double)term.coefficient) * fmax((double)inner->a->max, -(double)inner->a->min) <= INT32_MAX;
+        if (stays_small && expr_exact_div(ctx, expr_scale(ctx, inner->b, term.coefficient), b))
             return expr_sub(ctx, a, expr_scale(ctx, expr_sub(ctx, inner, inner->a), term.coefficient));
     }
     return NULL;

@@ -105,3 +105,13 @@ int64_t expr_evaluate(Expr e, int64_t (*leaf)(void *data, Expr leaf), void *data
         sum += (uint64_t)e->terms[i].coefficient * (uint64_t)expr_evaluate(e->terms[i].factor, leaf, data);
     return (int64_t)sum;
 }
+
+bool expr_is_short(Expr e, int *budget)
+{
+    bool fits = --*budget > 0;
+    if (fits && e->kind >= EXPR_DIV && e->kind != EXPR_SUM)
+        fits = expr_is_short(e->a, budget) && (!e->b || expr_is_short(e->b, budget));
+    for (int i = 0; fits && i < e->term_count; i++)
+        fits = expr_is_short(e->terms[i].factor, budget);
+    return fits;
+}

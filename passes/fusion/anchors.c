@@ -5,6 +5,7 @@ enum {
     WORK_PER_BYTE = 8, /* likewise for what is repeated only once or twice, by the width of its elements */
     MAX_WORK = 1 << 20,
     MAX_DEPTH = 256,
+    MAX_MIXES = 3,
     MAX_SOURCE_BITS = 48
 };
 
@@ -21,6 +22,9 @@ typedef struct {
     int work, depth;
     const Tensor *full_read; /* one that it reads an element of for each of its own, or the view that does */
     bool reads_more;
+    /* An index grows by a factor with each lookup, and each reshape of what has been rearranged. */
+    int mixes;
+    bool is_rearranged;
     uint64_t sources; /* a bit for each anchor that it reads, by a hash */
     bool is_index;    /* arithmetic on positions alone */
     /* How it is used. */
@@ -136,6 +140,20 @@ static int work_of(const Node *node)
     return is_slow ? CHEAP_WORK + 1 : 1;
 }
 
+/* Whether a reshape only adds and drops axes of size 1. */
+static bool keeps_sizes(const Node *reshape)
+{
+    const Shape *from = &reshape->operands[0]->type->shape, *to = &reshape->results[0]->type->shape;
+    for (int i = 0, j = 0;; i++, j++) {
+        while (i < from->rank && expr_is(from->at[i], 1))
+            i++;
+        while (j < to->rank && expr_is(to->at[j], 1))
+            j++;
+        if (i == from->rank || j == to->rank || from->at[i] != to->at[j])
+            return i == from->rank && j == to->rank;
+    }
+}
+
 static void add_cost(Chooser *chooser, const Node *node, int position)
 {
     const Tensor *result = node->results[0], *operand = node->operands[position];
@@ -146,6 +164,12 @@ static void add_cost(Chooser *chooser, const Node *node, int position)
     facts->is_index &= source.is_index;
     facts->depth = source.depth >= facts->depth ? source.depth + 1 : facts->depth;
     facts->sources |= source.sources;
+    bool mixes = node->prim == PRIM_RESHAPE ? source.is_rearranged && !keeps_sizes(node)
+                                            : node->prim == PRIM_GATHER && position && !source.is_index;
+    facts->mixes = source.mixes + mixes > facts->mixes ? source.mixes + mixes : facts->mixes;
+    facts->is_rearranged |= node->prim == PRIM_RESHAPE || node_is(node, FAMILY_POINTWISE)
+                                ? source.is_rearranged && !mixes
+                                : node->prim != PRIM_BROADCAST || source.is_rearranged;
     if (!position || operand != node->operands[position - 1])
         facts->work = facts->work + source.work < MAX_WORK ? facts->work + source.work : MAX_WORK;
     /* Choosing among pieces costs about as much as a read, and so does a position that comes from memory. */
@@ -170,8 +194,8 @@ static void measure(Chooser *chooser, const Node *node)
     bool folds = facts->is_index && facts->depth < CHEAP_WORK * CHEAP_WORK / 2;
     if (is_uniform || folds)
         facts->work = 0;
-    if (!facts->is_score &&
-        (facts->depth > MAX_DEPTH || __builtin_popcountll(facts->sources) > MAX_SOURCE_BITS))
+    if (!facts->is_score && (facts->depth > MAX_DEPTH || facts->mixes > MAX_MIXES ||
+                             __builtin_popcountll(facts->sources) > MAX_SOURCE_BITS))
         chooser->anchors.is_anchor[result->id] = true;
 }
 

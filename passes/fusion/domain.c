@@ -2,6 +2,7 @@
  * decides the domain, and places spread from it along the nodes that are one to one. */
 #include "passes/fusion/group.h"
 
+enum { MAX_INDEX_PARTS = 200 };
 enum { DOUBT_NONE, DOUBT_BROADCAST, DOUBT_OUTSIDE };
 
 typedef struct {
@@ -69,11 +70,21 @@ static bool is_computed_here(const Placer *placer, const Tensor *tensor)
     return !placer->anchors->is_anchor[tensor->id] || tensors_hold(placer->group->members, tensor);
 }
 
+/* Each reshape of rearranged axes makes an index several times as long, so places spread only so far. */
+static bool is_tangled(const Index *index)
+{
+    int budget = MAX_INDEX_PARTS;
+    for (int axis = 0; axis < index->rank; axis++)
+        if (!expr_is_short(index->at[axis], &budget))
+            return true;
+    return false;
+}
+
 static void spread_back(Placer *placer, const Tensor *tensor)
 {
     const Node *node = tensor->node;
     const Place *place = place_of(placer, tensor);
-    if (!is_computed_here(placer, tensor) || !node_is_one_to_one(node))
+    if (!is_computed_here(placer, tensor) || !node_is_one_to_one(node) || is_tangled(&place->index))
         return;
     for (int i = 0; i < node->operand_count; i++) {
         const Tensor *operand = node->operands[i];
@@ -149,7 +160,7 @@ static const Place *locate_from_operands(Placer *placer, const Node *node)
         if (source && (!best || source->doubt < best->doubt))
             best = source;
     }
-    if (!best)
+    if (!best || is_tangled(&best->index))
         return NULL;
     Place place = *best;
     if (node->prim != PRIM_BROADCAST)

@@ -57,12 +57,25 @@ Visibility *find_visibility(const Graph *graph)
     return all;
 }
 
-/* A quotient that is subtracted stays exact: x - mean(x) must be 0 for a constant x. */
+static bool adds_exponentials(const Tensor *tensor)
+{
+    const Node *node = tensor->node;
+    while (node_is(node, FAMILY_VIEW) || node->prim == PRIM_SUM)
+        node = node->operands[0]->node;
+    if (node->prim == PRIM_ADD)
+        return node->operands[0]->node->prim == PRIM_EXP || node->operands[1]->node->prim == PRIM_EXP;
+    return node->prim == PRIM_EXP;
+}
+
+/* A quotient that goes into a sum stays exact, since x - mean(x) must be 0 for a constant x, unless its
+ * divisor has the error of an exponential anyway. */
 static Prim fast_form(const Node *node, const Visibility *visibility)
 {
-    if (node->prim == PRIM_EXP && visibility[node->results[0]->id] != SEEN_EXACTLY)
+    Visibility seen = node->result_count ? visibility[node->results[0]->id] : SEEN_EXACTLY;
+    if (node->prim == PRIM_EXP && seen != SEEN_EXACTLY)
         return PRIM_FAST_EXP;
-    if (node->prim == PRIM_DIV && visibility[node->results[0]->id] == SEEN_ROUNDED)
+    if (node->prim == PRIM_DIV &&
+        seen >= (adds_exponentials(node->operands[1]) ? SEEN_AFTER_SUMS : SEEN_ROUNDED))
         return PRIM_FAST_DIV;
     return node->prim;
 }

@@ -111,13 +111,19 @@ static TgStatus copy_staged(TgContext *context, uint32_t first, uint32_t end, vo
     return TG_OK;
 }
 
-TgStatus tg_context_call(TgContext *context, const TgEntry *entry, const DLTensor *inputs,
+TgStatus tg_context_bind(TgContext *context, const TgEntry *entry, const DLTensor *inputs,
                          const DLTensor *outputs, void *stream, TgError *error)
 {
     TG_TRY(take_tensors(context, entry, inputs, outputs, error));
     TG_TRY(choose_layout(context, entry, error));
     TG_TRY(tg_context_agree(context, error));
-    TG_TRY(assign_addresses(context, stream, error));
+    return assign_addresses(context, stream, error);
+}
+
+TgStatus tg_context_call(TgContext *context, const TgEntry *entry, const DLTensor *inputs,
+                         const DLTensor *outputs, void *stream, TgError *error)
+{
+    TG_TRY(tg_context_bind(context, entry, inputs, outputs, stream, error));
     TG_TRY(copy_staged(context, 0, entry->inputs.count, stream, error));
     context->has_unchecked_call = true;
     TG_TRY(context->model->hooks

@@ -49,7 +49,11 @@ TgStatus tg_context_reset(TgContext *context, void *stream, TgError *error);
 /* Makes the workspace at least this large. Its contents and address may change. */
 TgStatus tg_context_reserve(TgContext *context, int64_t bytes, void *stream, TgError *error);
 
-/* Checks and binds the tensors of a call, and enqueues its work. */
+/* Checks the tensors of a call, and gives every buffer an address. */
+TgStatus tg_context_bind(TgContext *context, const TgEntry *entry, const DLTensor *inputs,
+                         const DLTensor *outputs, void *stream, TgError *error);
+
+/* Binds a call, and enqueues its work. */
 TgStatus tg_context_call(TgContext *context, const TgEntry *entry, const DLTensor *inputs,
                          const DLTensor *outputs, void *stream, TgError *error);
 

@@ -1,11 +1,9 @@
-/* Makes a model: opens the device, brings the weights there, and runs the work that depends on them alone. */
+/* Makes a model: opens the device, joins any other ranks, and has the weights brought there. */
 #include "runtime/model.h"
 
-#include "runtime/context.h"
 #include "runtime/error.h"
 #include "runtime/program.h"
 #include "runtime/ranks/collective.h"
-#include "runtime/sizes.h"
 
 #include <stdlib.h>
 
@@ -21,82 +19,6 @@ void tg_slot_release(TgSlot *slot, TgDevice *device)
     if (slot->is_owned)
         device->ops->release(device, TG_MEMORY_DEVICE, slot->address);
     *slot = (TgSlot){0};
-}
-
-TgStatus tg_fill_buffer(TgDevice *device, const TgBuffer *buffer, void *address, const TgTensor *whole,
-                        TgError *error)
-{
-    const TgImage *image = device->program->image;
-    TgTensor part = *whole;
-    TG_TRY(tg_take_shard(image, buffer, device->rank, &part, error));
-    return tg_blame(image, buffer, tg_transfer(device, address, buffer->dtype, &part, NULL, error), error);
-}
-
-TgStatus tg_invent_buffer(TgDevice *device, const TgBuffer *buffer, void *address, const int64_t *dims,
-                          TgInventor invent, const void *user, TgError *error)
-{
-    const TgImage *image = device->program->image;
-    TgTensor whole = tg_whole_tensor(image, buffer, dims);
-    bool is_direct = device->gpu == TG_NONE && !buffer->is_sharded;
-    whole.data = is_direct ? address : malloc(tg_tensor_bytes(&whole) + 1);
-    if (!whole.data)
-        return TG_NO_MEMORY(error);
-    invent(user, tg_string(image, buffer->name), &whole);
-    if (is_direct)
-        return TG_OK;
-    TgStatus status = tg_fill_buffer(device, buffer, address, &whole, error);
-    free(whole.data);
-    return status;
-}
-
-static TgStatus fill_slot(TgModel *model, const TgWeightSource *source, uint32_t index, TgError *error)
-{
-    const TgImage *image = model->image;
-    const TgBuffer *buffer = tg_buffer(image, index);
-    TgSlot *slot = &model->slots[index];
-    bool is_weight = buffer->kind == TG_BUFFER_WEIGHT;
-    const TgTensor *given = NULL;
-    if (is_weight || buffer->kind == TG_BUFFER_STATE)
-        given = tg_archive_find(source->archive, tg_string(image, buffer->name));
-    if (!given && !is_weight && buffer->kind != TG_BUFFER_DERIVED)
-        return TG_OK;
-    if (is_weight && given && source->may_borrow && !buffer->is_sharded && given->element == buffer->dtype &&
-        tg_device_can_use(model->device, given)) {
-        slot->address = given->data;
-        return TG_OK;
-    }
-    TG_TRY(
-        tg_slot_allocate(slot, model->device, (size_t)tg_declared_size(image, buffer->bytes, NULL), error));
-    if (given)
-        return tg_fill_buffer(model->device, buffer, slot->address, given, error);
-    return is_weight ? tg_invent_buffer(model->device, buffer, slot->address, NULL, source->invent,
-                                        source->user, error)
-                     : TG_OK;
-}
-
-static TgStatus derive_weights(TgModel *model, TgError *error)
-{
-    TgContext *context;
-    TG_TRY(tg_context_open(model, false, &context, error));
-    TgStatus status = tg_context_call(context, &model->image->load, NULL, NULL, NULL, error);
-    if (status == TG_OK)
-        status = tg_context_finish(context, NULL, error);
-    tg_context_close(context);
-    return status;
-}
-
-static TgStatus fill(TgModel *model, const TgWeightSource *source, TgError *error)
-{
-    const TgImage *image = model->image;
-    if (model->world)
-        TG_TRY(model->device->ops->connect(model->device, error));
-    for (uint32_t i = 0; i < image->buffers.count; i++)
-        TG_TRY(fill_slot(model, source, i, error));
-    TG_TRY(derive_weights(model, error));
-    for (uint32_t i = 0; i < image->buffers.count && !model->hooks; i++)
-        if (tg_buffer(image, i)->kind == TG_BUFFER_WEIGHT && tg_buffer(image, i)->load_only)
-            tg_slot_release(&model->slots[i], model->device);
-    return TG_OK;
 }
 
 static TgStatus join_world(TgModel *model, TgError *error)
@@ -121,7 +43,7 @@ static TgStatus build(TgModel *model, const TgProgram *program, TgPlace place, c
     TG_TRY(tg_check_weights(model->image, source, error));
     int saved;
     TG_TRY(model->device->ops->enter(model->device, &saved, error));
-    TgStatus status = fill(model, source, error);
+    TgStatus status = tg_model_fill(model, source, error);
     model->device->ops->leave(model->device, saved);
     return status;
 }

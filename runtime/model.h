@@ -40,6 +40,9 @@ typedef struct {
 TgStatus tg_model_open(const TgProgram *program, TgPlace place, const TgWeightSource *source,
                        const TgHooks *hooks, TgModel **model, TgError *error);
 
+/* The part of opening that needs the device entered. */
+TgStatus tg_model_fill(TgModel *model, const TgWeightSource *source, TgError *error);
+
 /* Frees the first values of state, once no context will be made or reset. */
 void tg_model_drop_first_state(TgModel *model);
 

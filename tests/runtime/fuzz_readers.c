@@ -6,7 +6,8 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MOST_READ = 4096 };
+/* A real file is slow, so only some sizes get one. */
+enum { MOST_READ = 4096, SIZES_PER_FILE = 8 };
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
@@ -50,7 +51,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     TgArchive archive = {0};
     TgTensor tensor;
     TgError error;
-    read_as_a_file(&archive, data, size);
+    if (size % SIZES_PER_FILE == 0)
+        read_as_a_file(&archive, data, size);
     tg_parse_safetensors(&archive, &file, &error);
     if (tg_parse_npy(&tensor, &file, &error) == TG_OK)
         tg_archive_add(&archive, "npy", &tensor, &error);

@@ -6,6 +6,7 @@ import pickle
 import resource
 import struct
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -184,14 +185,15 @@ def test_bad_checkpoints_are_named(model, write, message):
 
 
 def test_loading_keeps_no_second_copy(build):
-    model = build("weight w: f32[8192, 4096]\nexport def f(i: i64[]) {\n return w[i]\n}")
-    save_file({"w": np.ones((8192, 4096), np.float32)}, "w.safetensors")
-    model.run(
-        "--weights",
-        "w.safetensors",
-        "--random",
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (160 << 20,) * 2),
+    """Each weight is replaced by a derived one. A small parent reports a peak that owes nothing to this process."""
+    model = build("weight w: [f32[1024, 4096]; 8]\nexport def f(i: i64[]) {\n return [exp(each)[i] for each in w]\n}")
+    save_file({f"w.{i}": np.full((1024, 4096), i, np.float32) for i in range(8)}, "w.safetensors")
+    peak = (
+        "import resource as r, subprocess, sys; subprocess.run(sys.argv[1:]); print(r.getrusage(r.RUSAGE_CHILDREN)[2])"
     )
+    words = ("--weights", "w.safetensors", "--random", "--output", "y.safetensors")
+    assert 128 < int(model.run(*words, launcher=[sys.executable, "-S", "-c", peak])) / 1024 < 128 + 48
+    np.testing.assert_allclose(load_file("y.safetensors")["out7"], np.exp(7), rtol=1e-6)
 
 
 def test_a_failed_write_leaves_the_old_file(model):

@@ -232,3 +232,8 @@ class TestWithMockNccl:
     def test_a_missing_library_is_named(self, model):
         errors = model.run("--nproc", 2, "--random", status=1, env=MOCKS | {"TG_NCCL_LIBRARY": "libnone.so"})
         assert "need NCCL, which can't be loaded (libnone.so" in errors
+
+    def test_timing(self, model):
+        output = model.run("--nproc", 2, "--random", "--bench", "--profile", env=MOCKS)
+        assert output.count("main: 1000.0 us median") == 1
+        assert "all_to_all (model.tg:" in output

@@ -17,8 +17,11 @@ static Compiled compile(const Plan *plan, const BackendOptions *options, Product
     const char *prefix = options->target.kind == TARGET_CUDA ? "" : "kernel_";
     for (int i = 0; i < plan->kernels.count; i++) {
         Lowering *lowering = &compiled.lowerings[i];
-        *lowering = (Lowering){
-            .ctx = ctx, .target = options->target, .kernel = plan->kernels.items[i], .prefix = prefix};
+        *lowering = (Lowering){.ctx = ctx,
+                               .target = options->target,
+                               .kernel = plan->kernels.items[i],
+                               .prefix = prefix,
+                               .tuner = options->tuner};
         (options->target.is_gpu ? gpu_lower : cpu_lower)(lowering);
         VEC_EACH (launch, lowering->launches)
             VEC_PUSH(&ctx->arena, compiled.jobs, (Job){.launch = *launch});

@@ -5,12 +5,21 @@
 #include "ir/plan.h"
 #include "ir/target.h"
 
+/* Picks one of the schedules that a kernel could have, which come with the best estimate first. The key
+ * describes the problem, and like each candidate it is one line of text. */
+typedef struct {
+    int (*choose)(void *data, const Kernel *kernel, const char *key, const char *const *candidates,
+                  int count);
+    void *data;
+} Tuner;
+
 typedef struct {
     Target target;
     const char *symbol;    /* the name of the TgProgram */
     const char *libdevice; /* the path of libdevice's bitcode; for cuda only */
     const char *ptxas;     /* the path of the assembler; for cuda only */
     const char *scratch;   /* a private folder for files that the caller removes */
+    Tuner tuner;           /* optional */
 } BackendOptions;
 
 typedef struct {

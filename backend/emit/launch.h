@@ -2,8 +2,8 @@
 #ifndef TG_BACKEND_EMIT_LAUNCH_H
 #define TG_BACKEND_EMIT_LAUNCH_H
 
+#include "backend/backend.h"
 #include "backend/emit/memory.h"
-#include "ir/plan.h"
 #include "runtime/abi.h"
 
 /* A TgTensorMap over an argument of the kernel, in elements. */
@@ -48,6 +48,7 @@ typedef struct {
     Target target;
     const Kernel *kernel;
     const char *prefix; /* of the functions' names */
+    Tuner tuner;
     VEC(Launch *) launches;
     VEC(Expr) scratch; /* the bytes of each buffer that lives only while they run */
     int counters;

@@ -209,6 +209,16 @@ void memory_store(Gen *g, Memory memory, Place place, Value value)
     }
 }
 
+void memory_prefetch(Gen *g, Memory memory, Place place)
+{
+    if (g->target.kind != TARGET_CUDA)
+        return;
+    Value address = ptx_address(g, memory, &place);
+    const char *text = arena_printf(&g->ctx->arena, "%sprefetch.global.L2 [$0+%lld];",
+                                    place.mask ? "@$1 " : "", (long long)place.offset);
+    gen_instruction(g, text, place.mask ? VALUES(address, place.mask) : VALUES(address));
+}
+
 Value memory_atomic_address(Gen *g, Memory memory, Value index)
 {
     if (g->target.kind == TARGET_CUDA_SIM)

@@ -1,15 +1,13 @@
 #include "backend/emit/split.h"
 
+#include "backend/emit/reindex.h"
 #include "ir/access.h"
 
 typedef struct {
     Context *ctx;
-    Role role, added;
     Expr var;
     int least;
-    Expr run;      /* its length */
-    Expr position; /* what replaces the variable */
-    Map rewritten;
+    Expr run; /* its length */
 } Splitter;
 
 static void consider_divisor(void *data, Expr part)
@@ -27,65 +25,13 @@ static void consider_index(Splitter *splitter, Expr index)
         expr_visit(index, consider_divisor, splitter);
 }
 
-static Scalar split_scalar(Splitter *splitter, Scalar s);
-
-static Expr split_leaf(void *data, Expr leaf)
-{
-    Splitter *splitter = data;
-    if (leaf->kind == EXPR_VALUE)
-        return scalar_value(splitter->ctx, split_scalar(splitter, leaf->payload), leaf->a);
-    return leaf == splitter->var ? splitter->position : leaf;
-}
-
-static Expr split_index(Splitter *splitter, Expr index)
-{
-    return index ? expr_rewrite(splitter->ctx, index, split_leaf, splitter) : NULL;
-}
-
-static Scalar split_scalar(Splitter *splitter, Scalar s)
-{
-    Context *ctx = splitter->ctx;
-    Scalar known = map_get(&splitter->rewritten, s);
-    if (known)
-        return known;
-    struct ScalarNode node = *s;
-    Scalar *operands = NEW_ARRAY(&ctx->arena, Scalar, s->count);
-    for (int i = 0; i < s->count; i++)
-        operands[i] = split_scalar(splitter, s->operands[i]);
-    node.operands = operands;
-    node.index = split_index(splitter, s->index);
-    node.mask = split_index(splitter, s->mask);
-    if (s->roles & ROLE_BIT(splitter->role))
-        node.roles |= ROLE_BIT(splitter->added);
-    Scalar made = scalar_intern(ctx, node);
-    map_put(&ctx->arena, &splitter->rewritten, s, made);
-    return made;
-}
-
-static void split_stores(Splitter *splitter, const Kernel *from, Kernel *to)
-{
-    Context *ctx = splitter->ctx;
-    ScalarWalk walk = {.ctx = ctx};
-    to->stores.items = arena_copy(&ctx->arena, from->stores.items, from->stores.count * sizeof(Store));
-    to->stores.capacity = to->stores.count;
-    VEC_EACH (store, to->stores) {
-        store->value = split_scalar(splitter, store->value);
-        store->index = split_index(splitter, store->index);
-        store->mask = split_index(splitter, store->mask);
-        walk_scalar(&walk, store->value);
-        walk_index(&walk, store->index);
-        walk_index(&walk, store->mask);
-    }
-    to->scalars = walk.found;
-}
-
 static const Kernel *split_into(Context *ctx, const Kernel *kernel, Role role, Role outer, Role inner,
                                 int least)
 {
     Role added = role == inner ? outer : inner;
     ASSERT(expr_is(kernel->extents[added], 1));
     Expr extent = kernel->extents[role];
-    Splitter splitter = {ctx, role, added, kernel_var(ctx, kernel, role), least, .run = extent};
+    Splitter splitter = {ctx, kernel_var(ctx, kernel, role), least, extent};
     VEC_EACH (s, kernel->scalars) {
         consider_index(&splitter, (*s)->index);
         consider_index(&splitter, (*s)->mask);
@@ -95,13 +41,12 @@ static const Kernel *split_into(Context *ctx, const Kernel *kernel, Role role, R
     Expr runs = expr_exact_div(ctx, extent, splitter.run);
     if (splitter.run == extent || !runs)
         return kernel;
-    Kernel *split = arena_copy(&ctx->arena, kernel, sizeof *kernel);
-    split->extents[inner] = splitter.run;
-    split->extents[outer] = runs;
-    Expr start = expr_mul(ctx, kernel_var(ctx, split, outer), splitter.run);
-    splitter.position = expr_add(ctx, start, kernel_var(ctx, split, inner));
-    split_stores(&splitter, kernel, split);
-    return split;
+    Kernel split = *kernel;
+    split.extents[inner] = splitter.run;
+    split.extents[outer] = runs;
+    Expr start = expr_mul(ctx, kernel_var(ctx, &split, outer), splitter.run);
+    return kernel_reindex(ctx, kernel, split.extents, role,
+                          expr_add(ctx, start, kernel_var(ctx, &split, inner)));
 }
 
 const Kernel *kernel_split(Context *ctx, const Kernel *kernel, Role role, Role outer, int least)
@@ -114,14 +59,15 @@ const Kernel *kernel_split_inward(Context *ctx, const Kernel *kernel, Role role,
     return split_into(ctx, kernel, role, role, inner, 2);
 }
 
-static bool runs_along(Context *ctx, const Kernel *kernel, Expr index, Role role)
+bool index_runs_along(Context *ctx, const Kernel *kernel, Expr index, Role role)
 {
     /* An axis of odd length hides from vectors, but shows as a remainder of stride 1. */
     Expr var = kernel_var(ctx, kernel, role);
     Terms terms = expr_terms(index);
     for (int i = 0; i < terms.count; i++) {
         Term term = term_at(&terms, i);
-        if (term.coefficient == 1 && term.factor->kind == EXPR_MOD && term.factor->a == var)
+        if (term.coefficient == 1 &&
+            (term.factor == var || (term.factor->kind == EXPR_MOD && term.factor->a == var)))
             return true;
     }
     Access access = access_along(ctx, index, NULL, var, 2);
@@ -133,7 +79,7 @@ int loads_along(Context *ctx, const Kernel *kernel, ScalarList scalars, Role rol
     int count = 0;
     VEC_EACH (s, scalars)
         if ((*s)->kind == SCALAR_LOAD && ((*s)->roles & roles) == roles)
-            count += runs_along(ctx, kernel, (*s)->index, role);
+            count += index_runs_along(ctx, kernel, (*s)->index, role);
     return count;
 }
 
@@ -148,7 +94,7 @@ bool stores_favour_rows(Context *ctx, const Kernel *kernel)
 {
     int merit = 0;
     VEC_EACH (store, kernel->stores)
-        merit += runs_along(ctx, kernel, store->index, ROLE_ROW) -
-                 runs_along(ctx, kernel, store->index, ROLE_COLUMN);
+        merit += index_runs_along(ctx, kernel, store->index, ROLE_ROW) -
+                 index_runs_along(ctx, kernel, store->index, ROLE_COLUMN);
     return merit > 0;
 }

@@ -12,6 +12,9 @@ const Kernel *kernel_split(Context *ctx, const Kernel *kernel, Role role, Role o
 /* Likewise, but `role` counts the runs, and `inner` within them. */
 const Kernel *kernel_split_inward(Context *ctx, const Kernel *kernel, Role role, Role inner);
 
+/* Whether neighbours in memory lie along `role`. */
+bool index_runs_along(Context *ctx, const Kernel *kernel, Expr index, Role role);
+
 /* How many of `scalars` are loads that run along `role`, and depend on all of `roles`. */
 int loads_along(Context *ctx, const Kernel *kernel, ScalarList scalars, Role role, uint64_t roles);
 

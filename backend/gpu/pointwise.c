@@ -19,7 +19,8 @@ enum {
 static int choose_steps(const Lowering *lowering, int64_t vectors, int width)
 {
     int steps = 1;
-    while (steps < MAX_STEPS && vectors / steps > (int64_t)BUSY_BLOCKS * THREADS * lowering->target.processors &&
+    while (steps < MAX_STEPS &&
+           vectors / steps > (int64_t)BUSY_BLOCKS * THREADS * lowering->target.processors &&
            2 * steps * width * lowering->kernel->scalars.count <= MAX_UNROLLED_WORK)
         steps *= 2;
     return steps;
@@ -50,13 +51,15 @@ static void lower_flat(Lowering *lowering, int width)
     Expr blocks = expr_ceil_div(ctx, extent, expr_int(ctx, threads * steps * width));
 
     Emitter *e = launch_begin(lowering, threads);
-    Expr block = emit_leaf(e, gpu_block(e->g), blocks), thread = emit_leaf(e, gpu_thread(e->g), expr_int(ctx, threads));
+    Expr block = emit_leaf(e, gpu_block(e->g), blocks),
+         thread = emit_leaf(e, gpu_thread(e->g), expr_int(ctx, threads));
     Expr first = expr_add(ctx, expr_scale(ctx, block, threads * steps), thread);
     Point points[MAX_STEPS];
     for (int step = 0; step < steps; step++) {
         Expr vector = expr_offset(ctx, first, step * threads);
         Value inside = emit_condition(e, expr_less(ctx, vector, vectors));
-        points[step] = point_along(e, point_origin(e), ROLE_ROW, expr_scale(ctx, vector, width), width, inside);
+        points[step] =
+            point_along(e, point_origin(e), ROLE_ROW, expr_scale(ctx, vector, width), width, inside);
     }
     gpu_follow_previous(e);
     emit_stores(e, points, steps, STORES_BY_POINT);
@@ -96,7 +99,8 @@ static void place_side(Emitter *e, Side *side, Value tile, Value thread)
 /* The lanes of `along`, at element `offset` of `other`. */
 static Point tile_line(Emitter *e, const Side *along, const Side *other, int offset)
 {
-    Point point = point_at(point_origin(e), other->role, expr_offset(e->ctx, other->first, offset), other->inside);
+    Point point =
+        point_at(point_origin(e), other->role, expr_offset(e->ctx, other->first, offset), other->inside);
     return point_along(e, point, along->role, along->first, along->width, along->inside);
 }
 
@@ -121,8 +125,9 @@ static ScalarList transposed_loads(Context *ctx, const Kernel *kernel)
     ScalarList loads = {0};
     StreamList streams = main_streams(ctx, kernel);
     VEC_EACH (stream, streams)
-        if (stream->load && expr_uses(stream->index, ROLE_ROW) && !stream_runs_along(ctx, kernel, *stream, ROLE_ROW) &&
-            stream_runs_along(ctx, kernel, *stream, ROLE_BATCH))
+        if (stream->load && expr_uses(stream->index, ROLE_ROW) &&
+            !index_runs_along(ctx, kernel, stream->index, ROLE_ROW) &&
+            index_runs_along(ctx, kernel, stream->index, ROLE_BATCH))
             VEC_PUSH(&ctx->arena, loads, stream->load);
     return loads;
 }
@@ -132,7 +137,8 @@ static void lower_tiled(Lowering *lowering)
 {
     Context *ctx = lowering->ctx;
     Side across = make_side(ctx, lowering->kernel, ROLE_ROW, 1, TILE_SIDE);
-    Side down = make_side(ctx, lowering->kernel, ROLE_BATCH, THREADS / across.threads, THREADS / across.threads);
+    Side down =
+        make_side(ctx, lowering->kernel, ROLE_BATCH, THREADS / across.threads, THREADS / across.threads);
 
     Emitter *e = launch_begin(lowering, THREADS);
     Gen *g = e->g;

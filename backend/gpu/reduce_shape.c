@@ -40,7 +40,8 @@ Scalar reduce_online_maximum(const Kernel *kernel, Scalar sum)
     if (difference->kind != SCALAR_APPLY || difference->prim != PRIM_SUB)
         return NULL;
     Scalar maximum = difference->operands[1];
-    bool matches = maximum->kind == SCALAR_REDUCE && maximum->prim == PRIM_MAXIMUM && maximum->operands[0] == difference->operands[0];
+    bool matches = maximum->kind == SCALAR_REDUCE && maximum->prim == PRIM_MAXIMUM &&
+                   maximum->operands[0] == difference->operands[0];
     return matches ? maximum : NULL;
 }
 
@@ -51,7 +52,8 @@ static bool rereads(Context *ctx, const Kernel *kernel)
         if (!store->is_by_row)
             return true;
     VEC_EACH (s, kernel->scalars)
-        if ((*s)->kind == SCALAR_REDUCE && reduce_level(ctx, *s) > 1 + (reduce_online_maximum(kernel, *s) != NULL))
+        if ((*s)->kind == SCALAR_REDUCE &&
+            reduce_level(ctx, *s) > 1 + (reduce_online_maximum(kernel, *s) != NULL))
             return true;
     return false;
 }
@@ -61,7 +63,9 @@ static bool prefers_rows(Context *ctx, const Kernel *kernel, StreamList streams)
     int balance = 0;
     VEC_EACH (stream, streams)
         if (expr_uses(stream->index, ROLE_COLUMN))
-            balance += stream_runs_along(ctx, kernel, *stream, ROLE_COLUMN) ? -1 : stream_runs_along(ctx, kernel, *stream, ROLE_ROW);
+            balance += index_runs_along(ctx, kernel, stream->index, ROLE_COLUMN)
+                           ? -1
+                           : index_runs_along(ctx, kernel, stream->index, ROLE_ROW);
     return balance ? balance > 0 : kernel->extents[ROLE_COLUMN]->max < WARP_SIZE;
 }
 
@@ -71,20 +75,27 @@ static void hold_or_loop(const Kernel *kernel, ReduceShape *shape, int64_t vecto
     while (most_steps > 1 && most_steps * shape->width * kernel->scalars.count > MAX_UNROLLED_WORK)
         most_steps /= 2;
     shape->is_resident = steps <= most_steps;
-    shape->steps = shape->is_resident ? (int)(steps ? steps : 1) : most_steps < LOOP_STEPS ? most_steps : LOOP_STEPS;
+    shape->steps = shape->is_resident        ? (int)(steps ? steps : 1)
+                   : most_steps < LOOP_STEPS ? most_steps
+                                             : LOOP_STEPS;
 }
 
-static ReduceShape shape_along_rows(Context *ctx, const Target *target, const Kernel *kernel, StreamList streams)
+static ReduceShape shape_along_rows(Context *ctx, const Target *target, const Kernel *kernel,
+                                    StreamList streams)
 {
     Expr rows = kernel->extents[ROLE_ROW];
     int64_t columns = kernel->extents[ROLE_COLUMN]->max;
-    ReduceShape shape = {.along_rows = true, .width = aligned_width(ctx, kernel, streams, ROLE_ROW), .cluster = 1, .repeats = 1};
+    ReduceShape shape = {.along_rows = true,
+                         .width = aligned_width(ctx, kernel, streams, ROLE_ROW),
+                         .cluster = 1,
+                         .repeats = 1};
     while (!expr_is_multiple(rows, shape.width))
         shape.width /= 2;
     int64_t vectors = ceil_div(rows->max, shape.width);
     int least_teams = power_of_2_within(vectors, 1, LEAST_SECTOR_TEAMS);
     int most = power_of_2_within(columns / (2 * LOOP_STEPS), 1, LARGE_BLOCK / least_teams);
-    shape.team = power_of_2_within(ceil_div((int64_t)4 * BUSY_THREADS * target->processors, vectors ? vectors : 1), 1, most);
+    shape.team = power_of_2_within(
+        ceil_div((int64_t)4 * BUSY_THREADS * target->processors, vectors ? vectors : 1), 1, most);
     shape.teams = (shape.team == 1 ? SMALL_BLOCK : LARGE_BLOCK) / shape.team;
     hold_or_loop(kernel, &shape, columns, HELD_VECTORS + 1);
     return shape;
@@ -97,7 +108,9 @@ static void choose_width(Context *ctx, const Kernel *kernel, StreamList streams,
     while (!expr_is_multiple(columns, shape->width))
         shape->width /= 2;
     VEC_EACH (stream, streams) {
-        Expr stride = stream->load && !stream->index->has_value && expr_is(stream->mask, 1) ? expr_stride(ctx, stream->index, var) : NULL;
+        Expr stride = stream->load && !stream->index->has_value && expr_is(stream->mask, 1)
+                          ? expr_stride(ctx, stream->index, var)
+                          : NULL;
         if (!stride || !expr_is(stride, 1))
             continue;
         if (columns->max >= LEAST_RAGGED_COLUMNS && 2 * shape->width * stream->bytes < VECTOR_BYTES) {
@@ -129,7 +142,8 @@ static void share_rows(const Target *target, const Kernel *kernel, int streams, 
         shape->repeats *= 2;
 }
 
-static ReduceShape shape_along_columns(Context *ctx, const Target *target, const Kernel *kernel, StreamList streams)
+static ReduceShape shape_along_columns(Context *ctx, const Target *target, const Kernel *kernel,
+                                       StreamList streams)
 {
     Expr columns = kernel->extents[ROLE_COLUMN];
     int64_t rows = kernel->extents[ROLE_ROW]->max;
@@ -144,7 +158,8 @@ static ReduceShape shape_along_columns(Context *ctx, const Target *target, const
     int least = shape.ragged ? WARP_SIZE : power_of_2_within(vectors / 2, 1, WARP_SIZE);
     int most = must_hold ? LARGEST_TEAM : LARGE_BLOCK;
     shape.team = power_of_2_within(ceil_div(vectors, shares ? 2 : held), least, most);
-    while (shape.team < most && shape.team < vectors && rows * shape.team < (int64_t)BUSY_THREADS * target->processors)
+    while (shape.team < most && shape.team < vectors &&
+           rows * shape.team < (int64_t)BUSY_THREADS * target->processors)
         shape.team *= 2;
     if (must_hold && target->has_wgmma && vectors <= (int64_t)LARGEST_CLUSTER * most * held)
         shape.cluster = power_of_2_within(ceil_div(vectors, (int64_t)most * held), 1, LARGEST_CLUSTER);
@@ -158,5 +173,6 @@ static ReduceShape shape_along_columns(Context *ctx, const Target *target, const
 ReduceShape reduce_shape(Context *ctx, const Target *target, const Kernel *kernel)
 {
     StreamList streams = main_streams(ctx, kernel);
-    return (prefers_rows(ctx, kernel, streams) ? shape_along_rows : shape_along_columns)(ctx, target, kernel, streams);
+    return (prefers_rows(ctx, kernel, streams) ? shape_along_rows : shape_along_columns)(ctx, target, kernel,
+                                                                                         streams);
 }

@@ -46,20 +46,8 @@ int aligned_width(Context *ctx, const Kernel *kernel, StreamList streams, Role r
             bytes = stream->bytes;
     for (int width = bytes ? VECTOR_BYTES / bytes : 1; width > 1; width /= 2)
         VEC_EACH (stream, streams)
-            if (width <= kernel->extents[role]->max && access_along(ctx, stream->index, stream->mask, var, width) == ACCESS_ALIGNED)
+            if (width <= kernel->extents[role]->max &&
+                access_along(ctx, stream->index, stream->mask, var, width) == ACCESS_ALIGNED)
                 return width;
     return 1;
-}
-
-bool stream_runs_along(Context *ctx, const Kernel *kernel, Stream stream, Role role)
-{
-    Expr var = kernel_var(ctx, kernel, role);
-    Terms terms = expr_terms(stream.index);
-    for (int i = 0; i < terms.count; i++) {
-        Term term = term_at(&terms, i);
-        if (term.coefficient == 1 && (term.factor == var || (term.factor->kind == EXPR_MOD && term.factor->a == var)))
-            return true;
-    }
-    Access access = access_along(ctx, stream.index, NULL, var, 2);
-    return access == ACCESS_ALIGNED || access == ACCESS_CONTIGUOUS;
 }

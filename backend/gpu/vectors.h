@@ -2,7 +2,7 @@
 #ifndef TG_BACKEND_GPU_VECTORS_H
 #define TG_BACKEND_GPU_VECTORS_H
 
-#include "ir/plan.h"
+#include "backend/emit/split.h"
 
 /* A load, or a store, for which `load` is NULL. */
 typedef struct {
@@ -18,9 +18,6 @@ StreamList main_streams(Context *ctx, const Kernel *kernel);
 
 /* The most lanes along `role`, up to 16 bytes of the widest element, that some stream has aligned. */
 int aligned_width(Context *ctx, const Kernel *kernel, StreamList streams, Role role);
-
-/* Whether the stream's neighbours in memory lie along `role`. */
-bool stream_runs_along(Context *ctx, const Kernel *kernel, Stream stream, Role role);
 
 static inline int64_t ceil_div(int64_t a, int64_t b)
 {

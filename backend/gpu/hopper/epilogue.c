@@ -5,6 +5,7 @@
 
 enum {
     MAX_TURNED = 2,
+    CACHE_LINE_BYTES = 128,
     STAGING_BYTES = WARP_ROWS * PANEL_ROW_BYTES,
     MATRIX_SIDE = 8,
     QUAD = 4 /* lanes that share a row, and pairs in 16 columns */
@@ -64,7 +65,7 @@ Epilogue epilogue_plan(Context *ctx, const Kernel *kernel, ScalarList results)
     VEC_EACH (store, kernel->stores) {
         Stream stream = {NULL, store->index, store->mask, HALF_BYTES};
         VEC_PUSH(&ctx->arena, stores, stream);
-        runs_along |= stream_runs_along(ctx, kernel, stream, ROLE_COLUMN);
+        runs_along |= index_runs_along(ctx, kernel, stream.index, ROLE_COLUMN);
     }
     Epilogue epilogue = {.results = results, .width = aligned_width(ctx, kernel, stores, ROLE_COLUMN)};
     while (!expr_is_multiple(kernel->extents[ROLE_COLUMN], epilogue.width))
@@ -196,6 +197,30 @@ void epilogue_prefetch(const Epilogue *epilogue, const Patch *patch)
         }
     }
     start_wide_loads(epilogue, patch, chunk_at(patch, 0));
+}
+
+void epilogue_warm(const Epilogue *epilogue, const Patch *patch)
+{
+    Emitter *e = epilogue->e;
+    Context *ctx = e->ctx;
+    ScalarList loads = {0};
+    Map seen = {0};
+    VEC_EACH (store, e->kernel->stores)
+        collect_loads(ctx, store->value, (ScalarList){0}, &loads, &seen);
+    Expr rows = expr_int(ctx, WARP_ROWS), row = expr_mod(ctx, patch->lane, rows),
+         half = expr_div(ctx, patch->lane, rows);
+    VEC_EACH (item, loads) {
+        Scalar load = *item;
+        int line = CACHE_LINE_BYTES / dtype_bytes(load->dtype);
+        bool streams = is_full_load(load) && index_runs_along(ctx, e->kernel, load->index, ROLE_COLUMN);
+        for (int first = 0; first < patch->columns && streams; first += 2 * line) {
+            Expr column =
+                expr_offset(ctx, expr_scale(ctx, half, first + line < patch->columns ? line : 0), first);
+            Point point = patch_point(e, patch, ROLE_COLUMN, row, column, 1);
+            memory_prefetch(e->g, launch_argument(e, load->number),
+                            emit_place(e, &point, load->index, load->mask, load->roles));
+        }
+    }
 }
 
 /* The four pairs of 16 columns. */

@@ -36,6 +36,9 @@ Point patch_pair(Emitter *e, const Patch *patch, Role role, int pair);
 /* Starts the first loads, long before the fragments are ready. */
 void epilogue_prefetch(const Epilogue *epilogue, const Patch *patch);
 
+/* Brings what the patch will load into the L2 cache. */
+void epilogue_warm(const Epilogue *epilogue, const Patch *patch);
+
 /* `fragments` is parallel to the results. */
 void epilogue_run(const Epilogue *epilogue, const Patch *patch, const Fragment *fragments);
 

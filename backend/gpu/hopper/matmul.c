@@ -1,6 +1,8 @@
 /* Matrix products of 16-bit floats on Hopper: a persistent kernel whose warps either fetch or multiply. */
 #include "backend/gpu/hopper/matmul.h"
 
+#include "backend/emit/reindex.h"
+#include "backend/emit/split.h"
 #include "backend/gpu/gpu.h"
 
 enum {
@@ -53,6 +55,19 @@ static bool describe(Context *ctx, const Kernel *kernel, Matmul *m)
             return false;
     m->epilogue = epilogue_plan(ctx, kernel, m->products);
     return true;
+}
+
+/* The epilogue is fast only if its stores run along the columns. */
+static void turn_for_stores(Lowering *lowering, Matmul *m)
+{
+    if (!stores_favour_rows(lowering->ctx, lowering->kernel))
+        return;
+    const Kernel *transposed = kernel_transposed(lowering->ctx, lowering->kernel);
+    Matmul turned = {0};
+    if (describe(lowering->ctx, transposed, &turned)) {
+        lowering->kernel = transposed;
+        *m = turned;
+    }
 }
 
 static int64_t typical(Expr size)
@@ -212,7 +227,8 @@ static void lower_shape(Lowering *lowering, Matmul m, MatmulShape shape, Expr ap
 static bool same_shape(const MatmulShape *a, const MatmulShape *b)
 {
     return a->consumers == b->consumers && a->bands == b->bands && a->columns == b->columns &&
-           a->alternates == b->alternates && a->pair == b->pair && a->splits == b->splits;
+           a->alternates == b->alternates && a->pair == b->pair && a->splits == b->splits &&
+           a->stages == b->stages;
 }
 
 bool gpu_wgmma_matmul(Lowering *lowering)
@@ -221,6 +237,7 @@ bool gpu_wgmma_matmul(Lowering *lowering)
     Matmul m = {0};
     if (!lowering->target.has_wgmma || !describe(ctx, lowering->kernel, &m))
         return false;
+    turn_for_stores(lowering, &m);
     MatmulProblem problem = problem_of(lowering, &m);
     Expr rows = lowering->kernel->extents[ROLE_ROW], is_left = expr_int(ctx, 1), ended = NULL;
     MatmulShape pending = {0};
@@ -230,7 +247,7 @@ bool gpu_wgmma_matmul(Lowering *lowering)
         problem.rows = typical(rows) < ROW_RANGES[i].typical ? typical(rows)
                        : rows->min > ROW_RANGES[i].typical   ? rows->min
                                                              : ROW_RANGES[i].typical;
-        MatmulShape shape = matmul_shape(&problem);
+        MatmulShape shape = matmul_shape(lowering, &problem);
         if (ended && !same_shape(&shape, &pending)) {
             lower_shape(lowering, m, pending, expr_mul(ctx, is_left, ended));
             is_left = expr_not(ctx, ended);

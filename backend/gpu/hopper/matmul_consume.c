@@ -122,6 +122,12 @@ static Patch first_patch(const Consumer *c, Value job, Value warp)
                    expr_add(ctx, place.column, expr_scale(ctx, share, columns)), columns, lane};
 }
 
+static Patch patch_below(Emitter *e, Patch patch, int bands)
+{
+    patch.row = expr_offset(e->ctx, patch.row, bands * WGMMA_ROWS);
+    return patch;
+}
+
 static void store_tile(const Consumer *c, Patch patch)
 {
     const Matmul *m = c->m;
@@ -132,8 +138,8 @@ static void store_tile(const Consumer *c, Patch patch)
         return;
     }
     for (int band = 0; band < m->shape.bands; band++) {
-        epilogue_run(&m->epilogue, &patch, c->sums[band]);
-        patch.row = expr_offset(m->e->ctx, patch.row, WGMMA_ROWS);
+        Patch lower = patch_below(m->e, patch, band);
+        epilogue_run(&m->epilogue, &lower, c->sums[band]);
     }
 }
 
@@ -154,6 +160,10 @@ void matmul_consume(const Matmul *m, Value warp)
              gen_int(g, shape->alternates ? 2 : 1)) {
         Patch patch = first_patch(&c, gen_add(g, m->first_job, gen_mul(g, number, m->job_stride)), warp);
         epilogue_prefetch(&m->epilogue, &patch);
+        for (int band = 0; band < shape->bands; band++) {
+            Patch lower = patch_below(e, patch, band);
+            epilogue_warm(&m->epilogue, &lower);
+        }
         Value hands_over = NULL;
         if (shape->alternates) {
             GEN_IF (g, gen_opi(g, OP_GT, number, 0))

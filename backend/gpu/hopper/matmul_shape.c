@@ -1,6 +1,8 @@
 #include "backend/gpu/hopper/matmul_shape.h"
 
+#include <inttypes.h>
 #include <math.h>
+#include <stdlib.h>
 
 #include "backend/gpu/hopper/tile.h"
 #include "backend/gpu/vectors.h"
@@ -15,11 +17,21 @@ enum {
     MAX_SPLITS = 8
 };
 
-/* In clocks of a multiprocessor, fitted to an H100. */
-static const double PRODUCTS_PER_CLOCK = 2048, SHARED_BYTES_PER_CLOCK = 128, FEED_BYTES_PER_CLOCK = 60,
-                    CACHE_BYTES_PER_CLOCK = 5200, MEMORY_BYTES_PER_CLOCK = 1700, STORE_BYTES_PER_CLOCK = 40,
-                    LANES_PER_CLOCK = 100, TILE_CLOCKS = 500, SPLIT_CLOCKS = 1400, PAIR_CLOCKS = 900,
-                    LATENCY_CLOCKS = 1100;
+/* In clocks of a multiprocessor. They are fitted to a thousand timings of 47 problems on an H100, and so are
+ * no facts about the hardware. Two costs that overlap count as the larger and CONTENTION of the smaller. */
+static const double PRODUCTS_PER_CLOCK = 2880, SHARED_BYTES_PER_CLOCK = 151, FEED_BYTES_PER_CLOCK = 90,
+                    CACHE_BYTES_PER_CLOCK = 9400, MEMORY_BYTES_PER_CLOCK = 1790, STORE_BYTES_PER_CLOCK = 44,
+                    OPERATIONS_PER_CLOCK = 127, EXCHANGED_PER_CLOCK = 3.6, LATENCY_CLOCKS = 1270,
+                    STEP_CLOCKS = 180, GATHERED_ROW_CLOCKS = 1.7, TILE_CLOCKS = 290, SPLIT_CLOCKS = 560,
+                    PAIR_CLOCKS = 460, CONTENTION = 0.36, ALTERNATE_CONTENTION = 0.29;
+
+typedef struct {
+    MatmulShape shape;
+    double clocks;
+    int number;
+} Candidate;
+
+typedef VEC(Candidate) CandidateList;
 
 int matmul_tile_rows(const MatmulShape *shape)
 {
@@ -53,7 +65,8 @@ static int count_stages(const MatmulProblem *p, const MatmulShape *shape)
                 matmul_exchange_bytes(shape, p->products) + BARRIER_BYTES;
     int stages = (MAX_SHARED_BYTES - fixed) / stage_bytes(p, shape),
         sharing = (SHARING_BYTES - fixed) / stage_bytes(p, shape);
-    if (shape->consumers == 1 && sharing > LEAST_STAGES)
+    if (shape->consumers == 1 && sharing > LEAST_STAGES &&
+        2 * tile_count(p, shape) * shape->splits > p->processors)
         stages = sharing;
     return stages < MAX_STAGES ? stages : MAX_STAGES;
 }
@@ -72,62 +85,116 @@ static bool is_possible(const MatmulProblem *p, const MatmulShape *shape)
             (p->may_split && shape->pair == 1 && !shape->alternates && shape->bands == 1));
 }
 
+static double overlapped(double a, double b)
+{
+    return fmax(a, b) + CONTENTION * fmin(a, b);
+}
+
 static double step_clocks(const MatmulProblem *p, const MatmulShape *shape, double blocks)
 {
     double rows = matmul_tile_rows(shape), bands = p->products * rows / WGMMA_ROWS;
-    double multiply = bands * WGMMA_ROWS * shape->columns * PANEL_WIDTH / PRODUCTS_PER_CLOCK / 2;
+    double multiply = bands * WGMMA_ROWS * shape->columns * PANEL_WIDTH / PRODUCTS_PER_CLOCK;
     double read = (bands * (WGMMA_ROWS + shape->columns) * PANEL_ROW_BYTES + stage_bytes(p, shape) / 2.0) /
                   SHARED_BYTES_PER_CLOCK;
     double left = p->lefts * fmin(rows, (double)p->rows) * PANEL_ROW_BYTES,
            right = p->rights * shape->columns * PANEL_ROW_BYTES;
     double feed = fmax((left + right) / FEED_BYTES_PER_CLOCK,
                        blocks * (left + right / shape->pair) / CACHE_BYTES_PER_CLOCK);
-    return fmax(fmax(multiply, read), fmax(feed, LATENCY_CLOCKS / (shape->stages - 1)));
+    double least =
+        fmax(LATENCY_CLOCKS / (shape->stages - 1), STEP_CLOCKS + p->gathers * GATHERED_ROW_CLOCKS * rows);
+    return overlapped(fmax(multiply, read), fmax(feed, least));
+}
+
+static double store_clocks(const MatmulProblem *p, const MatmulShape *shape)
+{
+    double rows = matmul_tile_rows(shape),
+           elements = fmin(rows, (double)p->rows) * shape->columns / shape->splits;
+    double exchange =
+        shape->splits > 1 ? SPLIT_CLOCKS + p->products * rows * shape->columns / EXCHANGED_PER_CLOCK : 0;
+    return TILE_CLOCKS + exchange +
+           elements *
+               (p->epilogue_operations / OPERATIONS_PER_CLOCK + p->epilogue_bytes / STORE_BYTES_PER_CLOCK);
+}
+
+static double memory_clocks(const MatmulProblem *p)
+{
+    double rows = (double)p->rows, columns = (double)p->columns, depth = (double)p->depth;
+    double operands = (p->rights * columns + (p->gathers ? 0 : p->lefts * rows)) * depth * HALF_BYTES;
+    return (double)p->batches * (operands + rows * columns * p->epilogue_bytes) / MEMORY_BYTES_PER_CLOCK;
 }
 
 static double estimate(const MatmulProblem *p, const MatmulShape *shape)
 {
     /* Large clusters don't fit evenly into the groups of multiprocessors. */
-    int usable = shape->splits > 2 ? p->processors / 8 * 7 : p->processors;
+    int usable = shape->splits > 2 ? p->processors / 11 * 10 : p->processors;
     int64_t blocks = tile_count(p, shape) * shape->splits;
-    double waves = (double)ceil_div(blocks, usable);
+    double waves = (double)ceil_div(blocks, usable), store = store_clocks(p, shape);
     double multiply = (double)depth_steps(p, shape) * step_clocks(p, shape, fmin((double)blocks, usable));
-    double elements = fmin(matmul_tile_rows(shape), (double)p->rows) * shape->columns / shape->splits;
-    double warps_busy = shape->alternates || shape->consumers == 1 ? 0.6 : 1;
-    double store = TILE_CLOCKS + elements * fmax(p->epilogue_operations / (LANES_PER_CLOCK * warps_busy),
-                                                 p->epilogue_bytes / STORE_BYTES_PER_CLOCK);
-    double clocks = shape->alternates
-                        ? multiply + store + (waves - 1) * fmax(multiply, (multiply + store) / 2)
-                        : waves * (multiply + store);
-    double operands =
-        (double)p->batches * (double)p->depth * HALF_BYTES * (double)p->rights * (double)p->columns;
-    clocks = fmax(clocks, operands / MEMORY_BYTES_PER_CLOCK) + clocks / 16;
-    return clocks + (shape->splits > 1 ? waves * SPLIT_CLOCKS : 0) + (shape->pair > 1 ? PAIR_CLOCKS : 0);
+    double later = shape->alternates
+                       ? fmax(multiply, (multiply + store) / 2) + ALTERNATE_CONTENTION * fmin(multiply, store)
+                       : multiply + store;
+    return overlapped(multiply + store + (waves - 1) * later, memory_clocks(p)) +
+           (shape->pair > 1 ? PAIR_CLOCKS : 0);
 }
 
-MatmulShape matmul_shape(const MatmulProblem *problem)
+static CandidateList all_candidates(Arena *arena, const MatmulProblem *problem)
 {
-    static const MatmulShape TEAMS[] = {{.consumers = 2, .bands = 1},
+    static const MatmulShape TEAMS[] = {{.consumers = 1, .bands = 1},
+                                        {.consumers = 2, .bands = 1},
                                         {.consumers = 2, .bands = 2},
                                         {.consumers = 2, .bands = 2, .alternates = true},
-                                        {.consumers = 2, .bands = 1, .alternates = true},
-                                        {.consumers = 1, .bands = 1}};
-    static const int COLUMNS[] = {256, 224, 192, 160, 128, 112, 96, 64, 48, 32, 16};
-    MatmulShape best = {0};
-    double least = INFINITY;
+                                        {.consumers = 2, .bands = 1, .alternates = true}};
+    static const int COLUMNS[] = {256, 224, 192, 160, 128, 112, 96, 64, 48, 32};
+    CandidateList candidates = {0};
     for (int i = 0; i < COUNT_OF(TEAMS) * COUNT_OF(COLUMNS); i++) {
         MatmulShape shape = TEAMS[i / COUNT_OF(COLUMNS)];
         shape.columns = COLUMNS[i % COUNT_OF(COLUMNS)];
         for (shape.pair = 1; shape.pair <= 2; shape.pair++) {
             for (shape.splits = 1; shape.splits <= MAX_SPLITS; shape.splits *= 2) {
                 shape.stages = count_stages(problem, &shape);
-                double clocks = is_possible(problem, &shape) ? estimate(problem, &shape) : INFINITY;
-                if (clocks < least) {
-                    least = clocks;
-                    best = shape;
-                }
+                if (is_possible(problem, &shape))
+                    VEC_PUSH(arena, candidates,
+                             (Candidate){shape, estimate(problem, &shape), candidates.count});
             }
         }
     }
+    return candidates;
+}
+
+static int by_estimate(const void *a, const void *b)
+{
+    const Candidate *x = a, *y = b;
+    return x->clocks < y->clocks ? -1 : x->clocks > y->clocks ? 1 : x->number - y->number;
+}
+
+/* Tuning files hold these texts, so they keep their form. */
+static int ask_tuner(const Lowering *lowering, const MatmulProblem *p, CandidateList candidates)
+{
+    Arena *arena = &lowering->ctx->arena;
+    const char *key = arena_printf(arena,
+                                   "matmul %" PRId64 "x%" PRId64 "x%" PRId64 "x%" PRId64
+                                   " products=%d gathers=%d panels=%d operations=%d bytes=%d",
+                                   p->batches, p->rows, p->columns, p->depth, p->products, p->gathers,
+                                   p->has_panel_columns, p->epilogue_operations, p->epilogue_bytes);
+    const char **texts = NEW_ARRAY(arena, const char *, candidates.count);
+    for (int i = 0; i < candidates.count; i++) {
+        const MatmulShape *shape = &candidates.items[i].shape;
+        texts[i] = arena_printf(arena, "tile=%dx%d consumers=%d alternates=%d pair=%d splits=%d",
+                                matmul_tile_rows(shape), shape->columns, shape->consumers, shape->alternates,
+                                shape->pair, shape->splits);
+    }
+    return lowering->tuner.choose(lowering->tuner.data, lowering->kernel, key, texts, candidates.count);
+}
+
+MatmulShape matmul_shape(const Lowering *lowering, const MatmulProblem *problem)
+{
+    CandidateList candidates = all_candidates(&lowering->ctx->arena, problem);
+    ASSERT(candidates.count);
+    qsort(candidates.items, candidates.count, sizeof *candidates.items, by_estimate);
+    MatmulShape best =
+        candidates.items[lowering->tuner.choose ? ask_tuner(lowering, problem, candidates) : 0].shape;
+    int64_t turns = depth_steps(problem, &best) * ceil_div(tile_count(problem, &best), problem->processors);
+    if (turns < best.stages)
+        best.stages = turns < LEAST_STAGES ? LEAST_STAGES : (int)turns;
     return best;
 }

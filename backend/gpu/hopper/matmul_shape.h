@@ -2,8 +2,7 @@
 #ifndef TG_BACKEND_GPU_HOPPER_MATMUL_SHAPE_H
 #define TG_BACKEND_GPU_HOPPER_MATMUL_SHAPE_H
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "backend/emit/launch.h"
 
 typedef struct {
     int64_t batches, rows, columns, depth;
@@ -32,6 +31,6 @@ int matmul_tile_rows(const MatmulShape *shape);
 /* The bytes in which the blocks of a split tile exchange their sums. */
 int matmul_exchange_bytes(const MatmulShape *shape, int products);
 
-MatmulShape matmul_shape(const MatmulProblem *problem);
+MatmulShape matmul_shape(const Lowering *lowering, const MatmulProblem *problem);
 
 #endif

@@ -166,6 +166,7 @@ static Tensor *for_each_row(Graph *graph, Tensor *x, const Shape *terms)
                         terms);
 }
 
+/* Decoding leaves no time to compute the inputs again for each output, so they are read from memory. */
 static Tensor *decoding_product(const Codes *codes, Tensor *a)
 {
     Graph *graph = codes->graph;
@@ -175,6 +176,8 @@ static Tensor *decoding_product(const Codes *codes, Tensor *a)
     Shape terms = {CODE_RANK, {sizes[AXIS_OUTPUT], rows, sizes[AXIS_GROUP], sizes[AXIS_WORD]}};
     Shape grouped = codes->shape;
     grouped.at[0] = rows;
+    if (before_reshapes(ctx, a)->node->kind == NODE_PRIMITIVE)
+        a = laid_out(graph, a, type_contiguous(ctx, a->type->dtype, &a->type->shape));
     a = reshape_to(graph, convert_to(graph, a, DTYPE_F32), &grouped);
     Tensor *total = NULL;
     for (int field = 0; field < sizes[AXIS_FIELD]->constant; field++) {

@@ -70,9 +70,8 @@ static Scalar define_contraction(Drafter *drafter, const Node *node, const Index
                             .roles = ROLE_BIT(ROLE_BATCH) | ROLE_BIT(ROLE_ROW) | ROLE_BIT(columns)});
 }
 
-static Scalar define_reduction(Drafter *drafter, const Node *node, const Index *index, uint64_t roles)
+static Scalar define_reduction(Drafter *drafter, const Node *node, Scalar operand, uint64_t roles)
 {
-    Scalar operand = everywhere(drafter, node->operands[0], index);
     inline_note_source(&drafter->inliner, node);
     return scalar_intern(drafter->inliner.ctx, (struct ScalarNode){.kind = SCALAR_REDUCE,
                                                                    .dtype = operand->dtype,
@@ -85,11 +84,20 @@ static Scalar define_reduction(Drafter *drafter, const Node *node, const Index *
 /* Its result has one element, which is the same for every row of the kernel. */
 static Scalar repeat_reduction(Drafter *drafter, const Node *node)
 {
-    const Shape *shape = &node->operands[0]->type->shape;
-    Axes order = anchors_reading_order(drafter->anchors, node->operands[0]);
-    Index index = {0};
-    index_unflatten(drafter->inliner.ctx, role_var(drafter, ROLE_COLUMN), shape, &order, &index);
-    return define_reduction(drafter, node, &index, 0);
+    Context *ctx = drafter->inliner.ctx;
+    const Tensor *operand = node->operands[0];
+    Axes order = anchors_reading_order(drafter->anchors, operand);
+    Expr columns = drafter->draft->kernel.extents[ROLE_COLUMN], position = role_var(drafter, ROLE_COLUMN);
+    int64_t times = expr_exact_div(ctx, shape_elements(ctx, &operand->type->shape), columns)->constant;
+    Scalar total = NULL;
+    for (int64_t i = 0; i < times; i++, position = expr_add(ctx, position, columns)) {
+        Index index = {0};
+        index_unflatten(ctx, position, &operand->type->shape, &order, &index);
+        Scalar both[] = {total, everywhere(drafter, operand, &index)};
+        total = total ? scalar_apply(ctx, prim_combiner(node->prim), total->dtype, both, COUNT_OF(both))
+                      : both[1];
+    }
+    return define_reduction(drafter, node, total, 0);
 }
 
 static Scalar define_along_rows(Drafter *drafter, const Domain *lane, const Tensor *tensor)
@@ -98,7 +106,8 @@ static Scalar define_along_rows(Drafter *drafter, const Domain *lane, const Tens
     const Node *node = tensor->node;
     const Index *index = &place_in(lane, node->operands[0])->index;
     if (node_is(node, FAMILY_REDUCE))
-        return define_reduction(drafter, node, index, ROLE_BIT(ROLE_ROW));
+        return define_reduction(drafter, node, everywhere(drafter, node->operands[0], index),
+                                ROLE_BIT(ROLE_ROW));
     Scalar *operands = NEW_ARRAY(&ctx->arena, Scalar, node->operand_count);
     for (int i = 0; i < node->operand_count; i++)
         operands[i] = everywhere(drafter, node->operands[i], index);

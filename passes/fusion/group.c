@@ -1,6 +1,5 @@
 /* Decides which anchors share a kernel. Each starts as a group of its own, and is merged at once with every
- * group that it reads, or shares a large input with, if one kernel can then compute them all. Last, groups
- * that are too small to be worth a launch each are put side by side. */
+ * group that it reads, or shares a large input with, if one kernel can then compute them all. */
 #include "passes/fusion/merge.h"
 
 enum { MAX_SIBLINGS = 3, SMALL_POINTS = 1 << 18 };
@@ -82,25 +81,6 @@ static void add_numbers(Grouper *grouper, const Graph *graph)
     grouper->early_count = grouper->groups.count;
 }
 
-static void merge_small_neighbours(Grouper *grouper)
-{
-    Map previous = {0}; /* from a number of points to a member of the last group with as many */
-    for (int position = 0; position < grouper->groups.count; position++) {
-        Group *group = grouper->groups.items[position];
-        if (!group || group_collective(group))
-            continue;
-        const Tensor *member = group->members.items[0];
-        Expr points = shape_elements(grouper->ctx, &member->type->shape);
-        if (points->max > SMALL_POINTS)
-            continue;
-        const Tensor *neighbour = map_get(&previous, points);
-        group->is_assorted = true;
-        if (neighbour)
-            merge_owners(grouper, member, neighbour, false);
-        map_put(&grouper->ctx->arena, &previous, points, member);
-    }
-}
-
 /* An update waits for the readers of the old value, if nothing waits for it meanwhile. */
 static GroupList in_running_order(const Grouper *grouper)
 {
@@ -134,8 +114,9 @@ GroupList groups_form(const Anchors *anchors, const Graph *graph, const Unit *un
     VEC_EACH (node, graph->nodes)
         if (needs_a_group(anchors, *node) && !grouper.group_of[(*node)->results[0]->id])
             add_anchor(&grouper, *node);
-    if (!unit->no_fusion)
+    if (!unit->no_fusion) {
         grouper_gather_small(&grouper);
-    merge_small_neighbours(&grouper);
+        grouper_bundle(&grouper);
+    }
     return in_running_order(&grouper);
 }

@@ -2,7 +2,13 @@
 
 #include <stdlib.h>
 
-enum { MAX_MEMBERS = 24, MAX_ARGUMENTS = 96, MAX_PRODUCTS = 2, NEARBY_POSITIONS = 16 };
+enum {
+    MAX_MEMBERS = 24,
+    MAX_ARGUMENTS = 96,
+    MAX_PRODUCTS = 2,
+    NEARBY_POSITIONS = 16,
+    NEGLIGIBLE_BYTES = 4 << 20
+};
 
 static void find_reads(Grouper *grouper, Group *group, const Node *node)
 {
@@ -55,7 +61,7 @@ bool grouper_can_sink(const Grouper *grouper, const Group *early, int position)
 {
     /* What it reads would stay in memory meanwhile, in place of what it makes. */
     if (position - early->position > NEARBY_POSITIONS &&
-        temporary_bytes(grouper, early->reads) > temporary_bytes(grouper, early->members))
+        temporary_bytes(grouper, early->reads) > temporary_bytes(grouper, early->members) + NEGLIGIBLE_BYTES)
         return false;
     VEC_EACH (member, early->members) {
         VEC_EACH (reader, grouper->readers[(*member)->id]) {

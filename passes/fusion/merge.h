@@ -32,4 +32,7 @@ int grouper_last_old_use(const Grouper *grouper, const Group *group);
 /* Moves the small steps on either side of a reduction with many rows into it. */
 void grouper_gather_small(Grouper *grouper);
 
+/* Puts unrelated groups that are too short to be worth a launch each side by side. */
+void grouper_bundle(Grouper *grouper);
+
 #endif

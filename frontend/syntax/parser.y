@@ -11,6 +11,7 @@
 %locations
 %param {Reader *reader}
 %expect 0
+%initial-action { (void)yynerrs; } /* bison counts errors, and clang warns that nothing reads the count */
 
 %code requires {
 #include "frontend/syntax/reader.h"

@@ -4,6 +4,7 @@ import enum
 import re
 from dataclasses import dataclass
 
+import torch
 from numeric.program import CommandError, Program
 from tgc.syntax import DTYPES
 
@@ -52,7 +53,11 @@ def own_results(case, outputs):
 
 
 def judge(case, results):
-    has_positions = case.operator in RANKING and (len(results) == 2 or case.operator == "argsort")
+    has_positions = (
+        case.operator in RANKING
+        and results[-1].dtype == torch.int64
+        and (len(results) == 2 or case.operator == "argsort")
+    )
     if has_positions and judging.name_equal_elements(results[-1], case.eager[-1], *case.inputs.values()):
         results = [*results[:-1], case.eager[-1]]
     if case.is_random or "empty" in case.operator:

@@ -17,18 +17,18 @@ from pathlib import Path
 
 import torch
 
-from operators import lowering, running, samples, spelling
+from operators import gradients, lowering, running, samples, spelling
 from operators.running import Outcome
 
-WRITTEN = "written"
-ROUTES = [*lowering.ROUTES, WRITTEN]
+WRITERS = {"written": spelling.spell, "gradient": gradients.differentiate}
+ROUTES = [*lowering.ROUTES, *WRITERS]
 SAMPLES_PER_EXPORT = 100
 LEAST_CORE_RATE = 0.98
 
 
 def cases_of(chosen, route):
-    if route == WRITTEN:
-        return list(filter(None, map(spelling.spell, chosen)))
+    if route in WRITERS:
+        return list(filter(None, map(WRITERS[route], chosen)))
     starts = range(0, len(chosen), SAMPLES_PER_EXPORT)
     return [case for start in starts for case in lowering.lower(chosen[start : start + SAMPLES_PER_EXPORT], route)]
 

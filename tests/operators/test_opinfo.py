@@ -11,7 +11,7 @@ from operators import judging, running, samples, survey
 from operators.running import Outcome
 
 # How many samples, each of another operator. Writing a sample out is far cheaper than exporting it.
-SHARES = {"core": 150, "whole": 100, survey.WRITTEN: 700}
+SHARES = {"core": 150, "whole": 100, "written": 300, "gradient": 300}
 COMPILED_SHARE = 60
 
 

@@ -5,11 +5,10 @@
 #include "ir/plan.h"
 #include "ir/target.h"
 
-/* Picks one of the schedules that a kernel could have, which come with the best estimate first. The key
+/* Picks one of the schedules that the launch of this name could have, the best estimate first. The key
  * describes the problem, and like each candidate it is one line of text. */
 typedef struct {
-    int (*choose)(void *data, const Kernel *kernel, const char *key, const char *const *candidates,
-                  int count);
+    int (*choose)(void *data, const char *launch, const char *key, const char *const *candidates, int count);
     void *data;
 } Tuner;
 

@@ -70,6 +70,8 @@ static const char *entry_name(Session *session)
     mix_string(&hash, target->arch);
     VEC_EACH (word, session->options.given)
         mix_string(&hash, *word);
+    if (session->options.tuning)
+        mix_string(&hash, tuning_text(&session->tuning));
     VEC_EACH (source, session->program.sources) {
         mix_string(&hash, (*source)->path);
         mix_field(&hash, (*source)->text, (*source)->size);

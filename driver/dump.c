@@ -17,7 +17,8 @@ static const char *stage_text(Session *session, Stage stage)
     session_run_to(session, stage < STAGE_PLAN ? stage : STAGE_PLAN);
     if (stage <= STAGE_PLAN)
         return unit_text(&session->unit);
-    BackendOptions options = {.target = session->unit.target, .symbol = EXECUTABLE_SYMBOL};
+    BackendOptions options = {
+        .target = session->unit.target, .symbol = EXECUTABLE_SYMBOL, .tuner = session->tuner};
     if (options.target.kind == TARGET_CUDA)
         options.libdevice = machine_libdevice(&session->ctx);
     const char *text =

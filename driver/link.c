@@ -16,6 +16,7 @@
 enum { MANY_KERNELS = 40 };
 
 static const char RESULT[] = "result";
+static const char WHOLE_INTERFACE[] = "-Wl,-u,tg_run,-u,tg_state_read";
 static const char FINAL_FLAGS[] =
     "-s -Wl,--gc-sections,-z,noexecstack,-z,relro,-z,now,--as-needed -lmvec -lm -pthread -ldl";
 
@@ -41,7 +42,7 @@ static void add_archive(Session *session, Strings *words, const char *name)
 
 static ObjectList generate_objects(Session *session, const char *symbol)
 {
-    BackendOptions options = {.target = session->unit.target, .symbol = symbol};
+    BackendOptions options = {.target = session->unit.target, .symbol = symbol, .tuner = session->tuner};
     if (options.target.kind == TARGET_CUDA) {
         options.ptxas = machine_ptxas(&session->ctx);
         options.libdevice = machine_libdevice(&session->ctx);
@@ -86,8 +87,7 @@ const char *link_program(Session *session, Emit emit, const char *symbol)
     if (emit == EMIT_EXE)
         add_archive(session, &words, "main.a");
     else
-        add_words(session, &words,
-                  "-Wl,-u,tg_run,-u,tg_state_read"); /* these pull in the whole C interface */
+        add_words(session, &words, WHOLE_INTERFACE);
     add_archive(session, &words, "runtime.a");
     if (emit != EMIT_OBJECT)
         add_words(session, &words, FINAL_FLAGS);

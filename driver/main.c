@@ -10,6 +10,7 @@
 #include "driver/explain.h"
 #include "driver/interpret.h"
 #include "driver/system.h"
+#include "driver/tune.h"
 #include "driver/verify.h"
 
 static void print_result(Session *session, const char *text)
@@ -65,6 +66,10 @@ static int execute(Session *session)
         break;
     case COMMAND_RUN:
         return run(session);
+    case COMMAND_TUNE:
+        session_choose_target(session, WANT_AUTO);
+        tune_program(session);
+        break;
     case COMMAND_CHECK:
         break;
     case COMMAND_DUMP:

@@ -7,7 +7,7 @@
 #include "driver/help.h"
 #include "ir/base/text.h"
 
-static const char *const COMMANDS[] = {"build", "run", "check", "dump", "opt", "explain", NULL};
+static const char *const COMMANDS[] = {"build", "run", "check", "dump", "opt", "explain", "tune", NULL};
 static const char *const EMITS[] = {"exe", "shared", "object", NULL};
 static const char *const TARGETS[] = {"auto", "cuda", "cuda-sim", "cpu", NULL};
 static const char *const STAGES[] = {"aten", "core", "prims", "fused", "plan", "llvm", "ptx", NULL};
@@ -20,7 +20,8 @@ enum {
     FOR_DUMP = 1 << COMMAND_DUMP,
     FOR_OPT = 1 << COMMAND_OPT,
     FOR_EXPLAIN = 1 << COMMAND_EXPLAIN,
-    FOR_ALL = FOR_BUILD | FOR_RUN | FOR_DUMP | FOR_OPT | FOR_EXPLAIN | 1 << COMMAND_CHECK
+    FOR_TUNE = 1 << COMMAND_TUNE,
+    FOR_ALL = FOR_BUILD | FOR_RUN | FOR_DUMP | FOR_OPT | FOR_EXPLAIN | FOR_TUNE | 1 << COMMAND_CHECK
 };
 
 /* Those up to OPTION_PASSES take a value. */
@@ -31,12 +32,14 @@ typedef enum {
     OPTION_ARCH,
     OPTION_QUANTIZE,
     OPTION_WORLD_SIZE,
+    OPTION_TUNING,
     OPTION_EMIT,
     OPTION_STAGE,
     OPTION_FORMAT,
     OPTION_DIM,
     OPTION_PASSES,
     OPTION_TF32,
+    OPTION_DETERMINISTIC,
     OPTION_NO_FUSION,
     OPTION_PRINT_AFTER_ALL,
     OPTION_TIME_PASSES,
@@ -50,18 +53,20 @@ static const struct {
     int commands;
     const char *const *choices; /* the values it may have, or NULL for any */
 } OPTIONS[OPTION_COUNT] = {
-    [OPTION_OUTPUT] = {"-o", FOR_BUILD | FOR_DUMP | FOR_OPT | FOR_EXPLAIN, NULL},
+    [OPTION_OUTPUT] = {"-o", FOR_BUILD | FOR_DUMP | FOR_OPT | FOR_EXPLAIN | FOR_TUNE, NULL},
     [OPTION_DEFINE] = {"-D", FOR_ALL, NULL},
     [OPTION_TARGET] = {"--target", FOR_ALL, TARGETS},
     [OPTION_ARCH] = {"--arch", FOR_ALL, NULL},
     [OPTION_QUANTIZE] = {"--quantize", FOR_ALL, QUANTIZATIONS},
     [OPTION_WORLD_SIZE] = {"--world-size", FOR_ALL, NULL},
+    [OPTION_TUNING] = {"--tuning", FOR_ALL & ~FOR_TUNE, NULL},
     [OPTION_EMIT] = {"--emit", FOR_BUILD, EMITS},
     [OPTION_STAGE] = {"--stage", FOR_DUMP, STAGES},
     [OPTION_FORMAT] = {"--format", FOR_DUMP, FORMATS},
     [OPTION_DIM] = {"--dim", FOR_EXPLAIN, NULL},
     [OPTION_PASSES] = {"--passes", FOR_OPT, NULL},
     [OPTION_TF32] = {"--tf32", FOR_ALL, NULL},
+    [OPTION_DETERMINISTIC] = {"--deterministic", FOR_ALL, NULL},
     [OPTION_NO_FUSION] = {"--no-fusion", FOR_ALL, NULL},
     [OPTION_PRINT_AFTER_ALL] = {"--print-after-all", FOR_ALL, NULL},
     [OPTION_TIME_PASSES] = {"--time-passes", FOR_ALL, NULL},
@@ -173,6 +178,9 @@ static bool set_value(Parser *parser, Option option, const char *value)
         return true;
     case OPTION_WORLD_SIZE:
         return set_world_size(options, value);
+    case OPTION_TUNING:
+        options->tuning = value;
+        return true;
     case OPTION_EMIT:
         options->emit = (Emit)choice;
         return true;
@@ -220,12 +228,17 @@ static bool parse_option(Parser *parser, Option option, const char *attached)
     return set_value(parser, option, attached ? attached : *parser->next++);
 }
 
+static bool runs_program(const Options *options)
+{
+    return options->command == COMMAND_RUN || options->command == COMMAND_TUNE;
+}
+
 static bool parse_operand(Parser *parser, const char *word)
 {
     Options *options = parser->options;
     if (!options->source)
         options->source = word;
-    else if (options->command == COMMAND_RUN)
+    else if (runs_program(options))
         VEC_PUSH(parser->arena, options->forwarded, word);
     else
         return usage_error("one source file is compiled at a time, and '%s' is a second", word);
@@ -236,7 +249,7 @@ static bool parse_word(Parser *parser, const char *word)
 {
     const char *attached = NULL;
     Option option = find_option(word, &attached);
-    bool is_run = parser->options->command == COMMAND_RUN;
+    bool is_run = runs_program(parser->options);
     if (option != OPTION_COUNT && !(is_run && option == OPTION_DIM))
         return parse_option(parser, option, attached);
     if (word[0] == '-' && !(is_run && parser->options->source))
@@ -256,6 +269,8 @@ static bool check_complete(const Parser *parser)
         return usage_error("--format dot draws the stages from aten to plan, not %s", STAGES[options->stage]);
     if (options->command == COMMAND_OPT && !parser->given[OPTION_PASSES])
         return usage_error("'tgc opt' needs --passes");
+    if (options->command == COMMAND_TUNE && !options->output)
+        return usage_error("'tgc tune' needs -o, with the file to write");
     if (options->interpret && options->verify)
         return usage_error("--interpret runs no kernels, so there is nothing for --verify to check");
     if (options->interpret && options->quantization != QUANTIZE_NONE)
@@ -285,6 +300,7 @@ static bool parse_command(Parser *parser)
     }
     options->has_stage = parser->given[OPTION_STAGE];
     options->tf32 = parser->given[OPTION_TF32];
+    options->deterministic = parser->given[OPTION_DETERMINISTIC];
     options->no_fusion = parser->given[OPTION_NO_FUSION];
     options->print_after_all = parser->given[OPTION_PRINT_AFTER_ALL];
     options->time_passes = parser->given[OPTION_TIME_PASSES];

@@ -15,7 +15,8 @@ typedef enum {
     COMMAND_CHECK,
     COMMAND_DUMP,
     COMMAND_OPT,
-    COMMAND_EXPLAIN
+    COMMAND_EXPLAIN,
+    COMMAND_TUNE
 } Command;
 typedef enum { EMIT_EXE, EMIT_SHARED, EMIT_OBJECT } Emit;
 typedef enum { WANT_AUTO, WANT_CUDA, WANT_CUDA_SIM, WANT_CPU } WantedTarget;
@@ -29,6 +30,7 @@ typedef struct {
     const char *source;
     const char *output; /* NULL for the default */
     const char *arch;   /* likewise */
+    const char *tuning; /* the path of a tuning file, or NULL */
     WantedTarget target;
     Emit emit;
     Stage stage;
@@ -38,8 +40,8 @@ typedef struct {
     Strings defines, passes;
     Strings dims;      /* each NAME=VALUE, for `explain` */
     Strings given;     /* each of the compiler's own options, and its value */
-    Strings forwarded; /* the arguments that `run` gives to the program */
-    bool has_stage, tf32, no_fusion, print_after_all, time_passes, interpret, verify;
+    Strings forwarded; /* the arguments that `run` and `tune` give to the program */
+    bool has_stage, tf32, deterministic, no_fusion, print_after_all, time_passes, interpret, verify;
 } Options;
 
 /* Returns false, with the exit status in `status`, when it has printed the help, the version or an error. */

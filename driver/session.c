@@ -49,6 +49,10 @@ void session_load(Session *session)
     session->unit.module = session->program.module;
     session->unit.no_fusion = options->no_fusion;
     session->unit.quantization = options->quantization;
+    if (options->tuning) {
+        session->tuning = tuning_read(&session->ctx, options->tuning);
+        session->tuner = tuning_tuner(&session->tuning);
+    }
     finish_step(session, "frontend");
 }
 
@@ -57,6 +61,7 @@ void session_choose_target(Session *session, WantedTarget instead_of_auto)
     const Options *options = &session->options;
     WantedTarget wanted = options->target == WANT_AUTO ? instead_of_auto : options->target;
     session->unit.target = machine_target(&session->ctx, wanted, options->arch);
+    session->unit.target.is_deterministic = options->deterministic;
     session->unit.target.uses_tf32 = options->tf32 && session->unit.target.is_gpu;
 }
 

@@ -2,7 +2,7 @@
 #ifndef TG_DRIVER_SESSION_H
 #define TG_DRIVER_SESSION_H
 
-#include "driver/options.h"
+#include "driver/tuning.h"
 #include "frontend/frontend.h"
 #include "passes/pipeline.h"
 
@@ -16,6 +16,8 @@ typedef struct {
     Options options;
     Program program;
     Unit unit;
+    Tuning tuning; /* what --tuning names */
+    Tuner tuner;
     int passes_run;      /* of the pipeline */
     const char *scratch; /* NULL until it is needed */
     VEC(Timing) timings;

@@ -139,10 +139,11 @@ void run_tool(Context *ctx, const char *folder, Strings words, const char *packa
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_addchdir_np(&actions, folder);
+    posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
     pid_t child;
     int error = posix_spawnp(&child, name, &actions, NULL, (char *const *)words.items, environ);
     posix_spawn_file_actions_destroy(&actions);
-    if (error == ENOENT)
+    if (error == ENOENT && package)
         fail(ctx, "'%s' is needed for linking and is not on PATH; install it (apt install %s)", name,
              package);
     if (error)

@@ -33,8 +33,8 @@ void write_file(Context *ctx, const char *path, const void *data, size_t size, m
 
 void remove_tree(const char *path);
 
-/* Runs a program from PATH in `folder`, with no shell, and fails unless it succeeds. `package` is the
- * one to install if it is missing. */
+/* Runs a program from PATH in `folder`, with no shell and no standard output, and fails unless it succeeds.
+ * `package`, if any, is the one to install if it is missing. */
 void run_tool(Context *ctx, const char *folder, Strings words, const char *package);
 
 #endif

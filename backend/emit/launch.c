@@ -11,13 +11,18 @@ Expr size_processors(Context *ctx)
     return expr_dim(ctx, "processors", PROCESSORS_DIM, 1, MAX_PROCESSORS);
 }
 
+const char *launch_next_name(const Lowering *lowering)
+{
+    Arena *arena = &lowering->ctx->arena;
+    int earlier = lowering->launches.count;
+    const char *name = arena_printf(arena, "%s%s", lowering->prefix, lowering->kernel->name);
+    return earlier ? arena_printf(arena, "%s__%d", name, earlier) : name;
+}
+
 Emitter *launch_begin(Lowering *lowering, int threads)
 {
     Context *ctx = lowering->ctx;
-    int earlier = lowering->launches.count;
-    const char *name = arena_printf(&ctx->arena, "%s%s", lowering->prefix, lowering->kernel->name);
-    if (earlier)
-        name = arena_printf(&ctx->arena, "%s__%d", name, earlier);
+    const char *name = launch_next_name(lowering);
     Launch *launch = NEW(&ctx->arena, Launch);
     *launch = (Launch){.gen = gen_begin(ctx, lowering->target, name), .threads = threads, .cluster = 1};
     VEC_PUSH(&ctx->arena, lowering->launches, launch);

@@ -67,6 +67,7 @@ typedef struct {
 
 /* `threads` is 1 on the CPU. */
 Emitter *launch_begin(Lowering *lowering, int threads);
+const char *launch_next_name(const Lowering *lowering);
 
 /* A launch of no blocks is skipped, so a factor of 0 or 1 chooses among launches at run time. */
 void launch_end(Emitter *e, Expr blocks);

@@ -146,7 +146,9 @@ def huge():
         "a @ b", "(a.float() @ b.float()).bfloat16()", a=small("bf16", 65_537, 32_776), b=small("bf16", 32_776, 8)
     )
     yield attention("bf16", 2, 3, 64, heads=(65_537, 1))
-    yield attention("bf16", 4097, 4097, 128, ", is_causal=True", heads=(2, 3))
+    # The operator rounds the softmax's weights to bf16. Values of one sign keep that error relative to the result.
+    q, v = tensor("bf16", 2, 3, 4097, 128), tensor("bf16", 2, 3, 4097, 128, data=(0, 1))
+    yield close("scaled_dot_product_attention(q * 4, k, v, is_causal=True)", q=q, k=q, v=v)
     for dtype, layout in zip(TYPES, LAYOUTS, strict=False):
         yield matmul(dtype, 4104, 4360, 1032, layout)
 

@@ -247,12 +247,13 @@ bool gpu_wgmma_matmul(Lowering *lowering)
         problem.rows = typical(rows) < ROW_RANGES[i].typical ? typical(rows)
                        : rows->min > ROW_RANGES[i].typical   ? rows->min
                                                              : ROW_RANGES[i].typical;
-        MatmulShape shape = matmul_shape(lowering, &problem);
+        /* A tuner chooses for the next launch, so under one no two ranges share a launch. */
+        MatmulShape shape = lowering->tuner.choose ? (MatmulShape){0} : matmul_shape(lowering, &problem);
         if (ended && !same_shape(&shape, &pending)) {
             lower_shape(lowering, m, pending, expr_mul(ctx, is_left, ended));
             is_left = expr_not(ctx, ended);
         }
-        pending = shape;
+        pending = lowering->tuner.choose ? matmul_shape(lowering, &problem) : shape;
         ended = expr_less_equal(ctx, rows, expr_int(ctx, ROW_RANGES[i].most));
     }
     lower_shape(lowering, m, pending, is_left);

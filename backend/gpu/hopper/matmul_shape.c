@@ -183,7 +183,8 @@ static int ask_tuner(const Lowering *lowering, const MatmulProblem *p, Candidate
                                 matmul_tile_rows(shape), shape->columns, shape->consumers, shape->alternates,
                                 shape->pair, shape->splits);
     }
-    return lowering->tuner.choose(lowering->tuner.data, lowering->kernel, key, texts, candidates.count);
+    return lowering->tuner.choose(lowering->tuner.data, launch_next_name(lowering), key, texts,
+                                  candidates.count);
 }
 
 MatmulShape matmul_shape(const Lowering *lowering, const MatmulProblem *problem)

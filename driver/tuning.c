@@ -1,0 +1,85 @@
+/* After the line with the version, each is `PROBLEM -> SCHEDULE`, a comment or empty. */
+#include "driver/tuning.h"
+
+#include <string.h>
+
+#include "driver/system.h"
+
+static const char MARK[] = "tgc tuning ";
+static const char VERSION[] = "1";
+static const char ARROW[] = " -> ";
+static const char BYTE_ORDER_MARK[] = "\xef\xbb\xbf";
+
+static char *trimmed(char *text)
+{
+    size_t length = strlen(text);
+    while (length && strchr(" \t\r", text[length - 1]))
+        text[--length] = '\0';
+    return text + strspn(text, " \t");
+}
+
+static void check_version(Context *ctx, const char *path, const char *line)
+{
+    if (strncmp(line, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) == 0)
+        line += strlen(BYTE_ORDER_MARK);
+    if (strncmp(line, MARK, strlen(MARK)) != 0)
+        fail(ctx, "'%s' is not a tuning file: it does not begin with '%s%s'", path, MARK, VERSION);
+    if (strcmp(line + strlen(MARK), VERSION) != 0)
+        fail(ctx, "'%s' is a tuning file of version %s, and this tgc reads version %s", path,
+             line + strlen(MARK), VERSION);
+}
+
+Tuning tuning_read(Context *ctx, const char *path)
+{
+    Tuning tuning = {.ctx = ctx, .path = path};
+    char *rest = read_file(ctx, path).data;
+    check_version(ctx, path, rest ? trimmed(strsep(&rest, "\n")) : "");
+    for (int number = 2; rest; number++) {
+        char *line = strsep(&rest, "\n");
+        line = trimmed(strsep(&line, "#"));
+        char *arrow = strstr(line, ARROW);
+        if (!*line)
+            continue;
+        if (!arrow)
+            fail(ctx, "line %d of '%s' is not PROBLEM%sSCHEDULE", number, path, ARROW);
+        *arrow = '\0';
+        tuning_set(&tuning, trimmed(line), trimmed(arrow + strlen(ARROW)));
+    }
+    return tuning;
+}
+
+void tuning_set(Tuning *tuning, const char *problem, const char *schedule)
+{
+    if (!map_get_string(&tuning->schedules, problem))
+        VEC_PUSH(&tuning->ctx->arena, tuning->problems, problem);
+    map_put_string(&tuning->ctx->arena, &tuning->schedules, problem, schedule);
+}
+
+const char *tuning_text(const Tuning *tuning)
+{
+    Text text = {.arena = &tuning->ctx->arena};
+    text_printf(&text, "%s%s\n", MARK, VERSION);
+    VEC_EACH (problem, tuning->problems)
+        text_printf(&text, "%s%s%s\n", *problem, ARROW,
+                    (const char *)map_get_string(&tuning->schedules, *problem));
+    return text_string(&text);
+}
+
+static int choose(void *data, const char *launch, const char *key, const char *const *candidates, int count)
+{
+    const Tuning *tuning = data;
+    const char *wanted = map_get_string(&tuning->schedules, key);
+    for (int i = 0; wanted && i < count; i++)
+        if (strcmp(candidates[i], wanted) == 0)
+            return i;
+    if (wanted)
+        fprintf(tuning->ctx->errors,
+                "tgc: warning: kernel %s has no schedule '%s', which '%s' names; tune again\n", launch,
+                wanted, tuning->path);
+    return 0;
+}
+
+Tuner tuning_tuner(Tuning *tuning)
+{
+    return (Tuner){choose, tuning};
+}

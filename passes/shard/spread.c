@@ -71,9 +71,9 @@ static Arg reason(const Sharder *s, const Tensor *old, const char *why)
     const char *name = node->global ? node->global->key : node->name;
     if (name)
         return arg_string(arena_printf(arena, "'%s' %s", name, why));
-    const char *maker = node->loc.operation        ? node->loc.operation
-                        : node->kind == NODE_INPUT ? "a loop"
-                                                   : node_name(node);
+    if (node->kind == NODE_INPUT)
+        return arg_string(arena_printf(arena, "a tensor from outside the loop or branch %s", why));
+    const char *maker = node->loc.operation ? node->loc.operation : node_name(node);
     return arg_string(arena_printf(arena, "the result of %s %s", maker, why));
 }
 

@@ -2,6 +2,7 @@
 
 import functools
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -19,7 +20,7 @@ SCALED_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 class Tiny:
     """A random model as transformers saves it, and the example's program for it."""
 
-    def __init__(self, name, folder):
+    def __init__(self, name, folder, **changes):
         import transformers
 
         torch.manual_seed(0)
@@ -31,7 +32,7 @@ class Tiny:
             self.model.transformer.save_pretrained(folder)
         else:
             own = {"intermediate_size": 96, "num_key_value_heads": 1, "rope_parameters": dict(SCALED_ROPE)}
-            self.model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **own)).eval()
+            self.model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | own | changes)).eval()
             self.model.save_pretrained(folder, max_shard_size="100KB")
             assert (folder / "model.safetensors.index.json").exists()
         constants = runpy.run_path(str(EXAMPLES / name / "generate.py"))["constants"](self.model.config.to_dict(), 1)
@@ -70,6 +71,18 @@ pytestmark = pytest.mark.xdist_group("generate")
 @pytest.mark.parametrize("target", TARGETS[1:])
 def test_greedy_tokens_are_transformers(tiny, target):
     assert tiny.generate(target, 12) == tiny.greedy(12)
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs MPI")
+def test_tensor_parallel_llama(tmp_path):
+    llama = Tiny("llama", tmp_path, hidden_size=96, num_attention_heads=24, num_key_value_heads=12)
+    options = llama.options
+    for ranks in ("2", "3", "4"):
+        llama.options = [*options, "--world-size", ranks]
+        llama.program.cache_clear()
+        assert llama.generate("cpu", 8, "--nproc", ranks) == llama.greedy(8)
+    with pytest.raises(CommandError, match="12 key heads do not divide among 8 ranks"):
+        command("tgc", "check", llama.source, *options, "--world-size", "8")
 
 
 def test_a_stop_token_or_the_limit_ends_the_text(tiny):

@@ -52,7 +52,9 @@ int ncclCommInitRankConfig(void **comm, int ranks, UniqueId id, int rank, void *
 
 int ncclCommGetAsyncError(void *comm, int *result)
 {
-    *result = only.polls_left && --only.polls_left ? IN_PROGRESS : only.state;
+    if (only.polls_left)
+        only.polls_left--;
+    *result = only.polls_left ? IN_PROGRESS : only.state;
     return 0;
 }
 

@@ -191,6 +191,7 @@ def test_a_missing_mpi_library_is_named(build):
 
 
 @needs_toolkit
+@pytest.mark.skipif(not Path(MOCKS["LD_LIBRARY_PATH"], "libnccl.so.2").exists(), reason="needs the whole build")
 class TestWithMockNccl:
     @pytest.fixture
     def model(self, build):

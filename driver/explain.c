@@ -13,6 +13,8 @@
 #include "runtime/layout.h"
 #include "runtime/sizes.h"
 
+enum { MOST_LINES_SHOWN = 12 };
+
 typedef struct {
     Context *ctx;
     const Target *target;
@@ -28,6 +30,8 @@ typedef struct {
 typedef struct {
     const char *name, *description;
     int count;
+    Strings lines; /* of the source, in any of them */
+    Map has_line;
 } Repeated;
 
 static void set_dim(Explainer *self, const char *setting)
@@ -104,15 +108,35 @@ static void describe_work(const Explainer *self, Text *text, const TgStep *launc
 static const char *describe_step(const Explainer *self, const TgStep *launch, const Step *step)
 {
     Text text = {.arena = &self->ctx->arena};
-    VEC_EACH (loc, step->sources) {
-        const char *line = loc_line(self->ctx, *loc);
-        if (loc->source)
-            text_printf(&text, "  %s:%d: %s\n", loc->source->path, loc->line, line + strspn(line, " \t"));
-    }
     text_printf(&text, "  fuses      %s\n  stops as   %s\n", step->operators, step->boundary);
     describe_launch(self, &text, launch);
     describe_work(self, &text, launch, step->kernel);
     return text_string(&text);
+}
+
+static void add_lines(Context *ctx, Repeated *repeated, const Step *step)
+{
+    VEC_EACH (loc, step->sources) {
+        if (!loc->source)
+            continue;
+        const char *code = loc_line(ctx, *loc);
+        const char *line =
+            arena_printf(&ctx->arena, "%s:%d: %s", loc->source->path, loc->line, code + strspn(code, " \t"));
+        if (!map_get_string(&repeated->has_line, line))
+            VEC_PUSH(&ctx->arena, repeated->lines, line);
+        map_put_string(&ctx->arena, &repeated->has_line, line, line);
+    }
+}
+
+static void print_repeated(Text *text, const Repeated *repeated)
+{
+    text_printf(text, "\nkernel %s, %d %s\n", repeated->name, repeated->count,
+                repeated->count == 1 ? "launch" : "launches");
+    for (int i = 0; i < repeated->lines.count && i < MOST_LINES_SHOWN; i++)
+        text_printf(text, "  %s\n", repeated->lines.items[i]);
+    if (repeated->lines.count > MOST_LINES_SHOWN)
+        text_printf(text, "  and %d more lines\n", repeated->lines.count - MOST_LINES_SHOWN);
+    text_puts(text, repeated->description);
 }
 
 static void describe_steps(Explainer *self, const TgEntry *entry, const Schedule *schedule)
@@ -125,19 +149,21 @@ static void describe_steps(Explainer *self, const TgEntry *entry, const Schedule
         if (launch->kind != TG_STEP_LAUNCH || self->sizes[launch->blocks] == 0)
             continue;
         const char *name = tg_string(self->image, tg_kernel(self->image, launch->kernel)->name);
-        const char *description = describe_step(self, launch, &schedule->steps.items[launch->origin]);
+        const Step *step = &schedule->steps.items[launch->origin];
+        const char *description = describe_step(self, launch, step);
         const char *key = arena_printf(arena, "%s %s", name, description);
         Repeated *repeated = map_get_string(&found, key);
         if (!repeated) {
-            repeated = arena_copy(arena, &(Repeated){name, description, 0}, sizeof *repeated);
+            repeated =
+                arena_copy(arena, &(Repeated){.name = name, .description = description}, sizeof *repeated);
             map_put_string(arena, &found, key, repeated);
             VEC_PUSH(arena, distinct, repeated);
         }
         repeated->count++;
+        add_lines(self->ctx, repeated, step);
     }
     VEC_EACH (each, distinct)
-        text_printf(&self->text, "\nkernel %s, %d %s\n%s", (*each)->name, (*each)->count,
-                    (*each)->count == 1 ? "launch" : "launches", (*each)->description);
+        print_repeated(&self->text, *each);
 }
 
 static double bytes_of(const Explainer *self, TgSpan buffers)

@@ -65,7 +65,9 @@ static Value index_as(Emitter *e, Expr index, Lane lane)
 
 static void note_age(void *data, Expr part)
 {
-    int64_t *age = data, own = part->kind == EXPR_VAR ? INT64_MAX : part->kind == EXPR_VALUE ? part->constant : 0;
+    int64_t *age = data, own = part->kind == EXPR_VAR     ? INT64_MAX
+                               : part->kind == EXPR_VALUE ? part->constant
+                                                          : 0;
     *age = own > *age ? own : *age;
 }
 
@@ -77,7 +79,8 @@ static int64_t newest_leaf(Expr index)
     return age;
 }
 
-/* The terms of the newest leaf are summed apart from the others, so that each part can leave a loop or be shared. */
+/* The terms of the newest leaf are summed apart from the others, so that each part can leave a loop or be
+ * shared. */
 static Value emit_sum(Emitter *e, Expr sum, Lane lane)
 {
     Gen *g = e->g;
@@ -85,14 +88,16 @@ static Value emit_sum(Emitter *e, Expr sum, Lane lane)
     Expr late = expr_int(e->ctx, 0);
     for (int i = 0; i < sum->term_count; i++)
         if (newest_leaf(sum->terms[i].factor) == newest)
-            late = expr_add(e->ctx, late, expr_scale(e->ctx, sum->terms[i].factor, sum->terms[i].coefficient));
+            late =
+                expr_add(e->ctx, late, expr_scale(e->ctx, sum->terms[i].factor, sum->terms[i].coefficient));
     if (late != sum) {
         Value early = index_as(e, expr_sub(e->ctx, sum, late), lane);
         return gen_add(g, index_as(e, late, lane), early);
     }
     Value total = NULL;
     for (int i = 0; i < sum->term_count; i++) {
-        Value product = gen_opi(g, OP_MUL, index_as(e, sum->terms[i].factor, lane), sum->terms[i].coefficient);
+        Value product =
+            gen_opi(g, OP_MUL, index_as(e, sum->terms[i].factor, lane), sum->terms[i].coefficient);
         total = total ? gen_add(g, total, product) : product;
     }
     return total;

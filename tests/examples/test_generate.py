@@ -108,7 +108,7 @@ def test_decode_goes_on_from_the_state_of_prefill(tiny, tmp_path):
 def test_generating_past_the_cache_is_an_error(tiny):
     room = POSITIONS - len(PROMPT) + 1
     assert len(tiny.generate("cpu", room)) == room
-    with pytest.raises(CommandError, match=r"\.tg:\d+.*out of range") as caught:
+    with pytest.raises(CommandError, match=r"out of range.*\n.*the cache is full") as caught:
         tiny.generate("cpu", room + 1)
     assert caught.value.status == 1
 

@@ -8,11 +8,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import tgc
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
-
-import tgc
 
 FORMATS = ("none", "int8", "f8e4m3", "int4")
 WINDOW = 512

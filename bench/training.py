@@ -1,6 +1,7 @@
 """A training step of GPT-2: f32 parameters, bf16 products, cross-entropy and AdamW.
 
-PyTorch runs `models.Gpt2` under autocast with its fused optimizer. tgc runs examples/gpt2/train.tg from the same values.
+PyTorch runs `models.Gpt2` under autocast with its fused optimizer. tgc runs examples/gpt2/train.tg.
+Both start from the same values.
 """
 
 from collections.abc import Callable

@@ -1,5 +1,6 @@
 """Makes an exported program functional, and reduces it to operators that the prelude defines."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable
@@ -8,7 +9,7 @@ import torch
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
-from . import experts, prelude
+from . import prelude, rules
 from .printer import is_printable
 
 Table = dict[OpOverload, Callable]
@@ -35,7 +36,7 @@ def _run(program: ExportedProgram, table: Table) -> ExportedProgram:
 
 
 def _further_rule(overload: OpOverload) -> Callable | None:
-    return experts.RULES.get(overload.name()) or torch._decomp.decomposition_table.get(overload)
+    return rules.RULES.get(overload.name()) or torch._decomp.decomposition_table.get(overload)
 
 
 @functools.cache
@@ -53,7 +54,8 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     # no help, and the error should then name what the user wrote.
     further = {overload: rule for overload in missing if (rule := _further_rule(overload))}
     if further:
-        attempt = _run(result, _core_decompositions() | further)
-        if _missing(attempt) < missing:
-            return attempt
+        with contextlib.suppress(AssertionError):  # some of those rules are not functional
+            attempt = _run(result, _core_decompositions() | further)
+            if _missing(attempt) < missing:
+                return attempt
     return result

@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
-from . import attention, collectives, control, layout, prelude
+from . import attention, collectives, control, layout, positions, prelude
 from .errors import UnsupportedError
 from .nodes import named_arguments, source_line, tensors_of, value_of
 from .padding import Padding
@@ -60,7 +60,7 @@ NUMBER_OPERATORS = {
 
 
 def is_printable(target: object) -> bool:
-    if not isinstance(target, OpOverload) or target in COPIES | RESHAPES or target in RULES:
+    if not isinstance(target, OpOverload) or target in COPIES | RESHAPES | {aten.view.dtype} or target in RULES:
         return True
     return prelude.bind(target) is not None
 
@@ -203,20 +203,26 @@ class Printer:
         if target in RESHAPES or (target in SQUEEZES and self._has_dynamic_shape(node.args[0])):
             # The compiler's strides need not be those of the trace, nor its bounds decide if a size is 1.
             return f"aten.reshape({self.argument(node.args[0])}, {self.argument(value_of(node).shape)})"
-        if target is aten.select.int and self._is_run_time_number(node.args[2]):
-            tensor, axis, index = node.args
-            indices = [None] * (axis % value_of(tensor).ndim) + [index]
-            return f"aten.index({self.argument(tensor)}, {self.argument(indices)})"
+        if target is aten.view.dtype:
+            return self._bitcast(node)
+        if indexed := positions.expression(self, node):
+            return indexed
         call = self._call(node)
-        if any(self._is_run_time_number(operand) for operand in node.all_input_nodes):
+        if any(self.is_run_time_number(operand) for operand in node.all_input_nodes):
             # A tensor of rank 0 can widen a result where a Python number does not.
             return f"aten._to_copy({call}, dtype={dtype_text(value_of(node).dtype)})"
         return call
 
+    def _bitcast(self, node: Node) -> str:
+        before, after = value_of(node.args[0]).dtype, value_of(node).dtype
+        if before.itemsize != after.itemsize or torch.bool in (before, after):
+            raise UnsupportedError(f"a view of {before} as {after} is not supported")
+        return f"prim.bitcast({self.argument(node.args[0])}, {dtype_text(after)})"
+
     def _has_dynamic_shape(self, node: Node) -> bool:
         return any(expression(size).free_symbols for size in value_of(node).shape)
 
-    def _is_run_time_number(self, value: object) -> bool:
+    def is_run_time_number(self, value: object) -> bool:
         return isinstance(value, Node) and isinstance(value_of(value), Symbolic) and not self.is_size(value)
 
     def _number_operator(self, node: Node) -> str:
@@ -236,7 +242,7 @@ class Printer:
             if parameter is None or (argument.name not in given and defaults.get(parameter) == "None"):
                 continue
             value = given.get(argument.name, argument.default_value)
-            if "int" in str(argument.type) and any(map(self._is_run_time_number, pytree.tree_leaves(value))):
+            if "int" in str(argument.type) and any(map(self.is_run_time_number, pytree.tree_leaves(value))):
                 raise UnsupportedError(f"its argument '{argument.name}' depends on the values in a tensor")
             text = self.argument(value)
             if text.replace('"', "'") == defaults.get(parameter):

@@ -10,7 +10,7 @@ from numeric.program import command
 
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
-def test_collectives_match_gloo(tmp_path, monkeypatch):
+def test_collectives_match_gloo(tmp_path, monkeypatch, exhaustive):
     monkeypatch.setenv("PYTHONPATH", str(Path(tgc.__file__).parent.parent))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2"]

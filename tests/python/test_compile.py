@@ -153,6 +153,27 @@ def test_a_cache_passed_in_is_state_of_the_program(device):
         compiled(*moved((torch.randn(7, 4), torch.tensor([5]), torch.randn(1, 4)), device))
 
 
+def test_reads_and_writes_at_a_position_in_a_tensor(device):
+    def function(cache, position, row):
+        at = position.item()
+        torch._check(at >= 0)
+        torch._check(at < 5)
+        before = cache.select(1, at) * 1, cache.narrow(1, at, 2) * 1
+        cache.select(1, at).copy_(row)
+        cache.narrow(1, at + 1, 1).mul_(2)
+        return before
+
+    compiled = assert_matches(function, (torch.randn(2, 6, 4), torch.tensor(2), torch.randn(4)), device)
+    assert_call_matches(compiled, function, (torch.randn(2, 6, 4), torch.tensor(4), torch.randn(4)), device)
+
+
+def test_operators_that_the_package_lowers_itself(device):
+    def function(x, weight):
+        return nn.functional.bilinear(x, x[:, :3], weight), x.view(torch.int32)
+
+    assert_matches(function, (torch.randn(5, 4), torch.randn(2, 4, 3)), device)
+
+
 def test_a_written_input_of_dynamic_size(device):
     compiled = assert_matches(lambda x: x.add_(1).sum(), (torch.randn(4),), device, ({0: Dim.AUTO},))
     assert_call_matches(compiled, lambda x: x.add_(1).sum(), (torch.randn(9),), device)

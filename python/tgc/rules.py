@@ -1,4 +1,4 @@
-"""A decomposition that PyTorch lacks, of the grouped product in a mixture of experts."""
+"""Decompositions that PyTorch lacks, by the operator's name."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 def _grouped_product(
     rows: Tensor, matrices: Tensor, offs: Tensor | None = None, bias: None = None, out_dtype: None = None
 ) -> Any:
-    """The groups have sizes that depend on data, so every row meets every matrix and keeps its own product."""
+    """For a mixture of experts. The groups' sizes depend on data, so every row meets every matrix."""
     if offs is None or bias is not None or out_dtype is not None or (rows.ndim, matrices.ndim) != (2, 3):
         return NotImplemented
     numbers = torch.arange(rows.shape[0], device=rows.device)
@@ -19,7 +19,16 @@ def _grouped_product(
     return torch.where(group[:, None] < len(matrices), products[group.clamp(max=len(matrices) - 1), numbers], 0)
 
 
+def _trilinear(*arguments: Any) -> Tensor:
+    """What `nn.Bilinear` computes. Each of three factors comes with the axes that it lacks."""
+    factors, lacking, summed = arguments[:3], arguments[3:6], arguments[6]
+    axes = range(factors[0].ndim + len(lacking[0]))
+    subscripts = [[axis for axis in axes if axis not in each] for each in (*lacking, summed)]
+    return torch.einsum(*(item for pair in zip(factors, subscripts, strict=False) for item in pair), subscripts[3])
+
+
 RULES: dict[str, Callable] = {
+    "aten::_trilinear": _trilinear,
     "aten::_grouped_mm": _grouped_product,
     "transformers::grouped_mm_fallback": _grouped_product,
 }

@@ -28,7 +28,7 @@ class Loss(torch.nn.Module):
 
 
 def perplexity(folder: Path, form: str) -> float:
-    files = ["--weights", folder / "weights.safetensors", "--input", folder / "ids.safetensors"]
+    files = ["--weights", f"{folder}/weights.safetensors", "--input", f"{folder}/ids.safetensors"]
     output = folder / "loss.safetensors"
     subprocess.run(["tgc", "run", folder / "model.tg", "--quantize", form, *files, "--output", output], check=True)
     (loss,) = load_file(output).values()

@@ -14,6 +14,7 @@ void pass_lower_scans(Unit *unit);
 void pass_shard(Unit *unit);
 void pass_check_ranks(Unit *unit);
 void pass_sink_weights(Unit *unit);
+void pass_accumulate(Unit *unit);
 void pass_attention(Unit *unit);
 void pass_fold_scales(Unit *unit);
 void pass_pack(Unit *unit);

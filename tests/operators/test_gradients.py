@@ -11,6 +11,9 @@ from operators.running import Outcome
 
 SHARE = 200
 EXHAUSTIVE_SAMPLES = 12
+# PyTorch gives the first one's gradient to the elements that are overwritten. For an infinite factor of the second it
+# divides the product by that factor, which gives NaN.
+NOT_THE_DERIVATIVE = {"as_strided_scatter", "masked.prod"}
 
 
 def autograd(sample, dtype, position):
@@ -56,6 +59,7 @@ def gradient_cases(names, limit):
 
 def test_gradients_match_autograd(tmp_path, request):
     names = [name for name, info in samples.operators().items() if info.supports_autograd]
+    names = [name for name in names if name not in NOT_THE_DERIVATIVE]
     exhaustive = request.config.getoption("exhaustive")
     chosen = names if exhaustive else random.Random(0).sample(names, SHARE)
     pairs = list(gradient_cases(chosen, EXHAUSTIVE_SAMPLES if exhaustive else 1))

@@ -64,7 +64,7 @@ MOVEMENT = [
     *each(
         "x[i]; x[i, i - 3]; x.index_select(0, i); embedding(i, x); x.gather(1, i.view(2, 2));"
         "x.scatter_add(0, i.view(1, 4), x[:1] * x[1:2]); x.index_add(1, i, x * x);"
-        "x.index_put([i], x[:1] * x[1:2], accumulate=True); x.index_fill(0, i, 2.0);"
+        "x.index_put([i], x[:1] * x[1:2], accumulate=True); x.index_fill(0, i, x[0, 0]);"
         "x.scatter(1, i[:3].view(3, 1), x[:, 1:2] ** 2); x.slice_scatter(x[:1] * x[2:], 0, 1, 2);"
         "x.select_scatter(x[0] ** 2, 0, 1); x.masked_scatter(x > 0, x * x)",
         x=real(3, 4),
@@ -206,6 +206,6 @@ BOUNDARIES = [
     ),
     case("hardsigmoid(x)", "relu6(x + 3) / 6", x=literal("f64", EDGES)),
     case("embedding(i, x, padding_idx=1)", x=real(3, 2), i=literal("i64", [1, 0, 2, 1, 0])),
-    case("x.max()", x=literal("f64", [1.0, math.nan, 2.0])),
+    *each("x.max(); x.norm(inf)", x=literal("f64", [1.0, math.nan, 2.0])),
     case("x * stop_gradient(x)", "x * x.detach()", x=real(3)),
 ]

@@ -162,13 +162,8 @@ static const Type *infer_cast(Context *ctx, const Node *node)
 static const Type *infer_copy(Context *ctx, const Node *node)
 {
     const Type *x = node->operands[0]->type;
-    if (node->prim == PRIM_LAYOUT) {
-        Shape strides = one_for_each_axis(ctx, node, node->args[1], x);
-        return type_strided(ctx, x->dtype, &x->shape, &strides);
-    }
-    int order[MAX_RANK];
-    checked_permutation(ctx, node, x, order);
-    return type_ordered(ctx, x->dtype, &x->shape, order);
+    Shape strides = one_for_each_axis(ctx, node, node->args[1], x);
+    return type_strided(ctx, x->dtype, &x->shape, &strides);
 }
 
 static const Type *infer_pointwise(Context *ctx, const Node *node)

@@ -45,10 +45,10 @@ enum {
     /* convert saturates from float to i64 (NaN gives 0), and wraps from there. bitcast keeps the width. */  \
     X(CONVERT, convert, POINTWISE, ON_ANY, "td")                                                             \
     X(BITCAST, bitcast, POINTWISE, ON_NUMBER | ON_STORAGE, "td")                                             \
-    /* copy(x, order) changes only the strides: dense, with the axes nested in that order, outermost first.  \
+    /* copy(x, strides) changes only the strides of the type, which decide where `view` fails.               \
      * layout(x, strides, sealed) also demands a buffer with those strides; only passes make it. No work on  \
      * a sealed weight is hoisted, so that it stays in that form. */                                         \
-    X(COPY, copy, POINTWISE, ON_ANY, "tA")                                                                   \
+    X(COPY, copy, POINTWISE, ON_ANY, "tN")                                                                   \
     X(LAYOUT, layout, POINTWISE, ON_ANY, "tNb")                                                              \
     X(NEG, neg, POINTWISE, ON_NUMBER, "t")                                                                   \
     X(ABS, abs, POINTWISE, ON_NUMBER, "t")                                                                   \

@@ -25,8 +25,7 @@ is `f(x, a)`. `aten.NAME` always means the ATen operator, which takes ATen's arg
 where the plain name is another function or is not public. There are no `device`, `layout`, `out` or `inplace`
 arguments. An operator that is not here can still come from PyTorch, if PyTorch decomposes it into these.
 
-Broadcasting, type promotion and the strides of results are PyTorch's, except that `diagonal`, `unfold` and
-`as_strided` count as contiguous, so that `view` never fails on them. 16-bit floats compute in `f32`, and an operator
+Broadcasting, type promotion and the strides of results are PyTorch's. 16-bit floats compute in `f32`, and an operator
 rounds its result once. [operator-tests.md](operator-tests.md) says how they compare with PyTorch.
 """
 

@@ -28,8 +28,8 @@ x.sum(1); x.sum(0, keepdim=True); x.mean(-1); x.amax(2); x.argmax(1); x.var(0); 
 x.sort(2)[1]; x.topk(2)[0]; x @ x; linear(x, x[0, 0], v); cat([x, x]); cat([x, x], 1); cat([x, base], -1); stack([x, x])
 x.flip(1); x.roll(1, 2); x.repeat(1, 2, 1, 1); x.tril(); x.reshape(8, 36); x.reshape(2, 2, 2, 6, 6); x.flatten(2)
 x.unflatten(1, [2, 2]); x.unsqueeze(2); x[:, :1].squeeze(1); x[1]; x[:, 1:3]; x[..., None, ::3]; x.chunk(2, 1)[1]
-x.unbind(2)[1]; x.narrow(2, 1, 3); x.movedim(0, 2); x.mT
-x[:, at, :, at]; x[:, at]; x[at - at]; x.index_select(2, at)
+x.unbind(2)[1]; x.narrow(2, 1, 3); x.movedim(0, 2); x.mT; x.diagonal(0, 2, 3); x.unfold(2, 2, 2); x.unfold(3, 3, 1)
+base.as_strided([3, 2], [1, 6]); x[:, at, :, at]; x[:, at]; x[at - at]; x.index_select(2, at)
 x.gather(0, x.long()); x.index_fill(1, at, 0); x.index_copy(1, at, x[:, :3]); x.scatter(0, x.long(), x)
 embedding(x.long(), x[0, 0]); pad(x, [1, 1]); conv2d(x, w); max_pool2d(x, 2); avg_pool2d(x, 2)
 adaptive_avg_pool2d(x, 3); interpolate(x, scale_factor=2); interpolate(x, scale_factor=2, mode='bilinear')
@@ -73,6 +73,7 @@ def random_step(rng, x):
             f".transpose({axis}, {rng.randrange(x.ndim)})",
             f"[{':, ' * axis}{start}::{rng.choice([1, 1, 2])}]",
             f".unsqueeze({axis})",
+            f".unfold({axis}, {min(x.shape[axis], 2)}, {rng.choice([1, 2])})",
             f".unsqueeze({axis}).expand({[*x.shape[:axis], 2, *x.shape[axis:]]})",
         ]
     )

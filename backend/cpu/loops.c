@@ -93,19 +93,6 @@ Point walk_lane(const Walk *walk, int lane, Point point)
     return point_at(point, walk->role, expr_offset(e->ctx, first, lane), inside);
 }
 
-void prefetch_loads(Emitter *e, const Point *point, Scalar operand, uint64_t roles)
-{
-    ScalarList parts = scalar_parts(e->ctx, operand, false);
-    VEC_EACH (part, parts) {
-        Scalar load = *part;
-        if (load->kind != SCALAR_LOAD || load->index->has_value || (load->roles & roles) != roles)
-            continue;
-        Value index = emit_index(e, emit_substitute(e, point, load->index));
-        Value base = launch_argument(e, load->number).base;
-        gen_prefetch(e->g, gen_address(e->g, base, index, dtype_bytes(load->dtype)));
-    }
-}
-
 /* The lanes that do useful work, less so for each load that must gather them. */
 static double lane_merit(const Lowering *lowering, Role role)
 {

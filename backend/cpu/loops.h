@@ -54,10 +54,6 @@ void walk_next(Walk *walk);
 /* `point` with the walk's role at one of its lanes. */
 Point walk_lane(const Walk *walk, int lane, Point point);
 
-/* Asks the cache for what the loads of `operand` that depend on all of `roles` read at a point of one lane,
- * which may lie outside the domain. */
-void prefetch_loads(Emitter *e, const Point *point, Scalar operand, uint64_t roles);
-
 /* Whether a kernel over rows and columns is better with a row in each lane than with a column. */
 bool lanes_hold_rows(const Lowering *lowering);
 

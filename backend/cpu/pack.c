@@ -91,6 +91,6 @@ void prefetch_share(Emitter *e, const Packed *packed, const Prefetch *part, Valu
         Point point = point_at(part->point, slow, emit_leaf(e, outer, e->kernel->extents[slow]), NULL);
         Expr last = expr_offset(e->ctx, emit_leaf(e, inner, e->kernel->extents[fast]), elements - 1);
         point = point_at(point, fast, last, NULL);
-        prefetch_loads(e, &point, part->operand, ROLE_BIT(fast) | ROLE_BIT(slow));
+        emit_prefetch(e, &point, part->operand, ROLE_BIT(fast) | ROLE_BIT(slow));
     }
 }

@@ -5,7 +5,10 @@
 #include "backend/emit/split.h"
 
 /* Two registers hide the latency of combining. */
-enum { REGISTERS = 2, LONG_ROW = 256 };
+enum { REGISTERS = 2 };
+
+/* In columns: the rows that are prefetched, and how far ahead. */
+enum { LONG_ROW = 256, NEIGHBOURS_AHEAD = 512, STRIDES_AHEAD = 16 };
 
 typedef struct {
     Scalar reduction;
@@ -46,15 +49,10 @@ static Totals next_round(Emitter *e, const Map *done, int width)
     return totals;
 }
 
-/* `lanes` is the role that varies by lane. */
-static void prefetch_ahead(Emitter *e, Point point, Role lanes, Scalar operand)
+static void prefetch_ahead(Emitter *e, Point point, int columns, Scalar operand)
 {
-    enum { COLUMNS_AHEAD = 512, STRIDES_AHEAD = 16 };
-    access_of_lanes(e->ctx, point.at[lanes], point.width, &point.at[lanes]);
-    point.at[ROLE_COLUMN] =
-        expr_offset(e->ctx, point.at[ROLE_COLUMN], lanes == ROLE_COLUMN ? COLUMNS_AHEAD : STRIDES_AHEAD);
-    point.width = 1;
-    prefetch_loads(e, &point, operand, ROLE_BIT(ROLE_ROW) | ROLE_BIT(ROLE_COLUMN));
+    point.at[ROLE_COLUMN] = expr_offset(e->ctx, point.at[ROLE_COLUMN], columns);
+    emit_prefetch(e, &point, operand, ROLE_BIT(ROLE_ROW) | ROLE_BIT(ROLE_COLUMN));
 }
 
 static void accumulate(Emitter *e, const Point *point, const Total *total)
@@ -86,7 +84,7 @@ static void reduce_rows(Emitter *e, const Point *rows)
             WALK (e, columns, outer.point, ROLE_COLUMN, run, width)
                 VEC_EACH (total, totals) {
                     if (!done.count && e->kernel->extents[ROLE_COLUMN]->max >= LONG_ROW)
-                        prefetch_ahead(e, columns.point, width > 1 ? ROLE_COLUMN : ROLE_ROW,
+                        prefetch_ahead(e, columns.point, width > 1 ? NEIGHBOURS_AHEAD : STRIDES_AHEAD,
                                        total->reduction->operands[0]);
                     accumulate(e, &columns.point, total);
                 }

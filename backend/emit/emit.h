@@ -59,6 +59,10 @@ Value emit_is_on(Emitter *e, const Point *point, Expr mask, uint64_t roles);
 /* Where the lanes of a load or a store lie, and which of them are on. */
 Place emit_place(Emitter *e, const Point *point, Expr index, Expr mask, uint64_t roles);
 
+/* Asks the second cache for the first lane of each load in `s` that depends on all of `roles` and on no data.
+ * It may precede gpu_follow_previous. On the CPU the point may lie anywhere. */
+void emit_prefetch(Emitter *e, const Point *point, Scalar s, uint64_t roles);
+
 typedef enum { STORES_BY_POINT, STORES_BY_ROW } StoreSet;
 
 /* Computes the values of the stores at all the points, and then makes the stores. */

@@ -211,6 +211,9 @@ void memory_store(Gen *g, Memory memory, Place place, Value value)
 
 void memory_prefetch(Gen *g, Memory memory, Place place)
 {
+    place = piece_at(g, place, 0, 1);
+    if (!g->target.is_gpu)
+        gen_prefetch(g, host_address(g, memory, place));
     if (g->target.kind != TARGET_CUDA)
         return;
     Value address = ptx_address(g, memory, &place);

@@ -29,8 +29,7 @@ typedef struct {
 Value memory_load(Gen *g, Memory memory, Place place);
 void memory_store(Gen *g, Memory memory, Place place, Value value);
 
-/* Asks a GPU to bring the line of one element into its L2 cache. */
-void memory_prefetch(Gen *g, Memory memory, Place place);
+void memory_prefetch(Gen *g, Memory memory, Place place); /* the first lane, into the second cache */
 
 /* The address of one element, for an atomic operation. */
 Value memory_atomic_address(Gen *g, Memory memory, Value index);

@@ -134,3 +134,16 @@ void emit_invariants(Emitter *e, const Point *point, Scalar s, uint64_t roles)
         if (!((*part)->roles & ~roles) && !scalar_uses_collective(e->ctx, *part))
             emit_scalar(e, point, *part);
 }
+
+void emit_prefetch(Emitter *e, const Point *point, Scalar s, uint64_t roles)
+{
+    ScalarList parts = scalar_parts(e->ctx, s, false);
+    VEC_EACH (part, parts) {
+        Scalar load = *part;
+        if (load->kind != SCALAR_LOAD || load->index->has_value || load->mask->has_value ||
+            (load->roles & roles) != roles)
+            continue;
+        Place place = emit_place(e, point, load->index, load->mask, load->roles);
+        memory_prefetch(e->g, launch_argument(e, load->number), place);
+    }
+}

@@ -11,7 +11,9 @@ enum {
     WALKING_COLUMNS = 16,
     MAX_VECTORS = 16,
     WORD_BYTES = 4,
-    LONG_ROW_TILES = 4
+    LONG_ROW_TILES = 4,
+    CHAINED_BLOCKS = 3, /* on each multiprocessor */
+    TILES_AHEAD = 128
 };
 
 /* The columns of a tile go to its segments, within those to vectors, then to lanes, and last to a vector's
@@ -165,7 +167,7 @@ static void join_segments(const Scanner *s, Held *held)
     }
 }
 
-static Held scan_tile(const Scanner *s, Value tile)
+static void place_columns(const Scanner *s, Value tile, int bound, Point *points)
 {
     Emitter *e = s->e;
     Tiling t = s->tiling;
@@ -173,12 +175,29 @@ static Held scan_tile(const Scanner *s, Value tile)
     Value first =
         gen_mad(e->g, s->segment, t.vectors * stride, tile_start(e, ROLE_COLUMN, tile, tile_columns(t)));
     first = gen_mad(e->g, s->lane, t.width, first);
+    for (int i = 0; i < t.vectors; i++)
+        points[i] = point_in_span(e, s->point, ROLE_COLUMN, (Span){first, i * stride, t.width, bound});
+}
+
+/* Memory stays busy with the tile of a later block while this one waits for those before it. */
+static void prefetch_tile(Scanner s, Value block)
+{
+    Emitter *e = s.e;
+    Point points[MAX_VECTORS];
+    place_rows(&s, take_digit(e, &block, e->kernel->extents[ROLE_ROW]));
+    place_columns(&s, block, 0, points);
+    for (int i = 0; i < s.tiling.vectors; i++)
+        emit_prefetch(e, &points[i], scan_of(e->ctx, e->kernel), ROLE_BIT(ROLE_COLUMN));
+}
+
+static Held scan_tile(const Scanner *s, Value tile)
+{
+    Emitter *e = s->e;
+    Tiling t = s->tiling;
     Held held = {0};
-    for (int i = 0; i < t.vectors; i++) {
-        held.points[i] =
-            point_in_span(e, s->point, ROLE_COLUMN, (Span){first, i * stride, t.width, tile_columns(t)});
+    place_columns(s, tile, tile_columns(t), held.points);
+    for (int i = 0; i < t.vectors; i++)
         held.scanned[i] = scan_operands(e, &held.points[i]);
-    }
     scan_segment(s, &held);
     if (t.segments > 1)
         join_segments(s, &held);
@@ -232,6 +251,8 @@ static void lower_chained(Lowering *lowering, Tiling tiling, Expr serves)
     Emitter *e = s.e;
     Gen *g = e->g;
     Value tile = gpu_block(g), row = take_digit(e, &tile, rows);
+    e->launch->resident_blocks = scan_word_count(ctx, e->kernel) == 1 ? CHAINED_BLOCKS : 0;
+    prefetch_tile(s, gen_opi(g, OP_ADD, gpu_block(g), TILES_AHEAD));
     place_rows(&s, row);
     Held held = scan_tile(&s, tile);
     Value shared = gpu_shared(e, scan_word_count(ctx, e->kernel) * WORD_BYTES, WORD_BYTES);

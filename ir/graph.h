@@ -191,4 +191,18 @@ static inline bool node_is(const Node *node, Family family)
     return node->kind == NODE_PRIMITIVE && prim_info(node->prim)->family == family;
 }
 
+/* Whether the node computes scores in its own kernel. Its operand 0 is made of them, and 2 is what they
+ * weigh. */
+static inline bool node_holds_scores(const Node *node)
+{
+    return node->prim == PRIM_ATTEND || node->prim == PRIM_CHAIN;
+}
+
+/* Whether it names the tensor as a product that they come from. */
+static inline bool node_names_product(const Node *node, const Tensor *tensor)
+{
+    return node_holds_scores(node) &&
+           (node->operands[1] == tensor || (node->prim == PRIM_CHAIN && node->operands[3] == tensor));
+}
+
 #endif

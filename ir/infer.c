@@ -455,16 +455,24 @@ static const Type *infer_matmul(Context *ctx, const Node *node)
     return product_type(ctx, node, a, b);
 }
 
-static const Type *infer_attend(Context *ctx, const Node *node)
+static const Type *infer_weighing(Context *ctx, const Node *node, int result)
 {
     const Type *scores = node->operands[0]->type;
     const Type *v = node->operands[2]->type;
-    if (scores->dtype != DTYPE_F32 || !dtype_is_half(v->dtype))
-        mismatch(ctx, node, "f32 scores and 16-bit values", scores, v);
-    if (node->operands[1]->node->prim != PRIM_MATMUL)
-        REJECT(ctx, node, "needs %s", "the result of prim.matmul as its second argument");
-    check_same_shape(ctx, node, scores, node->operands[1]->type);
-    return product_type(ctx, node, scores, v);
+    bool attends = node->prim == PRIM_ATTEND;
+    if (scores->dtype != (attends ? DTYPE_F32 : v->dtype) || !dtype_is_half(v->dtype))
+        mismatch(ctx, node, attends ? "f32 scores and 16-bit values" : "16-bit weights and values", scores,
+                 v);
+    for (int i = 1; i < node->operand_count; i += 2) {
+        if (node->operands[i]->node->prim != PRIM_MATMUL)
+            REJECT(ctx, node, "needs the result of prim.matmul as its %s argument",
+                   i == 1 ? "second" : "fourth");
+        check_same_shape(ctx, node, scores, node->operands[i]->type);
+    }
+    const Type *type = product_type(ctx, node, scores, v);
+    Shape rows = type->shape;
+    rows.rank--;
+    return result ? type_contiguous(ctx, DTYPE_F32, &rows) : type;
 }
 
 static const Type *infer_exchange(Context *ctx, const Node *node)
@@ -488,6 +496,8 @@ int infer_result_count(Context *ctx, const Node *node)
 {
     if (node_is(node, FAMILY_CONTROL))
         return control_check(ctx, node);
+    if (node->prim == PRIM_ATTEND && node->args[4].boolean)
+        return 3;
     return node->prim == PRIM_SCAN && node->operand_count ? node->operand_count : 1;
 }
 
@@ -513,7 +523,7 @@ const Type *infer_type(Context *ctx, const Node *node, int result)
     case FAMILY_SORT:
         return infer_argsort(ctx, node);
     case FAMILY_CONTRACT:
-        return node->prim == PRIM_ATTEND ? infer_attend(ctx, node) : infer_matmul(ctx, node);
+        return node_holds_scores(node) ? infer_weighing(ctx, node, result) : infer_matmul(ctx, node);
     case FAMILY_EXCHANGE:
         return infer_exchange(ctx, node);
     case FAMILY_CONTROL:

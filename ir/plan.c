@@ -63,7 +63,7 @@ Expr kernel_flops(Context *ctx, const Kernel *kernel)
     Expr flops = expr_int(ctx, 0);
     VEC_EACH (item, kernel->scalars) {
         Scalar s = *item;
-        bool contracts = s->kind == SCALAR_PRODUCT || s->kind == SCALAR_ATTENTION;
+        bool contracts = s->kind == SCALAR_PRODUCT || s->kind == SCALAR_ATTENTION || s->kind == SCALAR_CHAIN;
         bool computes = s->kind == SCALAR_REDUCE || s->kind == SCALAR_SCAN ||
                         (s->kind == SCALAR_APPLY && s->prim != PRIM_CONVERT);
         if (!dtype_is_float(s->dtype) || !(contracts || computes))

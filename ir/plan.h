@@ -27,8 +27,9 @@ typedef enum {
     KERNEL_REDUCE,    /* over row and column, like the next two */
     KERNEL_SCAN,
     KERNEL_SORT,
-    KERNEL_MATMUL,   /* over batch, row and column */
-    KERNEL_ATTENTION /* likewise */
+    KERNEL_MATMUL,    /* over batch, row and column */
+    KERNEL_ATTENTION, /* likewise, as is the next */
+    KERNEL_CHAIN
 } KernelKind;
 
 /* Element `index` of the argument becomes `value`, at each point where `mask` is 1. */

@@ -51,6 +51,10 @@ static const char *operation_name(Printer *printer, Scalar s)
         return "product";
     case SCALAR_ATTENTION:
         return "attention";
+    case SCALAR_STATISTIC:
+        return arena_printf(arena, "statistic[%d]", s->number);
+    case SCALAR_CHAIN:
+        return "chain";
     default:
         return prim_info(s->prim)->name;
     }

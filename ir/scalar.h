@@ -36,7 +36,10 @@ typedef enum {
     SCALAR_PRODUCT, /* the sum over inner of a(batch, row, inner) * b(batch, inner, column) */
     /* The sum over key of softmax(score(batch, row, key)) * v(batch, key, column). The score holds a product
      * whose columns are the keys. With `flag`, a row whose scores are all -inf gives 0. */
-    SCALAR_ATTENTION
+    SCALAR_ATTENTION,
+    SCALAR_STATISTIC, /* result `number`, 1 or 2, that prim.attend keeps for a row of its operand, an
+                         attention */
+    SCALAR_CHAIN      /* like attention without the softmax: the weights hold one product or two */
 } ScalarKind;
 
 typedef const struct ScalarNode *Scalar;

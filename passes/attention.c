@@ -5,8 +5,8 @@
  * with reshapes anywhere between them. Nothing else may use a tensor on that way. */
 #include <math.h>
 
+#include "passes/attention.h"
 #include "passes/fold.h"
-#include "passes/match.h"
 #include "passes/passes.h"
 #include "passes/simplify.h"
 
@@ -21,48 +21,49 @@ typedef struct {
     Map seen;
 } Match;
 
-static bool is_head_size(Expr size)
+bool is_head_size(Expr size)
 {
     return expr_is_constant(size) && size->constant > 0 && size->constant <= MAX_HEAD_SIZE &&
            size->constant % HEAD_MULTIPLE == 0;
 }
 
-static bool is_float_constant(const Tensor *tensor, double wanted)
+bool is_float_constant(const Tensor *tensor, double wanted)
 {
     Number value;
     return dtype_is_float(tensor->type->dtype) && constant_value(tensor, &value) && value.f == wanted;
 }
 
-/* If `tensor` repeats one value along each row of keys: those values. */
-static Tensor *row_values(const Match *m, Tensor *tensor)
+Tensor *row_values(Context *ctx, Tensor *tensor, Expr keys)
 {
-    tensor = before_reshapes(m->ctx, tensor);
-    Expr keys = size_from_end(m->last->operands[0], 1);
+    tensor = before_reshapes(ctx, tensor);
     if (tensor->node->prim != PRIM_BROADCAST || size_from_end(tensor, 1) != keys)
         return NULL;
     Tensor *values = tensor->node->operands[0];
-    Expr repeated = expr_mul(m->ctx, shape_elements(m->ctx, &values->type->shape), keys);
+    Expr repeated = expr_mul(ctx, shape_elements(ctx, &values->type->shape), keys);
     bool is_column = !values->type->shape.rank || expr_is(size_from_end(values, 1), 1);
-    return is_column && repeated == shape_elements(m->ctx, &tensor->type->shape)
-               ? before_reshapes(m->ctx, values)
-               : NULL;
+    return is_column && repeated == shape_elements(ctx, &tensor->type->shape) ? before_reshapes(ctx, values)
+                                                                              : NULL;
 }
 
-/* Whether `values` is that reduction of each row of `rows`. */
-static bool reduces_rows(const Match *m, const Tensor *values, Prim prim, Tensor *rows)
+bool reduces_rows(Context *ctx, const Tensor *values, Prim prim, Tensor *rows)
 {
     if (!values || values->node->prim != prim)
         return false;
     Tensor *operand = values->node->operands[0];
     Arg axes = values->node->args[1];
-    return before_reshapes(m->ctx, operand) == before_reshapes(m->ctx, rows) && axes.count == 1 &&
+    return before_reshapes(ctx, operand) == before_reshapes(ctx, rows) && axes.count == 1 &&
            arg_as_axis(axes.items[0]) == operand->type->shape.rank - 1;
+}
+
+static Tensor *along_keys(const Match *m, Tensor *tensor)
+{
+    return row_values(m->ctx, tensor, size_from_end(m->last->operands[0], 1));
 }
 
 /* For where(top == -inf, 0, x). */
 static bool match_zeroing(Match *m, const Node *where)
 {
-    const Tensor *condition = row_values(m, where->operands[0]);
+    const Tensor *condition = along_keys(m, where->operands[0]);
     if (m->masked_top || !condition || condition->node->prim != PRIM_EQ ||
         !is_float_constant(condition->node->operands[1], -INFINITY) ||
         !is_float_constant(where->operands[1], 0))
@@ -93,23 +94,22 @@ static bool match_softmax(Match *m)
         return false;
     Tensor *powers = before_reshapes(m->ctx, quotient->operands[0]);
     if (powers->node->prim != PRIM_EXP ||
-        !reduces_rows(m, row_values(m, quotient->operands[1]), PRIM_SUM, powers))
+        !reduces_rows(m->ctx, along_keys(m, quotient->operands[1]), PRIM_SUM, powers))
         return false;
     const Node *shifted = before_reshapes(m->ctx, powers->node->operands[0])->node;
     if (shifted->prim != PRIM_SUB)
         return false;
     m->scores = before_reshapes(m->ctx, shifted->operands[0]);
-    const Tensor *top = row_values(m, shifted->operands[1]);
-    return reduces_rows(m, top, PRIM_AMAX, m->scores) && (!m->masked_top || m->masked_top == top);
+    const Tensor *top = along_keys(m, shifted->operands[1]);
+    return reduces_rows(m->ctx, top, PRIM_AMAX, m->scores) && (!m->masked_top || m->masked_top == top);
 }
 
-static bool is_elementwise(Context *ctx, const Node *node)
+bool is_elementwise(Context *ctx, const Node *node)
 {
     return (node_is(node, FAMILY_POINTWISE) && node->prim != PRIM_LAYOUT) || keeps_order(ctx, node);
 }
 
-/* Whether all that depends on `from` goes through `end`. */
-static bool ends_in(Context *ctx, const Tensor *from, const Tensor *end, bool must_be_elementwise, Map *seen)
+bool ends_in(Context *ctx, const Tensor *from, const Tensor *end, bool must_be_elementwise, Map *seen)
 {
     if (from == end || map_get(seen, from))
         return true;
@@ -172,7 +172,8 @@ static void copy_or_attend(Rewriter *r, const Node *node)
     Tensor *scores = reshape_to(r->to, rewrite_get(r, m.scores), &product->type->shape);
     rewrite_set(r, node->results[0],
                 BUILD(r->to, PRIM_ATTEND, arg_tensor(scores), arg_tensor(rewrite_get(r, product)),
-                      arg_tensor(rewrite_get(r, node->operands[1])), arg_bool(m.masked_top)));
+                      arg_tensor(rewrite_get(r, node->operands[1])), arg_bool(m.masked_top),
+                      arg_bool(false)));
 }
 
 void pass_attention(Unit *unit)

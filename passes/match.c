@@ -101,7 +101,7 @@ const Node *only_user(const Tensor *tensor)
 bool product_is_scores(const Node *matmul)
 {
     VEC_EACH (user, matmul->results[0]->users)
-        if ((*user)->prim == PRIM_ATTEND && (*user)->operands[1] == matmul->results[0])
+        if (node_names_product(*user, matmul->results[0]))
             return true;
     return false;
 }

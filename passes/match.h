@@ -22,7 +22,7 @@ bool arg_uses(Arg arg, Expr dim);
 /* NULL unless the tensor is used exactly once. */
 const Node *only_user(const Tensor *tensor);
 
-/* Whether the matmul is the one that a prim.attend names. */
+/* Whether the matmul is one that a prim.attend or a prim.chain names. */
 bool product_is_scores(const Node *matmul);
 
 /* Of a node with two. */

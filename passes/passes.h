@@ -16,6 +16,7 @@ void pass_check_ranks(Unit *unit);
 void pass_sink_weights(Unit *unit);
 void pass_accumulate(Unit *unit);
 void pass_attention(Unit *unit);
+void pass_attention_gradient(Unit *unit);
 void pass_fold_scales(Unit *unit);
 void pass_pack(Unit *unit);
 void pass_pad_channels(Unit *unit);

@@ -22,6 +22,8 @@ const Pass PIPELINE[] = {
     {"sink-weights", pass_sink_weights, NULL},
     {"attention", pass_attention, NULL},
     {"dce", pass_dce, NULL},
+    {"attention-gradient", pass_attention_gradient, NULL},
+    {"dce", pass_dce, NULL},
     {"accumulate", pass_accumulate, NULL},
     {"fold-scales", pass_fold_scales, NULL},
     {"dce", pass_dce, NULL},

@@ -19,6 +19,7 @@ void cpu_lower(Lowering *lowering)
         cpu_matmul(lowering);
         break;
     case KERNEL_ATTENTION:
+    case KERNEL_CHAIN:
         UNREACHABLE();
     }
 }

@@ -15,11 +15,18 @@ static void lower_attention(Lowering *lowering)
         gpu_mma_attention(lowering, is_tall);
 }
 
+static void lower_chain(Lowering *lowering)
+{
+    if (!gpu_wgmma_chain(lowering))
+        gpu_mma_chain(lowering);
+}
+
 void gpu_lower(Lowering *lowering)
 {
     static void (*const SKELETONS[])(Lowering *) = {
         [KERNEL_POINTWISE] = gpu_pointwise, [KERNEL_REDUCE] = gpu_reduce,
         [KERNEL_SCAN] = gpu_scan,           [KERNEL_SORT] = gpu_sort,
-        [KERNEL_MATMUL] = lower_matmul,     [KERNEL_ATTENTION] = lower_attention};
+        [KERNEL_MATMUL] = lower_matmul,     [KERNEL_ATTENTION] = lower_attention,
+        [KERNEL_CHAIN] = lower_chain};
     SKELETONS[lowering->kernel->kind](lowering);
 }

@@ -13,10 +13,12 @@ void gpu_sort(Lowering *lowering);
 
 /* On Hopper's tensor cores. Each returns false, and adds nothing, if the operands don't allow it. */
 bool gpu_wgmma_matmul(Lowering *lowering);
+bool gpu_wgmma_chain(Lowering *lowering);
 bool gpu_wgmma_attention(Lowering *lowering, Expr serves);
 
 /* For any operands and any GPU. */
 void gpu_general_matmul(Lowering *lowering);
+void gpu_mma_chain(Lowering *lowering);
 
 /* Attention's two general forms, for few rows and for many. Each runs where `serves` is 1. */
 Expr attention_is_thin(const Lowering *lowering);

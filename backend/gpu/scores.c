@@ -21,6 +21,7 @@ typedef struct {
     Emitter *e;
     Point row;
     Value first, end;
+    double hidden; /* what a mask puts in the place of a score or a weight */
 } Window;
 
 /* Narrows the window to where `index + addend` is not negative, if the key counts up or down in the index. */
@@ -81,23 +82,23 @@ static void require(Window *w, Scalar condition, bool outcome)
         require_order(w, x[!outcome], x[outcome], (condition->prim == PRIM_LT) == outcome);
 }
 
-static bool is_hidden(Scalar s)
+static bool is_hidden(const Window *w, Scalar s)
 {
-    return s->kind == SCALAR_CONSTANT && dtype_is_float(s->dtype) && s->value.f == -INFINITY;
+    return s->kind == SCALAR_CONSTANT && dtype_is_float(s->dtype) && s->value.f == w->hidden;
 }
 
-/* Follows the operations that keep -inf, back to the choices that make it. */
-static void require_finite(Window *w, Scalar s, Map *seen)
+/* Follows the operations that keep what is hidden so, back to the choices that make it. */
+static void require_visible(Window *w, Scalar s, Map *seen)
 {
     if (s->kind != SCALAR_APPLY || !dtype_is_float(s->dtype) || s->dtype == DTYPE_F8E4M3 || map_get(seen, s))
         return;
     map_put(&w->e->ctx->arena, seen, s, s);
-    for (int i = 0; i < s->count && (s->prim == PRIM_CONVERT || s->prim == PRIM_ADD); i++)
-        require_finite(w, s->operands[i], seen);
+    for (int i = 0; i < s->count && (s->prim == PRIM_CONVERT || (s->prim == PRIM_ADD && w->hidden != 0)); i++)
+        require_visible(w, s->operands[i], seen);
     for (int i = 1; i <= 2 && s->prim == PRIM_WHERE; i++) {
-        if (is_hidden(s->operands[3 - i])) {
+        if (is_hidden(w, s->operands[3 - i])) {
             require(w, s->operands[0], i == 1);
-            require_finite(w, s->operands[i], seen);
+            require_visible(w, s->operands[i], seen);
         }
     }
 }
@@ -115,14 +116,18 @@ KeyRange visible_keys(Emitter *e, Point batch, Value first_row, int rows)
     Value zero = gen_integer(g, LANE_I64, 0), keys = launch_size(e, e->kernel->extents[ROLE_KEY]);
     Value lane = gen_opi(g, OP_UREM, gpu_thread(g), rows < WARP_SIZE ? rows : WARP_SIZE);
     Value row = gen_add(g, first_row, lane), first = keys, end = zero;
-    bool has_first = false, has_end = false;
+    bool has_first = true, has_end = true, is_chain = e->kernel->kind == KERNEL_CHAIN;
+    ScalarList results = kernel_find(e->ctx, e->kernel, is_chain ? SCALAR_CHAIN : SCALAR_ATTENTION);
     for (int offset = 0; offset < rows; offset += WARP_SIZE) {
-        Window w = {e, point_in_span(e, batch, ROLE_ROW, (Span){row, offset, 1, rows}), zero, keys};
-        require_finite(&w, attention_of(e->ctx, e->kernel).score, &(Map){0});
-        has_first = w.first != zero;
-        has_end = w.end != keys;
-        first = gen_select(g, w.row.inside[ROLE_ROW], gen_op(g, OP_MIN, first, w.first), first);
-        end = gen_select(g, w.row.inside[ROLE_ROW], gen_op(g, OP_MAX, end, w.end), end);
+        Point point = point_in_span(e, batch, ROLE_ROW, (Span){row, offset, 1, rows});
+        VEC_EACH (result, results) {
+            Window w = {e, point, zero, keys, is_chain ? 0 : -INFINITY};
+            require_visible(&w, (*result)->operands[0], &(Map){0});
+            has_first = has_first && w.first != zero;
+            has_end = has_end && w.end != keys;
+            first = gen_select(g, point.inside[ROLE_ROW], gen_op(g, OP_MIN, first, w.first), first);
+            end = gen_select(g, point.inside[ROLE_ROW], gen_op(g, OP_MAX, end, w.end), end);
+        }
     }
     first = has_first ? warp_extreme(g, OP_MIN, gen_cast(g, first, LANE_I32)) : gen_int(g, 0);
     end = has_end ? warp_extreme(g, OP_MAX, gen_cast(g, end, LANE_I32)) : gen_cast(g, keys, LANE_I32);
@@ -140,4 +145,22 @@ Value softmax_scale(Gen *g, const Attention *attention, Value total)
 {
     Value scale = emit_fast_reciprocal(g, total);
     return attention->result->flag ? gen_select(g, gen_is_zero(g, total), total, scale) : scale;
+}
+
+void store_statistics(Emitter *e, Point row, Value top, Value total)
+{
+    enum { ROW_LANES = 4 };
+    Gen *g = e->g;
+    ScalarList kept = kernel_find(e->ctx, e->kernel, SCALAR_STATISTIC);
+    if (!kept.count)
+        return;
+    row.width = 1;
+    GEN_IF (g, gen_is_zero(g, gen_opi(g, OP_UREM, gpu_thread(g), ROW_LANES))) {
+        Value values[] = {top, emit_function(g, PRIM_LOG, VALUES(total))};
+        VEC_EACH (s, kept) {
+            Value is_kept = (*s)->operands[0]->flag ? gen_opi(g, OP_NE, total, 0) : NULL;
+            emit_define(e, &row, *s, gen_select(g, is_kept, values[(*s)->number - 1], gen_f32(g, 0)));
+        }
+        emit_stores(e, &row, 1, STORES_BY_ROW);
+    }
 }

@@ -218,6 +218,8 @@ void gpu_thin_attention(Lowering *lowering, Expr serves)
 
 Expr attention_is_thin(const Lowering *lowering)
 {
+    if (kernel_find(lowering->ctx, lowering->kernel, SCALAR_STATISTIC).count)
+        return expr_int(lowering->ctx, 0);
     return expr_less_equal(lowering->ctx, lowering->kernel->extents[ROLE_ROW],
                            expr_int(lowering->ctx, FEW_ROWS));
 }

@@ -73,11 +73,12 @@ static bool multiply_batches(const Step *step, const Array *left, const Array *r
 
 bool step_matmul(const Step *step)
 {
-    return multiply_batches(step, &step->operands[0], &step->operands[1]);
+    return multiply_batches(step, &step->operands[0],
+                            &step->operands[step->node->prim == PRIM_CHAIN ? 2 : 1]);
 }
 
-/* Writes the softmax of the next `length` scores. */
-static void softmax_row(Cursor *weights, Cursor *scores, int64_t length, bool zero_masked)
+/* Writes the softmax of the next `length` scores, and gives the two statistics that attention may keep. */
+static void softmax_row(Cursor *weights, Cursor *scores, int64_t length, bool zero_masked, double *kept)
 {
     Cursor for_top = *scores, for_total = *scores;
     Number top = {.f = -INFINITY};
@@ -86,9 +87,12 @@ static void softmax_row(Cursor *weights, Cursor *scores, int64_t length, bool ze
     double total = 0;
     for (int64_t i = 0; i < length; i++)
         total += exp(cursor_read(&for_total).f - top.f);
+    bool is_zeroed = zero_masked && top.f == -INFINITY;
+    kept[0] = is_zeroed ? 0 : top.f;
+    kept[1] = is_zeroed ? 0 : log(total);
     for (int64_t i = 0; i < length; i++) {
         double weight = exp(cursor_read(scores).f - top.f) / total;
-        if (zero_masked && top.f == -INFINITY)
+        if (is_zeroed)
             weight = 0;
         cursor_write(weights, (Number){.f = dtype_round(weights->array->dtype, weight)});
     }
@@ -104,8 +108,12 @@ bool step_attend(const Step *step)
     Cursor to = cursor_start(&weights);
     Cursor from = cursor_start(&step->operands[0]);
     int64_t length = weights.sizes[weights.rank - 1];
-    for (int64_t left = array_elements(&weights); left > 0; left -= length)
-        softmax_row(&to, &from, length, step->node->args[3].boolean);
+    for (int64_t row = 0; row * length < array_elements(&weights); row++) {
+        double kept[2];
+        softmax_row(&to, &from, length, step->node->args[3].boolean, kept);
+        for (int i = 1; i < step->node->result_count; i++)
+            array_set(&step->results[i], row, (Number){.f = dtype_round(DTYPE_F32, kept[i - 1])});
+    }
     bool ok = multiply_batches(step, &weights, v);
     array_release(&weights);
     return ok;

@@ -88,13 +88,13 @@ static void extend_epilogue(Chooser *chooser, const Node *node)
 
 static bool is_score(const Chooser *chooser, const Node *node)
 {
-    if (node->prim == PRIM_ATTEND || !node->result_count)
+    if (node_holds_scores(node) || !node->result_count)
         return false;
     for (int i = 0; i < node->operand_count; i++)
         if (chooser->facts[node->operands[i]->id].is_score)
             return true;
     VEC_EACH (user, node->results[0]->users)
-        if ((*user)->prim == PRIM_ATTEND && (*user)->operands[1] == node->results[0])
+        if (node_names_product(*user, node->results[0]))
             return true;
     return false;
 }
@@ -218,7 +218,7 @@ static bool deserves_memory(const Node *node, const Facts *facts, bool everythin
 
 static Repetition repetition_by(Context *ctx, const Node *node, int operand)
 {
-    if (node->prim == PRIM_MATMUL || (node->prim == PRIM_ATTEND && operand == 2))
+    if (node->prim == PRIM_MATMUL || (node_holds_scores(node) && operand == 2))
         return REPEATED_BY_PRODUCT;
     if (operand || (node->prim != PRIM_BROADCAST && node->prim != PRIM_GATHER))
         return REPEATED_NEVER;

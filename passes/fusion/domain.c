@@ -145,11 +145,18 @@ static const Place *locate_reduction(Placer *placer, const Node *node)
     return put(placer, node->results[0], (Place){index_without(&source->index, &reduced), true, DOUBT_NONE});
 }
 
+static KernelKind kind_of_contraction(const Node *node)
+{
+    return node->prim == PRIM_MATMUL  ? KERNEL_MATMUL
+           : node->prim == PRIM_CHAIN ? KERNEL_CHAIN
+                                      : KERNEL_ATTENTION;
+}
+
 static const Place *locate_from_operands(Placer *placer, const Node *node)
 {
     if (node_is(node, FAMILY_REDUCE))
         return locate_reduction(placer, node);
-    if (node->prim == PRIM_MATMUL && placer->domain->kind == KERNEL_MATMUL &&
+    if (node_is(node, FAMILY_CONTRACT) && placer->domain->kind == kind_of_contraction(node) &&
         node->results[0]->type == placer->model->type)
         return put(placer, node->results[0], *place_of(placer, placer->model));
     if (!node_is_one_to_one(node) && node->prim != PRIM_BROADCAST && node->prim != PRIM_GATHER)
@@ -227,8 +234,8 @@ static void start_contraction(Placer *placer, const Node *node)
 {
     Domain *domain = placer->domain;
     const Shape *shape = &node->results[0]->type->shape;
-    const Node *product = node->prim == PRIM_ATTEND ? node->operands[1]->node : node;
-    domain->kind = node == product ? KERNEL_MATMUL : KERNEL_ATTENTION;
+    const Node *product = node_holds_scores(node) ? node->operands[1]->node : node;
+    domain->kind = kind_of_contraction(node);
     domain->extents[ROLE_INNER] = product->operands[0]->type->shape.at[shape->rank - 1];
     if (node != product)
         domain->extents[ROLE_KEY] = node->operands[0]->type->shape.at[shape->rank - 1];
@@ -239,6 +246,9 @@ static void start_contraction(Placer *placer, const Node *node)
         index.at[axis] = role_var(placer, role);
     }
     start_with(placer, node->results[0], &index);
+    index.rank--;
+    for (int i = 1; i < node->result_count; i++)
+        put(placer, node->results[i], (Place){.index = index, .is_by_row = true});
 }
 
 static void start(Placer *placer)

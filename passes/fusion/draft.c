@@ -55,19 +55,34 @@ static Scalar factor(Drafter *drafter, const Tensor *matrix, Index index, int fr
 static Scalar define_contraction(Drafter *drafter, const Node *node, const Index *index, Role columns)
 {
     bool attends = node->prim == PRIM_ATTEND;
-    Role inner = attends ? ROLE_KEY : ROLE_INNER;
+    Role inner = node_holds_scores(node) ? ROLE_KEY : ROLE_INNER;
     Scalar operands[2];
     operands[0] = factor(drafter, node->operands[0], *index, 1, inner);
-    operands[1] = factor(drafter, node->operands[attends ? 2 : 1], *index, 2, inner);
+    operands[1] = factor(drafter, node->operands[inner == ROLE_KEY ? 2 : 1], *index, 2, inner);
     inline_note_source(&drafter->inliner, node);
     return scalar_intern(
         drafter->inliner.ctx,
-        (struct ScalarNode){.kind = attends ? SCALAR_ATTENTION : SCALAR_PRODUCT,
+        (struct ScalarNode){.kind = attends             ? SCALAR_ATTENTION
+                                    : inner == ROLE_KEY ? SCALAR_CHAIN
+                                                        : SCALAR_PRODUCT,
                             .dtype = node->results[0]->type->dtype,
                             .flag = attends && node->args[3].boolean,
                             .operands = operands,
                             .count = 2,
                             .roles = ROLE_BIT(ROLE_BATCH) | ROLE_BIT(ROLE_ROW) | ROLE_BIT(columns)});
+}
+
+static Scalar define_statistic(Drafter *drafter, const Domain *lane, const Tensor *tensor)
+{
+    const Tensor *result = tensor->node->results[0];
+    Scalar attention = everywhere(drafter, result, &place_in(lane, result)->index);
+    return scalar_intern(drafter->inliner.ctx,
+                         (struct ScalarNode){.kind = SCALAR_STATISTIC,
+                                             .dtype = tensor->type->dtype,
+                                             .number = tensor->id - result->id,
+                                             .operands = &attention,
+                                             .count = 1,
+                                             .roles = ROLE_BIT(ROLE_BATCH) | ROLE_BIT(ROLE_ROW)});
 }
 
 static Scalar define_reduction(Drafter *drafter, const Node *node, Scalar operand, uint64_t roles)
@@ -133,6 +148,8 @@ static Scalar fetch_member(Drafter *drafter, const Tensor *tensor, const Index *
             return everywhere(drafter, tensor, index);
         if (!node_is_collective(node))
             return NULL;
+        if (node->prim == PRIM_ATTEND && tensor != node->results[0])
+            return define_statistic(drafter, lane, tensor);
         return node_is(node, FAMILY_CONTRACT) ? define_contraction(drafter, node, index, ROLE_COLUMN)
                                               : define_along_rows(drafter, lane, tensor);
     }

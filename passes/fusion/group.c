@@ -58,6 +58,10 @@ static void add_anchor(Grouper *grouper, const Node *node)
     TensorList reads = grouper_add(grouper, node)->reads;
     merge_with_sources(grouper, node->results[0], reads);
     merge_with_siblings(grouper, node->results[0], reads);
+    if (node->prim == PRIM_CHAIN)
+        VEC_EACH (user, node->operands[1]->users)
+            if ((*user)->prim == PRIM_CHAIN && grouper->group_of[(*user)->results[0]->id])
+                merge_owners(grouper, node->results[0], (*user)->results[0], false);
 }
 
 /* Numbers that follow from small inputs alone, such as an optimizer's step size or a count of labels, are

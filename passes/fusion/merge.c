@@ -113,6 +113,15 @@ static bool are_paired_products(const Grouper *grouper, const Group *early, cons
            count_members(early, PRIM_MATMUL) + count_members(late, PRIM_MATMUL) <= MAX_PRODUCTS;
 }
 
+/* Or from the same scores. */
+static bool are_paired_chains(const Group *early, const Group *late)
+{
+    const Node *a = group_collective(early), *b = group_collective(late);
+    return a->prim == PRIM_CHAIN && b->prim == PRIM_CHAIN && a->operands[1] == b->operands[1] &&
+           (node_names_product(a, b->operands[3]) || node_names_product(b, a->operands[3])) &&
+           count_members(early, PRIM_CHAIN) + count_members(late, PRIM_CHAIN) <= MAX_PRODUCTS;
+}
+
 static const char *skeleton_conflict(const Grouper *grouper, const Group *early, const Group *late)
 {
     const Node *a = group_collective(early), *b = group_collective(late);
@@ -121,7 +130,7 @@ static const char *skeleton_conflict(const Grouper *grouper, const Group *early,
     if ((a && a->prim == PRIM_SCATTER) || (b && b->prim == PRIM_SCATTER))
         return "a scatter has a kernel of its own";
     if (!a || !b || (node_is(a, FAMILY_REDUCE) && node_is(b, FAMILY_REDUCE)) ||
-        are_paired_products(grouper, early, late))
+        are_paired_products(grouper, early, late) || are_paired_chains(early, late))
         return NULL;
     return node_is(b, FAMILY_CONTRACT) ? "a matrix product reads its operands from memory"
                                        : "what uses it needs another kind of kernel";

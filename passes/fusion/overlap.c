@@ -42,7 +42,7 @@ static void start_early(Run run, int position)
     for (int passed = 0; position > 0 && !conflict(&run.steps[position - 1], &run.steps[position]);
          position--) {
         const Step *before = &run.steps[position - 1];
-        passed += before->kernel->kind == KERNEL_MATMUL || before->kernel->kind == KERNEL_ATTENTION;
+        passed += before->kernel->kind >= KERNEL_MATMUL;
         if (takes_memory && (passed > PRODUCTS_AHEAD || before->kind == STEP_EXCHANGE))
             return;
         swap_with_next(&run.steps[position - 1]);

@@ -10,7 +10,7 @@
 #include "passes/passes.h"
 #include "passes/simplify.h"
 
-enum { MAX_PRODUCT_OPERANDS = 3, SMALL_ELEMENTS = 1 << 18 };
+enum { MAX_PRODUCT_OPERANDS = 4, SMALL_ELEMENTS = 1 << 18 };
 
 typedef struct {
     Context *ctx;
@@ -81,7 +81,7 @@ static Layouts *choose_layouts(const Graph *graph, const Target *target)
     VEC_EACH (node, graph->nodes) {
         if ((*node)->prim == PRIM_MATMUL)
             provide_for_product(layouts, *node);
-        else if ((*node)->prim == PRIM_ATTEND)
+        else if (node_holds_scores(*node))
             provide(layouts, *node, 2, NEED_MATRIX);
         else if ((*node)->prim == PRIM_BROADCAST)
             straighten(layouts, *node);
@@ -103,7 +103,7 @@ static void copy_product(Rewriter *r, const Node *node, const Storage *copies)
     for (int i = 0; i < node->operand_count; i++)
         if (copies[i].layout)
             args[i].tensor = from_copy(r, node->operands[i], &copies[i]);
-    rewrite_set(r, node->results[0], build_like(r->to, node, args)->results[0]);
+    rewrite_results(r, node, build_like(r->to, node, args)->results);
 }
 
 static void copy_and_lay_out(Rewriter *r, const Node *node)

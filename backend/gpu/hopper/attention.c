@@ -16,9 +16,22 @@ enum {
     MAX_JOBS = 1 << 30
 };
 
-static int round_up(int64_t value, int multiple)
+bool flash_can_count(const Kernel *kernel)
 {
-    return (int)ceil_div(value, multiple) * multiple;
+    return (double)kernel->extents[ROLE_BATCH]->max *
+               ((double)kernel->extents[ROLE_ROW]->max / WGMMA_ROWS + 1) <
+           MAX_JOBS;
+}
+
+/* The kernel as its epilogue sees it. */
+static const Kernel *without_row_stores(Context *ctx, const Kernel *kernel)
+{
+    Kernel *copy = arena_copy(&ctx->arena, kernel, sizeof *kernel);
+    copy->stores.count = copy->stores.capacity = 0;
+    VEC_EACH (store, kernel->stores)
+        if (!store->is_by_row)
+            VEC_PUSH(&ctx->arena, copy->stores, *store);
+    return copy;
 }
 
 static bool describe(Context *ctx, const Kernel *kernel, Flash *flash)
@@ -26,10 +39,8 @@ static bool describe(Context *ctx, const Kernel *kernel, Flash *flash)
     flash->form = score_form(ctx, kernel);
     const Attention *attention = &flash->form.attention;
     ScalarList results = kernel_find(ctx, kernel, SCALAR_ATTENTION);
-    flash->epilogue = epilogue_plan(ctx, kernel, results);
-    double most_tiles =
-        (double)kernel->extents[ROLE_BATCH]->max * ((double)kernel->extents[ROLE_ROW]->max / WGMMA_ROWS + 1);
-    return most_tiles < MAX_JOBS &&
+    flash->epilogue = epilogue_plan(ctx, without_row_stores(ctx, kernel), results);
+    return flash_can_count(kernel) &&
            tile_describe(ctx, kernel, attention->query, ROLE_ROW, ROLE_INNER, &flash->queries.tile) &&
            tile_describe(ctx, kernel, attention->key, ROLE_KEY, ROLE_INNER, &flash->keys.tile) &&
            tile_describe(ctx, kernel, attention->value, ROLE_COLUMN, ROLE_KEY, &flash->values.tile);
@@ -66,28 +77,33 @@ static void deal_stages(Flash *flash, int64_t key_blocks, bool has_many_tiles)
     }
 }
 
-static void choose_shape(const Lowering *lowering, Flash *flash)
+bool flash_divide(const Lowering *lowering, Flash *flash, int most_keys, Expr mask)
 {
     Context *ctx = lowering->ctx;
     const Expr *extents = lowering->kernel->extents;
     int64_t rows = extents[ROLE_ROW]->max, batches = extents[ROLE_BATCH]->max, keys = extents[ROLE_KEY]->max;
-    int depth = round_up(extents[ROLE_INNER]->constant, WGMMA_DEPTH),
-        columns = round_up(extents[ROLE_COLUMN]->constant, WGMMA_DEPTH);
     flash->consumers =
         rows > WGMMA_ROWS && batches * ceil_div(rows, WGMMA_ROWS) > lowering->target.processors ? 2 : 1;
-    int most_keys = depth > WIDE_HEAD || columns > WIDE_HEAD ? MOST_BLOCK_KEYS / 2 : MOST_BLOCK_KEYS;
-
-    int64_t key_blocks = ceil_div(keys, most_keys);
-    flash->block_keys = round_up(ceil_div(keys, key_blocks), WGMMA_DEPTH);
+    flash->block_keys = round_up(ceil_div(keys, ceil_div(keys, most_keys)), WGMMA_DEPTH);
     flash->row_tiles = expr_ceil_div(ctx, extents[ROLE_ROW], expr_int(ctx, flash->consumers * WGMMA_ROWS));
     bool has_many_tiles = batches * flash->row_tiles->max > lowering->target.processors;
-    flash->pairs_tiles = has_many_tiles && expr_uses(flash->form.mask, ROLE_ROW);
+    flash->pairs_tiles = has_many_tiles && expr_uses(mask, ROLE_ROW);
     flash->batch_jobs = expr_ceil_div(ctx, flash->row_tiles, expr_int(ctx, flash->pairs_tiles ? 2 : 1));
     flash->jobs = expr_mul(ctx, extents[ROLE_BATCH], flash->batch_jobs);
+    return has_many_tiles;
+}
+
+static void choose_shape(const Lowering *lowering, Flash *flash)
+{
+    const Expr *extents = lowering->kernel->extents;
+    int depth = round_up(extents[ROLE_INNER]->constant, WGMMA_DEPTH),
+        columns = round_up(extents[ROLE_COLUMN]->constant, WGMMA_DEPTH);
+    int most_keys = depth > WIDE_HEAD || columns > WIDE_HEAD ? MOST_BLOCK_KEYS / 2 : MOST_BLOCK_KEYS;
+    bool has_many_tiles = flash_divide(lowering, flash, most_keys, flash->form.mask);
     size_feed(&flash->queries, flash->consumers * WGMMA_ROWS, depth, flash->consumers);
     size_feed(&flash->keys, flash->block_keys, depth, flash->consumers);
     size_feed(&flash->values, columns, flash->block_keys, flash->consumers);
-    deal_stages(flash, key_blocks, has_many_tiles);
+    deal_stages(flash, ceil_div(extents[ROLE_KEY]->max, most_keys), has_many_tiles);
 }
 
 static FlashTile place_tile(const Flash *flash, Value batch, Value number)

@@ -4,7 +4,7 @@
 
 enum { QUAD = 4, CHAINS = 2 };
 
-static bool is_linear_mask(Context *ctx, const Kernel *kernel, Expr mask)
+bool is_linear_mask(Context *ctx, const Kernel *kernel, Expr mask)
 {
     if (mask->kind == EXPR_PRODUCT)
         return is_linear_mask(ctx, kernel, mask->a) && is_linear_mask(ctx, kernel, mask->b);
@@ -68,10 +68,9 @@ static int pair_count(Fragment fragment)
     return fragment.columns / QUAD;
 }
 
-/* A linear mask holds over the whole patch if it holds at its corners. NULL if nothing is ever hidden. */
-static Value hides_nothing(const Softmax *softmax, const Patch *patch)
+/* A linear mask holds over the whole patch if it holds at its corners. */
+Value hides_nothing(Emitter *e, const Patch *patch, Expr mask)
 {
-    Emitter *e = softmax->e;
     Context *ctx = e->ctx;
     Expr last_key = expr_offset(ctx, patch->column, patch->columns - 1);
     Value is_whole = emit_condition(e, expr_less(ctx, last_key, e->kernel->extents[ROLE_KEY]));
@@ -79,7 +78,7 @@ static Value hides_nothing(const Softmax *softmax, const Patch *patch)
         Point point = point_at(patch->batch, ROLE_ROW,
                                expr_offset(ctx, patch->row, corner / 2 * (WARP_ROWS - 1)), NULL);
         point = point_at(point, ROLE_KEY, corner % 2 ? last_key : patch->column, NULL);
-        is_whole = gen_both(e->g, is_whole, emit_is_on(e, &point, softmax->form->mask, 0));
+        is_whole = gen_both(e->g, is_whole, emit_is_on(e, &point, mask, 0));
     }
     return is_whole;
 }
@@ -94,7 +93,7 @@ static void compute_scores(const Softmax *softmax, const Patch *patch, Fragment 
         emit_define(e, &point, form->attention.product, fragment_pair(g, scores, pair));
         fragment_set_pair(g, scores, pair, emit_scalar(e, &point, form->core));
     }
-    Value is_whole = hides_nothing(softmax, patch);
+    Value is_whole = hides_nothing(e, patch, form->mask);
     if (!is_whole)
         return;
     GEN_IF (g, gen_not(g, is_whole)) {
@@ -165,11 +164,18 @@ void softmax_rescale(const Softmax *softmax, Fragment sums)
                           gen_mul(g, fragment_pair(g, sums, pair), softmax->factor[pair % THREAD_ROWS]));
 }
 
-void softmax_finish(Softmax *softmax, Fragment sums)
+void softmax_finish(Softmax *softmax, const Patch *patch, Fragment sums)
 {
-    Gen *g = softmax->e->g;
-    for (int row = 0; row < THREAD_ROWS; row++)
-        softmax->factor[row] = softmax_scale(g, &softmax->form->attention,
-                                             over_quad(g, OP_ADD, gen_get(g, softmax->total[row])));
+    Emitter *e = softmax->e;
+    Gen *g = e->g;
+    bool is_bare = softmax->form->core == softmax->form->attention.product;
+    for (int row = 0; row < THREAD_ROWS; row++) {
+        Value total = over_quad(g, OP_ADD, gen_get(g, softmax->total[row]));
+        Value top = gen_mul(g, gen_get(g, softmax->top[row]), gen_f32(g, is_bare ? M_LN2 : 1));
+        Point pair = patch_pair(e, patch, ROLE_COLUMN, row);
+        store_statistics(e, point_at(patch->batch, ROLE_ROW, pair.at[ROLE_ROW], pair.inside[ROLE_ROW]), top,
+                         total);
+        softmax->factor[row] = softmax_scale(g, &softmax->form->attention, total);
+    }
     softmax_rescale(softmax, sums);
 }

@@ -24,12 +24,18 @@ typedef struct {
 
 ScoreForm score_form(Context *ctx, const Kernel *kernel);
 
+/* Whether the mask is a product of conditions that are linear in the row and the key. */
+bool is_linear_mask(Context *ctx, const Kernel *kernel, Expr mask);
+
+/* Whether such a mask holds over a whole patch of keys, all of which exist. NULL if that is always so. */
+Value hides_nothing(Emitter *e, const Patch *patch, Expr mask);
+
 Softmax softmax_begin(Emitter *e, const ScoreForm *form);
 
 /* Turns the products of the patch, whose columns are keys, into weights. */
 void softmax_add_block(Softmax *softmax, const Patch *patch, Fragment products);
 
 void softmax_rescale(const Softmax *softmax, Fragment sums);
-void softmax_finish(Softmax *softmax, Fragment sums);
+void softmax_finish(Softmax *softmax, const Patch *patch, Fragment sums);
 
 #endif

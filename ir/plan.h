@@ -62,7 +62,8 @@ typedef struct {
 } Kernel;
 
 /* What a step passes for an argument. A kernel that is pointwise, a reduction or a matmul may read the buffer
- * that it writes, through another argument: at the same index, and outside its collectives. */
+ * that it writes, through another argument and at the same index. A collective does so only if it is a
+ * reduction, and the store is by point and so follows all of them. */
 typedef struct {
     Buffer *buffer;
     /* The tensor that the buffer holds when the step reads it or, if it is written, when the step ends; and

@@ -5,20 +5,16 @@ enum {
     WORK_PER_BYTE = 8, /* likewise for what is repeated only once or twice, by the width of its elements */
     MAX_WORK = 1 << 20,
     MAX_DEPTH = 256,
+    LARGE_ELEMENTS = 1 << 24,
+    SPARSE_SHARE = 64,
     MAX_MIXES = 3,
     MAX_SOURCE_BITS = 48
 };
 
 typedef enum { REPEATED_NEVER, REPEATED_BY_BROADCAST, REPEATED_BY_WINDOWS, REPEATED_BY_PRODUCT } Repetition;
 
+/* Of inlining a tensor. */
 typedef struct {
-    /* The epilogue of a collective is what follows it one to one. */
-    const Tensor *latest;    /* the last collective that this depends on */
-    bool is_in_epilogue;     /* of `latest` */
-    int open_uses;           /* of a collective: uses of its epilogue that the sweep has not reached */
-    const Tensor *narrowest; /* of a collective: the best tensor that all the rest of its epilogue hangs on */
-    bool is_score;           /* computed inside an attention kernel */
-    /* What inlining it costs. */
     int work, depth;
     const Tensor *full_read; /* one that it reads an element of for each of its own, or the view that does */
     bool reads_more;
@@ -27,6 +23,17 @@ typedef struct {
     bool is_rearranged;
     uint64_t sources; /* a bit for each anchor that it reads, by a hash */
     bool is_index;    /* arithmetic on positions alone */
+} Cost;
+
+typedef struct {
+    /* The epilogue of a collective is what follows it one to one. */
+    const Tensor *latest;    /* the last collective that this depends on */
+    bool is_in_epilogue;     /* of `latest` */
+    int open_uses;           /* of a collective: uses of its epilogue that the sweep has not reached */
+    const Tensor *narrowest; /* of a collective: the best tensor that all the rest of its epilogue hangs on */
+    bool is_score;           /* computed inside an attention kernel */
+    Cost cost;
+    bool is_optional; /* an anchor only because of its cost */
     /* How it is used. */
     const Node *context; /* what decides the index at which it is needed */
     bool is_shared;      /* more than one node does */
@@ -157,63 +164,79 @@ static bool keeps_sizes(const Node *reshape)
 static void add_cost(Chooser *chooser, const Node *node, int position)
 {
     const Tensor *result = node->results[0], *operand = node->operands[position];
-    Facts *facts = &chooser->facts[result->id], source = chooser->facts[operand->id];
+    Cost *cost = &chooser->facts[result->id].cost, source = chooser->facts[operand->id].cost;
     if (chooser->anchors.is_anchor[operand->id])
-        source = (Facts){.full_read = operand,
-                         .sources = (uint64_t)1 << hash_combine(1, (uint64_t)operand->id) % 64};
-    facts->is_index &= source.is_index;
-    facts->depth = source.depth >= facts->depth ? source.depth + 1 : facts->depth;
-    facts->sources |= source.sources;
+        source = (Cost){.full_read = operand,
+                        .sources = (uint64_t)1 << hash_combine(1, (uint64_t)operand->id) % 64};
+    cost->is_index &= source.is_index;
+    cost->depth = source.depth >= cost->depth ? source.depth + 1 : cost->depth;
+    cost->sources |= source.sources;
     bool mixes = node->prim == PRIM_RESHAPE ? source.is_rearranged && !keeps_sizes(node)
                                             : node->prim == PRIM_GATHER && position && !source.is_index;
-    facts->mixes = source.mixes + mixes > facts->mixes ? source.mixes + mixes : facts->mixes;
-    facts->is_rearranged |= node->prim == PRIM_RESHAPE || node_is(node, FAMILY_POINTWISE)
-                                ? source.is_rearranged && !mixes
-                                : node->prim != PRIM_BROADCAST || source.is_rearranged;
+    cost->mixes = source.mixes + mixes > cost->mixes ? source.mixes + mixes : cost->mixes;
+    cost->is_rearranged |= node->prim == PRIM_RESHAPE || node_is(node, FAMILY_POINTWISE)
+                               ? source.is_rearranged && !mixes
+                               : node->prim != PRIM_BROADCAST || source.is_rearranged;
     if (!position || operand != node->operands[position - 1])
-        facts->work = facts->work + source.work < MAX_WORK ? facts->work + source.work : MAX_WORK;
+        cost->work = cost->work + source.work < MAX_WORK ? cost->work + source.work : MAX_WORK;
     /* Choosing among pieces costs about as much as a read, and so does a position that comes from memory. */
-    facts->reads_more |= (node->prim == PRIM_CAT && source.full_read) ||
-                         (node->prim == PRIM_GATHER && position && !source.is_index);
+    cost->reads_more |= (node->prim == PRIM_CAT && source.full_read) ||
+                        (node->prim == PRIM_GATHER && position && !source.is_index);
     if (node->prim == PRIM_BROADCAST || !source.full_read)
         return;
-    facts->reads_more |= source.reads_more || (facts->full_read && facts->full_read != source.full_read);
-    facts->full_read = node_is(node, FAMILY_POINTWISE) ? source.full_read : result;
+    cost->reads_more |= source.reads_more || (cost->full_read && cost->full_read != source.full_read);
+    cost->full_read = node_is(node, FAMILY_POINTWISE) ? source.full_read : result;
 }
 
 static void measure(Chooser *chooser, const Node *node)
 {
     const Tensor *result = node->results[0];
-    Facts *facts = &chooser->facts[result->id];
-    facts->is_index = result->type->dtype == DTYPE_I64 || result->type->dtype == DTYPE_BOOL;
-    facts->work = work_of(node);
+    Cost *cost = &chooser->facts[result->id].cost;
+    *cost = (Cost){.work = work_of(node),
+                   .is_index = result->type->dtype == DTYPE_I64 || result->type->dtype == DTYPE_BOOL};
     for (int i = 0; i < node->operand_count; i++)
         add_cost(chooser, node, i);
     /* What depends on no element is worked out once, or folds into an index. */
-    bool is_uniform = !facts->sources && !result->type->shape.rank;
-    bool folds = facts->is_index && facts->depth < CHEAP_WORK * CHEAP_WORK / 2;
+    bool is_uniform = !cost->sources && !result->type->shape.rank;
+    bool folds = cost->is_index && cost->depth < CHEAP_WORK * CHEAP_WORK / 2;
     if (is_uniform || folds)
-        facts->work = 0;
-    if (!facts->is_score && (facts->depth > MAX_DEPTH || facts->mixes > MAX_MIXES ||
-                             __builtin_popcountll(facts->sources) > MAX_SOURCE_BITS))
+        cost->work = 0;
+    if (!chooser->facts[result->id].is_score && (cost->depth > MAX_DEPTH || cost->mixes > MAX_MIXES ||
+                                                 __builtin_popcountll(cost->sources) > MAX_SOURCE_BITS))
         chooser->anchors.is_anchor[result->id] = true;
 }
 
-static bool deserves_memory(const Node *node, const Facts *facts, bool everything)
+/* A few elements of a large product are taken out at once, so that its other users can be the last to read
+ * it. */
+static bool picks_from_product(const Chooser *chooser, const Node *node)
+{
+    if (node->prim != PRIM_GATHER || node->operands[0]->users.count < 2)
+        return false;
+    Context *ctx = chooser->anchors.ctx;
+    const Facts *source = &chooser->facts[node->operands[0]->id];
+    int64_t elements = shape_elements(ctx, &node->operands[0]->type->shape)->max;
+    return source->is_in_epilogue && source->latest->node->prim == PRIM_MATMUL &&
+           elements >= LARGE_ELEMENTS &&
+           shape_elements(ctx, &node->results[0]->type->shape)->max <= elements / SPARSE_SHARE;
+}
+
+static bool deserves_memory(const Chooser *chooser, const Node *node, bool everything)
 {
     const Tensor *result = node->results[0];
-    if (facts->is_score || node_is(node, FAMILY_VIEW) || (!facts->sources && !facts->work))
+    const Facts *facts = &chooser->facts[result->id];
+    if (facts->is_score || node_is(node, FAMILY_VIEW) || (!facts->cost.sources && !facts->cost.work))
         return false;
-    if (everything)
+    if (everything || picks_from_product(chooser, node))
         return true;
     bool widens = node->prim == PRIM_CONVERT && element_bytes(result) > element_bytes(node->operands[0]);
     if (widens || node->prim == PRIM_PAD || node->prim == PRIM_GATHER)
         return false;
     if (facts->repetition == REPEATED_BY_PRODUCT)
-        return facts->work > 0 || node->prim == PRIM_CONVERT;
-    if (facts->repetition && facts->work > (facts->repetition == REPEATED_BY_WINDOWS ? 1 : CHEAP_WORK))
+        return facts->cost.work > 0 || node->prim == PRIM_CONVERT;
+    if (facts->repetition && facts->cost.work > (facts->repetition == REPEATED_BY_WINDOWS ? 1 : CHEAP_WORK))
         return true;
-    return facts->is_shared && (facts->work > WORK_PER_BYTE * element_bytes(result) || facts->reads_more);
+    return facts->is_shared &&
+           (facts->cost.work > WORK_PER_BYTE * element_bytes(result) || facts->cost.reads_more);
 }
 
 static Repetition repetition_by(Context *ctx, const Node *node, int operand)
@@ -264,8 +287,19 @@ Anchors anchors_choose(const Graph *graph, bool everything)
         if (node->kind != NODE_PRIMITIVE || !node->result_count)
             continue;
         int id = node->results[0]->id;
-        chooser.anchors.is_anchor[id] |= deserves_memory(node, &chooser.facts[id], everything);
+        chooser.facts[id].is_optional =
+            !chooser.anchors.is_anchor[id] && deserves_memory(&chooser, node, everything);
+        chooser.anchors.is_anchor[id] |= chooser.facts[id].is_optional;
         pass_uses_down(&chooser, node);
+    }
+    /* The anchors that were just chosen make what follows them cheaper. */
+    VEC_EACH (item, graph->nodes) {
+        const Node *node = *item;
+        if (node->kind != NODE_PRIMITIVE || node_is_collective(node))
+            continue;
+        measure(&chooser, node);
+        if (chooser.facts[node->results[0]->id].is_optional)
+            chooser.anchors.is_anchor[node->results[0]->id] = deserves_memory(&chooser, node, everything);
     }
     return chooser.anchors;
 }

@@ -3,6 +3,7 @@
 #ifndef TG_PASSES_FUSION_ANCHORS_H
 #define TG_PASSES_FUSION_ANCHORS_H
 
+#include "ir/target.h"
 #include "passes/fusion/indexing.h"
 
 /* Each array has an element for each tensor id. */
@@ -16,7 +17,7 @@ typedef struct {
 Anchors anchors_choose(const Graph *graph, bool everything);
 
 /* Fills Anchors.layout: what is demanded, else the order in which the tensor's sources lie in memory. */
-void anchors_lay_out(Anchors *anchors, const Graph *graph);
+void anchors_lay_out(Anchors *anchors, const Graph *graph, const Target *target);
 
 /* The axes of a tensor, in the order in which to visit them so as to read its sources in sequence. */
 Axes anchors_reading_order(const Anchors *anchors, const Tensor *tensor);

@@ -1,5 +1,6 @@
 /* Removes copies, by making the source and the destination one buffer. This is how a kernel comes to write a
- * result straight to the caller, and how a state or a scatter's operand is updated in place. */
+ * result straight to the caller, and how a state or a scatter's operand is updated in place. Then it lets
+ * kernels write over the temporaries that they are the last to read. */
 #include "passes/fusion/collect.h"
 #include "passes/passes.h"
 
@@ -62,11 +63,12 @@ static bool reads_where_it_writes(const Coalescer *coalescer, Use read, Use writ
         written = is_own ? store->index : written;
     }
     /* Stores by row and by point happen at different times. */
-    if (kernel->kind == KERNEL_REDUCE && has_point_stores && !expr_uses(written, ROLE_COLUMN))
+    bool follows_all_passes = kernel->kind == KERNEL_REDUCE && expr_uses(written, ROLE_COLUMN);
+    if (kernel->kind == KERNEL_REDUCE && has_point_stores && !follows_all_passes)
         return false;
     ScalarWalk elsewhere = {.ctx = coalescer->ctx};
     VEC_EACH (s, kernel->scalars)
-        if (scalar_is_collective(*s))
+        if (scalar_is_collective(*s) && !follows_all_passes)
             walk_scalar(&elsewhere, *s);
     VEC_EACH (s, kernel->scalars)
         if ((*s)->kind == SCALAR_LOAD && (*s)->number == read.argument &&
@@ -97,6 +99,14 @@ static bool survives(const Coalescer *coalescer, Use read, const UseList *source
     return true;
 }
 
+static int first_step(const UseList *uses)
+{
+    int first = uses->items[0].step;
+    VEC_EACH (use, *uses)
+        first = use->step < first ? use->step : first;
+    return first;
+}
+
 static int last_need(const Coalescer *coalescer, const UseList *uses, int first)
 {
     int last = first;
@@ -109,12 +119,10 @@ static int last_need(const Coalescer *coalescer, const UseList *uses, int first)
 
 static bool can_share(const Coalescer *coalescer, int copy, const UseList *source, const UseList *target)
 {
-    int first = copy;
-    VEC_EACH (use, *source) {
+    int first = first_step(source);
+    VEC_EACH (use, *source)
         if (use->step > copy && is_write(coalescer, *use))
             return false;
-        first = use->step < first ? use->step : first;
-    }
     /* The copy must run just as often as the source is made. */
     if (first < coalescer->parents[copy])
         return false;
@@ -189,6 +197,43 @@ static void drop_idle_steps(Context *ctx, Schedule *schedule)
             steps[schedule->steps.count++] = steps[i];
 }
 
+static bool can_overwrite(Coalescer *coalescer, Use read, Use write)
+{
+    const Step *step = &coalescer->schedule->steps.items[write.step];
+    const Buffer *old = step->bindings[read.argument].buffer, *fresh = step->bindings[write.argument].buffer;
+    if (is_write(coalescer, read) || old->kind != BUFFER_TEMPORARY ||
+        old->type->dtype != fresh->type->dtype ||
+        type_span(coalescer->ctx, old->type) != type_span(coalescer->ctx, fresh->type))
+        return false;
+    const UseList *uses = uses_of(coalescer, old);
+    if (last_need(coalescer, uses, first_step(uses)) > write.step)
+        return false;
+    VEC_EACH (use, *uses)
+        if (use->step == write.step &&
+            (is_write(coalescer, *use) || !reads_where_it_writes(coalescer, *use, write)))
+            return false;
+    return true;
+}
+
+/* A new temporary takes the place of one that the same step is the last to read. */
+static void reuse_operands(Coalescer *coalescer, int number)
+{
+    const Step *step = &coalescer->schedule->steps.items[number];
+    int count = step->kind == STEP_LAUNCH ? step->kernel->arguments.count : 0;
+    for (Use write = {number, 0}; write.argument < count; write.argument++) {
+        const Buffer *fresh = step->bindings[write.argument].buffer;
+        if (!is_write(coalescer, write) || fresh->kind != BUFFER_TEMPORARY ||
+            first_step(uses_of(coalescer, fresh)) < number)
+            continue;
+        for (Use read = {number, 0}; read.argument < count; read.argument++) {
+            if (can_overwrite(coalescer, read, write)) {
+                replace_buffer(coalescer, fresh, step->bindings[read.argument].buffer);
+                break;
+            }
+        }
+    }
+}
+
 static void coalesce(Context *ctx, Schedule *schedule)
 {
     Coalescer coalescer = {.ctx = ctx, .schedule = schedule, .parents = schedule_parents(ctx, schedule)};
@@ -202,6 +247,8 @@ static void coalesce(Context *ctx, Schedule *schedule)
     for (int step = schedule->steps.count - 1; step >= 0; step--)
         if (kernel_is_copy(steps[step].kernel) || exchanges_in_place(&steps[step]))
             try_copy(&coalescer, step);
+    for (int step = 0; step < schedule->steps.count; step++)
+        reuse_operands(&coalescer, step);
     drop_idle_steps(ctx, schedule);
 }
 

@@ -7,6 +7,7 @@ enum {
     MAX_ARGUMENTS = 96,
     MAX_PRODUCTS = 2,
     NEARBY_POSITIONS = 16,
+    FEW_SHARE = 16,
     NEGLIGIBLE_BYTES = 4 << 20
 };
 
@@ -60,8 +61,10 @@ static double temporary_bytes(const Grouper *grouper, TensorList tensors)
 bool grouper_can_sink(const Grouper *grouper, const Group *early, int position)
 {
     /* What it reads would stay in memory meanwhile, in place of what it makes. */
-    if (position - early->position > NEARBY_POSITIONS &&
-        temporary_bytes(grouper, early->reads) > temporary_bytes(grouper, early->members) + NEGLIGIBLE_BYTES)
+    double kept = temporary_bytes(grouper, early->reads) - NEGLIGIBLE_BYTES,
+           made = temporary_bytes(grouper, early->members);
+    bool picks_a_few = !group_collective(early) && kept > FEW_SHARE * made;
+    if (picks_a_few || (position - early->position > NEARBY_POSITIONS && kept > made))
         return false;
     VEC_EACH (member, early->members) {
         VEC_EACH (reader, grouper->readers[(*member)->id]) {

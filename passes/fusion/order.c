@@ -2,6 +2,7 @@
  * which makes it reads and writes in sequence, whatever views lie between them. */
 #include <stdlib.h>
 
+#include "ir/access.h"
 #include "passes/fusion/anchors.h"
 #include "passes/fusion/inline.h"
 
@@ -101,7 +102,27 @@ static bool crosses_a_call(const Tensor *tensor)
     return node_is_call(tensor->node);
 }
 
-static const Type *choose_layout(const Anchors *anchors, const Tensor *tensor)
+static bool follows_a_product(const Tensor *tensor)
+{
+    while (node_is(tensor->node, FAMILY_POINTWISE) || tensor->node->prim == PRIM_RESHAPE)
+        tensor = tensor->node->operands[0];
+    return tensor->node->prim == PRIM_MATMUL;
+}
+
+/* Long rows of a product start where the copy engine and vector loads can reach them. */
+static const Type *with_aligned_rows(Context *ctx, const Type *type, const Axes *order)
+{
+    enum { LONG_ROW = 1024 };
+    Shape padded = type->shape;
+    Expr *row = &padded.at[order->at[order->count - 1]];
+    int alignment = MATRIX_ALIGNMENT_BYTES / dtype_bytes(type->dtype);
+    if (expr_is_constant(*row) && (*row)->constant >= LONG_ROW)
+        *row = expr_scale(ctx, expr_ceil_div(ctx, *row, expr_int(ctx, alignment)), alignment);
+    return type_strided(ctx, type->dtype, &type->shape,
+                        &type_ordered(ctx, type->dtype, &padded, order->at)->strides);
+}
+
+static const Type *choose_layout(const Anchors *anchors, const Tensor *tensor, bool aligns_rows)
 {
     const Node *node = tensor->node;
     const Type *type = tensor->type;
@@ -114,16 +135,18 @@ static const Type *choose_layout(const Anchors *anchors, const Tensor *tensor)
         order = reduced_order(anchors, node);
     else
         order = anchors_reading_order(anchors, node_is_collective(node) ? node->operands[0] : tensor);
+    if (aligns_rows && order.count > 1 && !crosses_a_call(tensor) && follows_a_product(tensor))
+        return with_aligned_rows(anchors->ctx, type, &order);
     return type_ordered(anchors->ctx, type->dtype, &type->shape, order.at);
 }
 
-void anchors_lay_out(Anchors *anchors, const Graph *graph)
+void anchors_lay_out(Anchors *anchors, const Graph *graph, const Target *target)
 {
     VEC_EACH (node, graph->nodes) {
         for (int i = 0; i < (*node)->result_count; i++) {
             const Tensor *result = (*node)->results[i];
             if (anchors->is_anchor[result->id])
-                anchors->layout[result->id] = choose_layout(anchors, result);
+                anchors->layout[result->id] = choose_layout(anchors, result, target->is_gpu);
         }
     }
 }

@@ -270,7 +270,7 @@ static void add_graph(const Planner *planner, Schedule *schedule, const Graph *g
                    .anchors = anchors_choose(graph, planner->unit->no_fusion),
                    .buffers = NEW_ARRAY(arena, Buffer *, graph->tensor_count),
                    .is_needed = NEW_ARRAY(arena, bool, graph->tensor_count)};
-    anchors_lay_out(&fuser.anchors, graph);
+    anchors_lay_out(&fuser.anchors, graph, &planner->unit->target);
     for (int i = 0; i < graph->inputs.count; i++)
         fuser.buffers[graph->inputs.items[i]->results[0]->id] = inputs[i];
     find_replacements(&fuser, targets);

@@ -31,6 +31,7 @@ const Pass PIPELINE[] = {
     {"dce", pass_dce, NULL},
     {"quantize", pass_quantize, NULL},
     {"pad-channels", pass_pad_channels, NULL},
+    {"split-products", pass_split_products, NULL},
     {"dce", pass_dce, NULL},
     {"layout", pass_layout, NULL},
     {"legalize", pass_legalize, NULL},

@@ -205,11 +205,11 @@ static void start_early(Sweep *sweep, ScalarList reduces)
     }
 }
 
-void gpu_reduce(Lowering *lowering)
+static void lower_shape(Lowering *lowering, ReduceShape shape, Expr applies)
 {
     Context *ctx = lowering->ctx;
     const Kernel *kernel = lowering->kernel;
-    Sweep sweep = sweep_begin(lowering, reduce_shape(ctx, &lowering->target, kernel));
+    Sweep sweep = sweep_begin(lowering, shape);
     Emitter *e = sweep.e;
     ScalarList reduces = kernel_find(ctx, kernel, SCALAR_REDUCE);
     start_early(&sweep, reduces);
@@ -225,5 +225,18 @@ void gpu_reduce(Lowering *lowering)
     GEN_IF (e->g, gen_is_zero(e->g, emit_index(e, sweep.member)))
         emit_stores(e, sweep.rows, sweep.shape.repeats, STORES_BY_ROW);
 
-    launch_end(e, sweep.blocks);
+    launch_end(e, expr_mul(ctx, applies, sweep.blocks));
+}
+
+void gpu_reduce(Lowering *lowering)
+{
+    Context *ctx = lowering->ctx;
+    Expr columns = lowering->kernel->extents[ROLE_COLUMN], served = expr_int(ctx, 0);
+    for (int64_t end = columns->min - 1; end < columns->max;) {
+        end = reduce_range_end(ctx, lowering->kernel, end + 1);
+        Expr fits = expr_less_equal(ctx, columns, expr_int(ctx, end));
+        lower_shape(lowering, reduce_shape(ctx, &lowering->target, lowering->kernel, end),
+                    expr_sub(ctx, fits, served));
+        served = fits;
+    }
 }

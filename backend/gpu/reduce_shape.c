@@ -11,10 +11,11 @@ enum {
     HELD_ELEMENTS = 32, /* of a row, by a thread */
     HELD_VECTORS = 8,
     LOOP_STEPS = 4,
-    BUSY_THREADS = 512,          /* for each processor */
-    LEAST_RAGGED_COLUMNS = 256,  /* shorter ragged rows are read by the element */
-    MOST_DYNAMIC_COLUMNS = 2048, /* a resident row costs what its upper bound costs */
-    MAX_UNROLLED_WORK = 8192,    /* scalars times elements */
+    BUSY_THREADS = 512,         /* for each processor */
+    LEAST_RAGGED_COLUMNS = 256, /* shorter ragged rows are read by the element */
+    FIRST_RANGE = 256,
+    LAST_RANGE = 16384,       /* of dynamic lengths; a resident row costs what its range's end costs */
+    MAX_UNROLLED_WORK = 8192, /* scalars times elements */
     LEAST_SECTOR_TEAMS = 8
 };
 
@@ -81,10 +82,9 @@ static void hold_or_loop(const Kernel *kernel, ReduceShape *shape, int64_t vecto
 }
 
 static ReduceShape shape_along_rows(Context *ctx, const Target *target, const Kernel *kernel,
-                                    StreamList streams)
+                                    StreamList streams, int64_t columns)
 {
     Expr rows = kernel->extents[ROLE_ROW];
-    int64_t columns = kernel->extents[ROLE_COLUMN]->max;
     ReduceShape shape = {.along_rows = true,
                          .width = aligned_width(ctx, kernel, streams, ROLE_ROW),
                          .cluster = 1,
@@ -101,7 +101,8 @@ static ReduceShape shape_along_rows(Context *ctx, const Target *target, const Ke
     return shape;
 }
 
-static void choose_width(Context *ctx, const Kernel *kernel, StreamList streams, ReduceShape *shape)
+static void choose_width(Context *ctx, const Kernel *kernel, StreamList streams, int64_t most,
+                         ReduceShape *shape)
 {
     Expr columns = kernel->extents[ROLE_COLUMN], var = kernel_var(ctx, kernel, ROLE_COLUMN);
     shape->width = aligned_width(ctx, kernel, streams, ROLE_COLUMN);
@@ -113,7 +114,7 @@ static void choose_width(Context *ctx, const Kernel *kernel, StreamList streams,
                           : NULL;
         if (!stride || !expr_is(stride, 1))
             continue;
-        if (columns->max >= LEAST_RAGGED_COLUMNS && 2 * shape->width * stream->bytes < VECTOR_BYTES) {
+        if (most > LEAST_RAGGED_COLUMNS && 2 * shape->width * stream->bytes < VECTOR_BYTES) {
             shape->width = VECTOR_BYTES / stream->bytes;
             shape->ragged = stream->load;
         }
@@ -143,16 +144,15 @@ static void share_rows(const Target *target, const Kernel *kernel, int streams, 
 }
 
 static ReduceShape shape_along_columns(Context *ctx, const Target *target, const Kernel *kernel,
-                                       StreamList streams)
+                                       StreamList streams, int64_t columns)
 {
-    Expr columns = kernel->extents[ROLE_COLUMN];
     int64_t rows = kernel->extents[ROLE_ROW]->max;
     ReduceShape shape = {.cluster = 1, .repeats = 1};
-    choose_width(ctx, kernel, streams, &shape);
-    int64_t vectors = columns->max / shape.width;
+    choose_width(ctx, kernel, streams, columns, &shape);
+    int64_t vectors = columns / shape.width;
     int held = HELD_ELEMENTS / shape.width < HELD_VECTORS ? HELD_ELEMENTS / shape.width : HELD_VECTORS;
     bool shares = !shape.ragged && rows_share_work(ctx, kernel);
-    bool is_bounded = expr_is_constant(columns) || columns->max <= MOST_DYNAMIC_COLUMNS;
+    bool is_bounded = expr_is_constant(kernel->extents[ROLE_COLUMN]) || columns <= LAST_RANGE;
     bool must_hold = is_bounded && !shares && rereads(ctx, kernel);
 
     int least = shape.ragged ? WARP_SIZE : power_of_2_within(vectors / 2, 1, WARP_SIZE);
@@ -170,9 +170,19 @@ static ReduceShape shape_along_columns(Context *ctx, const Target *target, const
     return shape;
 }
 
-ReduceShape reduce_shape(Context *ctx, const Target *target, const Kernel *kernel)
+ReduceShape reduce_shape(Context *ctx, const Target *target, const Kernel *kernel, int64_t columns)
 {
     StreamList streams = main_streams(ctx, kernel);
     return (prefers_rows(ctx, kernel, streams) ? shape_along_rows : shape_along_columns)(ctx, target, kernel,
-                                                                                         streams);
+                                                                                         streams, columns);
+}
+
+int64_t reduce_range_end(Context *ctx, const Kernel *kernel, int64_t least)
+{
+    int64_t most = kernel->extents[ROLE_COLUMN]->max, end = FIRST_RANGE;
+    int growth = rereads(ctx, kernel) ? 2 : 8;
+    while (end < least && end <= LAST_RANGE)
+        end *= growth;
+    return end > LAST_RANGE || end > most || prefers_rows(ctx, kernel, main_streams(ctx, kernel)) ? most
+                                                                                                  : end;
 }

@@ -19,7 +19,11 @@ typedef struct {
     Scalar ragged;    /* a load whose rows don't start and end on vectors, or NULL */
 } ReduceShape;
 
-ReduceShape reduce_shape(Context *ctx, const Target *target, const Kernel *kernel);
+/* For rows of up to `columns` elements. */
+ReduceShape reduce_shape(Context *ctx, const Target *target, const Kernel *kernel, int64_t columns);
+
+/* Dynamic rows get a launch for each range of lengths. Gives the end of the one that starts at `least`. */
+int64_t reduce_range_end(Context *ctx, const Kernel *kernel, int64_t least);
 
 /* How many passes over the row must end before `s` is known. */
 int reduce_level(Context *ctx, Scalar s);

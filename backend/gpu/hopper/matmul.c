@@ -4,6 +4,7 @@
 #include "backend/emit/reindex.h"
 #include "backend/emit/split.h"
 #include "backend/gpu/gpu.h"
+#include "backend/gpu/hopper/matmul_choice.h"
 
 enum {
     GROUP_ROWS = 2048, /* tiles are taken down this many rows at a time, so that they meet in the L2 cache */
@@ -17,11 +18,6 @@ enum {
     MAX_JOBS = 1 << 30,
     TYPICAL_MOST = 16384 /* a dynamic size is taken to be no larger than this */
 };
-
-/* Dynamic rows get a launch for each of these ranges, planned for the size beside its end. */
-static const struct {
-    int64_t most, typical;
-} ROW_RANGES[] = {{256, 128}, {2048, 1024}, {INT64_MAX, TYPICAL_MOST}};
 
 static bool add_operand(Context *ctx, const Kernel *kernel, Matmul *m, Scalar scalar, Role outer)
 {
@@ -80,7 +76,7 @@ static MatmulProblem problem_of(const Lowering *lowering, const Matmul *m)
 {
     const Kernel *kernel = lowering->kernel;
     MatmulProblem problem = {.batches = typical(kernel->extents[ROLE_BATCH]),
-                             .rows = typical(kernel->extents[ROLE_ROW]),
+
                              .columns = typical(kernel->extents[ROLE_COLUMN]),
                              .depth = typical(kernel->extents[ROLE_INNER]),
                              .may_split = expr_is_constant(kernel->extents[ROLE_INNER]),
@@ -199,8 +195,8 @@ static Expr deal_jobs(Matmul *m)
                : expr_min(ctx, m->jobs, expr_ceil_div(ctx, size_processors(ctx), expr_int(ctx, shape->pair)));
 }
 
-static void lower_shape(Lowering *lowering, Matmul m, MatmulShape shape, Expr applies)
-{
+static void lower_shape(Lowering *lowering, const void *described, MatmulShape shape, Expr applies) {
+ Matmul m = *(const Matmul *)described;
     Context *ctx = lowering->ctx;
     m.shape = shape;
     Emitter *e = launch_begin(lowering, shape.consumers * WARPGROUP +
@@ -224,13 +220,6 @@ static void lower_shape(Lowering *lowering, Matmul m, MatmulShape shape, Expr ap
     launch_end(e, expr_mul(ctx, applies, expr_scale(ctx, clusters, e->launch->cluster)));
 }
 
-static bool same_shape(const MatmulShape *a, const MatmulShape *b)
-{
-    return a->consumers == b->consumers && a->bands == b->bands && a->columns == b->columns &&
-           a->alternates == b->alternates && a->pair == b->pair && a->splits == b->splits &&
-           a->stages == b->stages;
-}
-
 bool gpu_wgmma_matmul(Lowering *lowering)
 {
     Context *ctx = lowering->ctx;
@@ -238,24 +227,6 @@ bool gpu_wgmma_matmul(Lowering *lowering)
     if (!lowering->target.has_wgmma || !describe(ctx, lowering->kernel, &m))
         return false;
     turn_for_stores(lowering, &m);
-    MatmulProblem problem = problem_of(lowering, &m);
-    Expr rows = lowering->kernel->extents[ROLE_ROW], is_left = expr_int(ctx, 1), ended = NULL;
-    MatmulShape pending = {0};
-    for (int i = 0; i < COUNT_OF(ROW_RANGES) && !(ended && expr_is(ended, 1)); i++) {
-        if (rows->min > ROW_RANGES[i].most)
-            continue;
-        problem.rows = typical(rows) < ROW_RANGES[i].typical ? typical(rows)
-                       : rows->min > ROW_RANGES[i].typical   ? rows->min
-                                                             : ROW_RANGES[i].typical;
-        /* A tuner chooses for the next launch, so under one no two ranges share a launch. */
-        MatmulShape shape = lowering->tuner.choose ? (MatmulShape){0} : matmul_shape(lowering, &problem);
-        if (ended && !same_shape(&shape, &pending)) {
-            lower_shape(lowering, m, pending, expr_mul(ctx, is_left, ended));
-            is_left = expr_not(ctx, ended);
-        }
-        pending = lowering->tuner.choose ? matmul_shape(lowering, &problem) : shape;
-        ended = expr_less_equal(ctx, rows, expr_int(ctx, ROW_RANGES[i].most));
-    }
-    lower_shape(lowering, m, pending, is_left);
+    matmul_choose(lowering, problem_of(lowering, &m), lower_shape, &m);
     return true;
 }

@@ -173,6 +173,4 @@ void matmul_consume(const Matmul *m, Value warp)
         multiply_tile(&c, gen_mul(g, number, m->steps), hands_over);
         store_tile(&c, patch);
     }
-    if (shape->pair > 1)
-        gpu_cluster_meet(g);
 }

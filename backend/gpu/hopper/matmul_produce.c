@@ -117,13 +117,10 @@ void matmul_produce(const Matmul *m)
                     gather_tiles(m, &place, thread, step, turn);
             }
         }
+        ring_drain(g, &m->ring, gen_get(g, turns));
     }
     if (m->gathers) {
         gpu_copy_async_commit(g);
         gpu_copy_async_wait(g, 0);
-    }
-    if (m->shape.pair > 1) {
-        gpu_warp_sync(g);
-        gpu_cluster_meet(g);
     }
 }

@@ -1,8 +1,6 @@
 #include "backend/gpu/hopper/matmul_shape.h"
 
-#include <inttypes.h>
 #include <math.h>
-#include <stdlib.h>
 
 #include "backend/gpu/hopper/tile.h"
 #include "backend/gpu/vectors.h"
@@ -24,14 +22,6 @@ static const double PRODUCTS_PER_CLOCK = 2880, SHARED_BYTES_PER_CLOCK = 151, FEE
                     OPERATIONS_PER_CLOCK = 127, EXCHANGED_PER_CLOCK = 3.6, LATENCY_CLOCKS = 1270,
                     STEP_CLOCKS = 180, GATHERED_ROW_CLOCKS = 1.7, TILE_CLOCKS = 290, SPLIT_CLOCKS = 560,
                     PAIR_CLOCKS = 460, CONTENTION = 0.36, ALTERNATE_CONTENTION = 0.29;
-
-typedef struct {
-    MatmulShape shape;
-    double clocks;
-    int number;
-} Candidate;
-
-typedef VEC(Candidate) CandidateList;
 
 int matmul_tile_rows(const MatmulShape *shape)
 {
@@ -123,8 +113,10 @@ static double memory_clocks(const MatmulProblem *p)
     return (double)p->batches * (operands + rows * columns * p->epilogue_bytes) / MEMORY_BYTES_PER_CLOCK;
 }
 
-static double estimate(const MatmulProblem *p, const MatmulShape *shape)
+double matmul_clocks(const MatmulProblem *p, MatmulShape candidate)
 {
+    candidate.stages = count_stages(p, &candidate);
+    const MatmulShape *shape = &candidate;
     /* Large clusters don't fit evenly into the groups of multiprocessors. */
     int usable = shape->splits > 2 ? p->processors / 11 * 10 : p->processors;
     int64_t blocks = tile_count(p, shape) * shape->splits;
@@ -137,7 +129,7 @@ static double estimate(const MatmulProblem *p, const MatmulShape *shape)
            (shape->pair > 1 ? PAIR_CLOCKS : 0);
 }
 
-static CandidateList all_candidates(Arena *arena, const MatmulProblem *problem)
+MatmulShapeList matmul_candidates(Arena *arena, const MatmulProblem *problem)
 {
     static const MatmulShape TEAMS[] = {{.consumers = 1, .bands = 1},
                                         {.consumers = 2, .bands = 1},
@@ -145,7 +137,7 @@ static CandidateList all_candidates(Arena *arena, const MatmulProblem *problem)
                                         {.consumers = 2, .bands = 2, .alternates = true},
                                         {.consumers = 2, .bands = 1, .alternates = true}};
     static const int COLUMNS[] = {256, 224, 192, 160, 128, 112, 96, 64, 48, 32};
-    CandidateList candidates = {0};
+    MatmulShapeList candidates = {0};
     for (int i = 0; i < COUNT_OF(TEAMS) * COUNT_OF(COLUMNS); i++) {
         MatmulShape shape = TEAMS[i / COUNT_OF(COLUMNS)];
         shape.columns = COLUMNS[i % COUNT_OF(COLUMNS)];
@@ -153,49 +145,18 @@ static CandidateList all_candidates(Arena *arena, const MatmulProblem *problem)
             for (shape.splits = 1; shape.splits <= MAX_SPLITS; shape.splits *= 2) {
                 shape.stages = count_stages(problem, &shape);
                 if (is_possible(problem, &shape))
-                    VEC_PUSH(arena, candidates,
-                             (Candidate){shape, estimate(problem, &shape), candidates.count});
+                    VEC_PUSH(arena, candidates, shape);
             }
         }
     }
     return candidates;
 }
 
-static int by_estimate(const void *a, const void *b)
+MatmulShape matmul_with_stages(const MatmulProblem *problem, MatmulShape shape)
 {
-    const Candidate *x = a, *y = b;
-    return x->clocks < y->clocks ? -1 : x->clocks > y->clocks ? 1 : x->number - y->number;
-}
-
-/* Tuning files hold these texts, so they keep their form. */
-static int ask_tuner(const Lowering *lowering, const MatmulProblem *p, CandidateList candidates)
-{
-    Arena *arena = &lowering->ctx->arena;
-    const char *key = arena_printf(arena,
-                                   "matmul %" PRId64 "x%" PRId64 "x%" PRId64 "x%" PRId64
-                                   " products=%d gathers=%d panels=%d operations=%d bytes=%d",
-                                   p->batches, p->rows, p->columns, p->depth, p->products, p->gathers,
-                                   p->has_panel_columns, p->epilogue_operations, p->epilogue_bytes);
-    const char **texts = NEW_ARRAY(arena, const char *, candidates.count);
-    for (int i = 0; i < candidates.count; i++) {
-        const MatmulShape *shape = &candidates.items[i].shape;
-        texts[i] = arena_printf(arena, "tile=%dx%d consumers=%d alternates=%d pair=%d splits=%d",
-                                matmul_tile_rows(shape), shape->columns, shape->consumers, shape->alternates,
-                                shape->pair, shape->splits);
-    }
-    return lowering->tuner.choose(lowering->tuner.data, launch_next_name(lowering), key, texts,
-                                  candidates.count);
-}
-
-MatmulShape matmul_shape(const Lowering *lowering, const MatmulProblem *problem)
-{
-    CandidateList candidates = all_candidates(&lowering->ctx->arena, problem);
-    ASSERT(candidates.count);
-    qsort(candidates.items, candidates.count, sizeof *candidates.items, by_estimate);
-    MatmulShape best =
-        candidates.items[lowering->tuner.choose ? ask_tuner(lowering, problem, candidates) : 0].shape;
-    int64_t turns = depth_steps(problem, &best) * ceil_div(tile_count(problem, &best), problem->processors);
-    if (turns < best.stages)
-        best.stages = turns < LEAST_STAGES ? LEAST_STAGES : (int)turns;
-    return best;
+    shape.stages = count_stages(problem, &shape);
+    int64_t turns = depth_steps(problem, &shape) * ceil_div(tile_count(problem, &shape), problem->processors);
+    if (turns < shape.stages)
+        shape.stages = turns < LEAST_STAGES ? LEAST_STAGES : (int)turns;
+    return shape;
 }

@@ -1,8 +1,11 @@
-/* Chooses a matmul's tiles and schedule, from an estimate of the time that each would take. */
+/* The tiles and schedules that a matmul can have, and an estimate of the time that each would take. */
 #ifndef TG_BACKEND_GPU_HOPPER_MATMUL_SHAPE_H
 #define TG_BACKEND_GPU_HOPPER_MATMUL_SHAPE_H
 
-#include "backend/emit/launch.h"
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "ir/base/vec.h"
 
 typedef struct {
     int64_t batches, rows, columns, depth;
@@ -26,11 +29,19 @@ typedef struct {
     int stages;
 } MatmulShape;
 
+typedef VEC(MatmulShape) MatmulShapeList;
+
 int matmul_tile_rows(const MatmulShape *shape);
 
 /* The bytes in which the blocks of a split tile exchange their sums. */
 int matmul_exchange_bytes(const MatmulShape *shape, int products);
 
-MatmulShape matmul_shape(const Lowering *lowering, const MatmulProblem *problem);
+/* Every shape that can do the problem. Which they are does not depend on its rows. */
+MatmulShapeList matmul_candidates(Arena *arena, const MatmulProblem *problem);
+
+double matmul_clocks(const MatmulProblem *p, MatmulShape candidate);
+
+/* The shape with as many stages as serve the problem. */
+MatmulShape matmul_with_stages(const MatmulProblem *problem, MatmulShape shape);
 
 #endif

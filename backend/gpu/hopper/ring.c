@@ -63,3 +63,11 @@ void ring_release(Gen *g, const Ring *ring, Value turn)
     GEN_IF (g, gen_opi(g, OP_LT, lane, ring->cluster))
         mbarrier_arrive(g, barrier, ring->cluster > 1 ? lane : NULL);
 }
+
+void ring_drain(Gen *g, const Ring *ring, Value turn)
+{
+    if (ring->cluster == 1)
+        return;
+    GEN_FOR (g, later, turn, gen_opi(g, OP_ADD, turn, ring->stages), gen_int(g, 1))
+        ring_wait_empty(g, ring, later);
+}

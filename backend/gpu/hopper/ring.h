@@ -25,4 +25,8 @@ void ring_wait_empty(Gen *g, const Ring *ring, Value turn);
 void ring_wait_full(Gen *g, const Ring *ring, Value turn);
 void ring_release(Gen *g, const Ring *ring, Value turn); /* each reading warp calls it */
 
+/* The producer calls it last, with the turn that would come next. A block must not end while another's
+ * release is on its way to it. */
+void ring_drain(Gen *g, const Ring *ring, Value turn);
+
 #endif

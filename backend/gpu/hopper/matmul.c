@@ -195,8 +195,9 @@ static Expr deal_jobs(Matmul *m)
                : expr_min(ctx, m->jobs, expr_ceil_div(ctx, size_processors(ctx), expr_int(ctx, shape->pair)));
 }
 
-static void lower_shape(Lowering *lowering, const void *described, MatmulShape shape, Expr applies) {
- Matmul m = *(const Matmul *)described;
+static void lower_shape(Lowering *lowering, const void *described, MatmulShape shape, Expr applies)
+{
+    Matmul m = *(const Matmul *)described;
     Context *ctx = lowering->ctx;
     m.shape = shape;
     Emitter *e = launch_begin(lowering, shape.consumers * WARPGROUP +

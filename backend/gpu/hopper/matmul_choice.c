@@ -112,7 +112,8 @@ static int ask_tuner(const Chooser *c, int sample)
                                 matmul_tile_rows(shape), shape->columns, shape->consumers, shape->alternates,
                                 shape->pair, shape->splits);
     }
-    return ranks[lowering->tuner.choose(lowering->tuner.data, launch_next_name(lowering), key, texts, count)].candidate;
+    return ranks[lowering->tuner.choose(lowering->tuner.data, launch_next_name(lowering), key, texts, count)]
+        .candidate;
 }
 
 void matmul_choose(Lowering *lowering, MatmulProblem problem, MatmulLowerFn lower, const void *data)
@@ -130,7 +131,7 @@ void matmul_choose(Lowering *lowering, MatmulProblem problem, MatmulLowerFn lowe
                 log(LAUNCH_CLOCKS + matmul_clocks(&c.samples[i], c.candidates.items[candidate]));
     }
     choose_greedily(&c);
-    
+
     for (int i = 0; i < c.sample_count; i++) {
         bool is_last_use = true;
         for (int later = i + 1; later < c.sample_count; later++)
@@ -139,5 +140,5 @@ void matmul_choose(Lowering *lowering, MatmulProblem problem, MatmulLowerFn lowe
             continue;
         MatmulShape shape = c.candidates.items[lowering->tuner.choose ? ask_tuner(&c, i) : c.chosen[i]];
         lower(lowering, data, matmul_with_stages(&c.samples[i], shape), serves(&c, c.chosen[i]));
-}
+    }
 }

@@ -1,0 +1,75 @@
+"""Every form of Hopper's matmul, attention and reduction kernels, most of which small sizes would never be given."""
+
+import subprocess
+
+import pytest
+
+from numeric.batch import Batch
+from numeric.case import Dim, close, rounded, small, tensor
+from numeric.test_skeletons import GPUS, SDPA
+from numeric.test_table import report
+
+# The tile's rows and columns, then consumers, alternates, pair and splits.
+SCHEDULES = [
+    (64, 48, 1, 0, 1, 1),
+    (64, 64, 1, 0, 1, 2),
+    (128, 64, 2, 0, 1, 4),
+    (128, 256, 2, 0, 2, 1),
+    (256, 96, 2, 0, 1, 1),
+    (128, 160, 2, 1, 2, 1),
+    (64, 128, 2, 1, 1, 1),
+]
+
+
+@pytest.fixture(autouse=True)
+def few_processors(monkeypatch):
+    """Makes each block of the simulation take several tiles."""
+    monkeypatch.setenv("TG_SIM_PROCESSORS", "3")
+
+
+def tuning_file(path, lines):
+    path.write_text("".join(f"{line}\n" for line in ["tgc tuning 1", *lines]))
+    return path
+
+
+# With a depth of one step, a loop of the consumers runs just once, and ptxas treats it differently.
+@pytest.mark.parametrize("depth", [56, 456])
+@pytest.mark.parametrize("target", GPUS)
+def test_each_matmul_schedule(target, depth, tmp_path):
+    cases, keys, lines = [], [], []
+    for number, (rows, columns, consumers, alternates, pair, splits) in enumerate(SCHEDULES):
+        if splits * 64 > max(depth, 64):
+            continue
+        m = 300 + number
+        a, b = (tensor("bf16", size, depth, data=range(-1, 2)) for size in (m, 264))
+        cases.append(rounded("a @ b.t() + r", a=a, b=b, r=small("bf16", m, 264)))
+        keys.append(f"matmul 1x{m}x264x{depth} products=1 gathers=0 panels=0 operations=2 bytes=4")
+        schedule = f"tile={rows}x{columns} consumers={consumers} alternates={alternates} pair={pair} splits={splits}"
+        lines.append(f"{keys[-1]} -> {schedule}")
+    batch = Batch(cases)
+    report(batch.faults(tmp_path, target, "--tuning", tuning_file(tmp_path / "tuning", lines)))
+
+    # Each key was asked for, and each schedule exists.
+    for given, warnings in (([f"{key} -> none" for key in keys], len(keys)), (lines, 0)):
+        words = ["tgc", "dump", tmp_path / "program.tg", "--target", "cuda-sim", "--stage", "llvm"]
+        words += ["--tuning", tuning_file(tmp_path / "probe", given)]
+        assert subprocess.run(words, capture_output=True, text=True, check=True).stderr.count("warning") == warnings
+
+
+@pytest.mark.parametrize("target", GPUS)
+def test_attention_with_two_consumers_and_paired_tiles(target, tmp_path):
+    q, k = tensor("f16", 1, 45, 300, 16), tensor("f16", 1, 45, 300, 16)
+    window = "(arange(300)[:, None] >= arange(300)) & (arange(300)[:, None] < arange(300) + 100)"
+    cases = [close(f"{SDPA}(q, k, k, {mask})", q=q, k=k) for mask in ("is_causal=True", f"attn_mask={window}")]
+    report(Batch(cases).faults(tmp_path, target))
+
+
+@pytest.mark.parametrize("target", GPUS)
+def test_rows_in_a_cluster_and_in_each_range_of_lengths(target, tmp_path):
+    length = Dim(1, 100_000, (1, 256, 257, 1001, 16_385))
+    cases = [
+        close("softmax(x, dim=1)", x=tensor("bf16", 3, length)),
+        close("x - x.mean(dim=1, keepdim=True), x.argmax(dim=1)", x=tensor("f32", 2, 40_003)),
+        rounded("x.sum(dim=1)", x=small("i32", 5, length)),
+    ]
+    report(Batch(cases).faults(tmp_path, target))

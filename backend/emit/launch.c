@@ -4,7 +4,12 @@
 
 #include "backend/emit/apply.h"
 
-enum { PROCESSORS_DIM = 1 << 20, MAX_PROCESSORS = 4096 };
+enum {
+    PROCESSORS_DIM = 1 << 20,
+    MAX_PROCESSORS = 4096,
+    STREAMED_WEIGHT_BYTES = 1 << 20,
+    CACHED_BYTES = 48 << 20
+};
 
 Expr size_processors(Context *ctx)
 {
@@ -58,7 +63,14 @@ static Value input_value(Emitter *e, LaunchInput input, Lane lane)
 static Memory input_memory(Emitter *e, InputKind kind, int number, Lane lane, Caching caching)
 {
     return (Memory){input_value(e, (LaunchInput){.kind = kind, .number = number}, LANE_POINTER), lane,
-                    caching};
+                    caching, false};
+}
+
+bool launch_streams(const Emitter *e, int number)
+{
+    Argument argument = e->kernel->arguments.items[number];
+    return argument.elements->min * dtype_bytes(argument.dtype) >=
+           (argument.is_constant ? STREAMED_WEIGHT_BYTES : CACHED_BYTES);
 }
 
 Memory launch_argument(Emitter *e, int number)

@@ -46,8 +46,7 @@ Scalar reduce_online_maximum(const Kernel *kernel, Scalar sum)
     return matches ? maximum : NULL;
 }
 
-/* Whether a loop would read a large argument more than once. */
-static bool rereads(Context *ctx, const Kernel *kernel)
+bool reduce_rereads(Context *ctx, const Kernel *kernel)
 {
     VEC_EACH (store, kernel->stores)
         if (!store->is_by_row)
@@ -153,7 +152,7 @@ static ReduceShape shape_along_columns(Context *ctx, const Target *target, const
     int held = HELD_ELEMENTS / shape.width < HELD_VECTORS ? HELD_ELEMENTS / shape.width : HELD_VECTORS;
     bool shares = !shape.ragged && rows_share_work(ctx, kernel);
     bool is_bounded = expr_is_constant(kernel->extents[ROLE_COLUMN]) || columns <= LAST_RANGE;
-    bool must_hold = is_bounded && !shares && rereads(ctx, kernel);
+    bool must_hold = is_bounded && !shares && reduce_rereads(ctx, kernel);
 
     int least = shape.ragged ? WARP_SIZE : power_of_2_within(vectors / 2, 1, WARP_SIZE);
     int most = must_hold ? LARGEST_TEAM : LARGE_BLOCK;
@@ -180,7 +179,7 @@ ReduceShape reduce_shape(Context *ctx, const Target *target, const Kernel *kerne
 int64_t reduce_range_end(Context *ctx, const Kernel *kernel, int64_t least)
 {
     int64_t most = kernel->extents[ROLE_COLUMN]->max, end = FIRST_RANGE;
-    int growth = rereads(ctx, kernel) ? 2 : 8;
+    int growth = reduce_rereads(ctx, kernel) ? 2 : 8;
     while (end < least && end <= LAST_RANGE)
         end *= growth;
     return end > LAST_RANGE || end > most || prefers_rows(ctx, kernel, main_streams(ctx, kernel)) ? most

@@ -8,6 +8,8 @@
 
 enum {
     GROUP_ROWS = 2048, /* tiles are taken down this many rows at a time, so that they meet in the L2 cache */
+    STREAMED_ROWS = 256,
+    STREAMED_COLUMNS = 1024,
     EVEN_REGISTERS = 168,
     WORKING_REGISTERS = 36,
     PLAIN_SUM_REGISTERS = 64, /* past which consumers need the producer's registers */
@@ -156,6 +158,10 @@ static void allocate(Matmul *m)
         operand->tile.lines = is_left ? matmul_tile_rows(shape) : shape->columns;
         operand->tile.depth = PANEL_WIDTH;
         operand->tile.cluster = is_left ? 1 : shape->pair;
+        Expr sharers = e->kernel->extents[is_left ? ROLE_COLUMN : ROLE_ROW];
+        operand->tile.is_streamed = expr_is(e->kernel->extents[ROLE_BATCH], 1) &&
+                                    sharers->max <= (is_left ? STREAMED_COLUMNS : STREAMED_ROWS) &&
+                                    launch_streams(e, operand->tile.load->number);
         operand->offset = m->ring.stage_bytes;
         m->ring.stage_bytes += tile_shared_bytes(&operand->tile);
         if (!operand->is_gathered)

@@ -92,7 +92,8 @@ static void put_list(Text *text, int first, int count)
     text_puts(text, "}");
 }
 
-void tma_load(Gen *g, Value target, Value map, Values coordinates, Value barrier, int cluster)
+void tma_load(Gen *g, Value target, Value map, Values coordinates, Value barrier, int cluster,
+              bool is_streamed)
 {
     enum { FIXED_INPUTS = 4 };
     int blocks = cluster > 1 ? (1 << cluster) - 1 : 0;
@@ -105,11 +106,13 @@ void tma_load(Gen *g, Value target, Value map, Values coordinates, Value barrier
     for (int i = 0; i < coordinates.count; i++)
         inputs[FIXED_INPUTS + i] = coordinates.items[i];
     Text text = {.arena = &g->ctx->arena};
-    text_printf(&text,
-                "cp.async.bulk.tensor.%dd.shared::cluster.global.mbarrier::complete_tx::bytes%s [$0], [$1, ",
-                coordinates.count, blocks ? ".multicast::cluster" : "");
+    text_puts(&text,
+              is_streamed ? "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; " : "");
+    text_printf(
+        &text, "cp.async.bulk.tensor.%dd.shared::cluster.global.mbarrier::complete_tx::bytes%s%s [$0], [$1, ",
+        coordinates.count, blocks ? ".multicast::cluster" : "", is_streamed ? ".L2::cache_hint" : "");
     put_list(&text, FIXED_INPUTS, coordinates.count);
-    text_puts(&text, blocks ? "], [$2], $3;" : "], [$2];");
+    text_printf(&text, "], [$2]%s%s", blocks ? ", $3" : "", is_streamed ? ", policy; }" : ";");
     gen_instruction(g, text_string(&text), (Values){inputs, FIXED_INPUTS + coordinates.count});
 }
 

@@ -30,8 +30,9 @@ void mbarrier_expect(Gen *g, Value barrier, int bytes); /* also arrives */
 void mbarrier_arrive_after_copies(Gen *g, Value barrier);
 void mbarrier_wait(Gen *g, Value barrier, Value parity);
 
-/* Into each of `cluster` blocks. */
-void tma_load(Gen *g, Value target, Value map, Values coordinates, Value barrier, int cluster);
+/* Into each of `cluster` blocks. What is streamed is the first to leave the L2 cache. */
+void tma_load(Gen *g, Value target, Value map, Values coordinates, Value barrier, int cluster,
+              bool is_streamed);
 void tma_prefetch(Gen *g, Value map, Values coordinates); /* into the L2 cache */
 void tma_prefetch_map(Gen *g, Value map);
 

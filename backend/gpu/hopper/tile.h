@@ -15,7 +15,8 @@ typedef struct {
     Role outer, inner;
     MatrixView view;
     int lines, depth;
-    int cluster; /* blocks that want the same tile, and each fetch a part of it for all */
+    int cluster;      /* blocks that want the same tile, and each fetch a part of it for all */
+    bool is_streamed; /* no block wants it much later than the first that does */
     Value map;
 } Tile;
 

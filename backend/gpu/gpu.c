@@ -1,5 +1,10 @@
 #include "backend/gpu/gpu.h"
 
+static void lower_pointwise(Lowering *lowering)
+{
+    (scatter_needs_order(lowering) ? gpu_ordered_scatter : gpu_pointwise)(lowering);
+}
+
 static void lower_matmul(Lowering *lowering)
 {
     if (!gpu_wgmma_matmul(lowering))
@@ -23,10 +28,12 @@ static void lower_chain(Lowering *lowering)
 
 void gpu_lower(Lowering *lowering)
 {
-    static void (*const SKELETONS[])(Lowering *) = {
-        [KERNEL_POINTWISE] = gpu_pointwise, [KERNEL_REDUCE] = gpu_reduce,
-        [KERNEL_SCAN] = gpu_scan,           [KERNEL_SORT] = gpu_sort,
-        [KERNEL_MATMUL] = lower_matmul,     [KERNEL_ATTENTION] = lower_attention,
-        [KERNEL_CHAIN] = lower_chain};
+    static void (*const SKELETONS[])(Lowering *) = {[KERNEL_POINTWISE] = lower_pointwise,
+                                                    [KERNEL_REDUCE] = gpu_reduce,
+                                                    [KERNEL_SCAN] = gpu_scan,
+                                                    [KERNEL_SORT] = gpu_sort,
+                                                    [KERNEL_MATMUL] = lower_matmul,
+                                                    [KERNEL_ATTENTION] = lower_attention,
+                                                    [KERNEL_CHAIN] = lower_chain};
     SKELETONS[lowering->kernel->kind](lowering);
 }

@@ -11,6 +11,10 @@ void gpu_reduce(Lowering *lowering);
 void gpu_scan(Lowering *lowering);
 void gpu_sort(Lowering *lowering);
 
+/* For a pointwise kernel whose result would else depend on timing, in a build where nothing may. */
+bool scatter_needs_order(const Lowering *lowering);
+void gpu_ordered_scatter(Lowering *lowering);
+
 /* On Hopper's tensor cores. Each returns false, and adds nothing, if the operands don't allow it. */
 bool gpu_wgmma_matmul(Lowering *lowering);
 bool gpu_wgmma_chain(Lowering *lowering);

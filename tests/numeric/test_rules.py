@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from numeric.program import TARGETS, CommandError, Program, save
+from numeric.program import INTERPRETER, TARGETS, CommandError, Program, save
 
 pytestmark = pytest.mark.parametrize("target", TARGETS)
 
@@ -93,3 +93,22 @@ def test_the_same_inputs_give_the_same_bits(target, tmp_path, monkeypatch):
         runs.append(program.run({"x": x}))
     for later in runs[1:]:
         torch.testing.assert_close(later, runs[0], rtol=0, atol=0)
+
+
+def test_deterministic_scatters_apply_updates_in_order(target, tmp_path):
+    source = """
+    export def main(x: f32[7, 40], i: i64[300], y: f32[300, 40]) -> (rows, elements, replaced) {
+        return x.index_add(0, i, y), x[:, 0].index_add(0, i, y[:, 0]), x.index_put([i], y)
+    }
+    """
+    generator = torch.Generator().manual_seed(0)
+    x, y = torch.randn(7, 40, generator=generator), torch.randn(300, 40, generator=generator)
+    i = torch.randint(7, (300,), generator=generator)
+    got = Program(tmp_path, target, source, "--deterministic").run({"x": x, "i": i, "y": y})
+    # The interpreter sums in f64.
+    rows, replaced = x.to(torch.float64 if target == INTERPRETER else torch.float32, copy=True), x.clone()
+    for position, update in zip(i, y, strict=True):
+        rows[position] += update
+        replaced[position] = update
+    expected = {"rows": rows.float(), "elements": rows[:, 0].float(), "replaced": replaced}
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)

@@ -6,6 +6,7 @@ enum {
     MAX_MEMBERS = 24,
     MAX_ARGUMENTS = 96,
     MAX_PRODUCTS = 2,
+    MAX_EPILOGUE_LOAD_BYTES = 8,
     NEARBY_POSITIONS = 16,
     FEW_SHARE = 16,
     NEGLIGIBLE_BYTES = 4 << 20
@@ -139,6 +140,44 @@ static const char *skeleton_conflict(const Grouper *grouper, const Group *early,
                                        : "what uses it needs another kind of kernel";
 }
 
+static bool is_slow(Scalar s, bool updates)
+{
+    if (s->kind != SCALAR_APPLY || !dtype_is_float(s->dtype))
+        return false;
+    return s->dtype == DTYPE_F64 || s->prim == PRIM_SIN || s->prim == PRIM_COS || s->prim == PRIM_TAN ||
+           s->prim == PRIM_POW || (updates && (s->prim == PRIM_DIV || s->prim == PRIM_SQRT));
+}
+
+/* Nothing overlaps the epilogue of a product on the tensor cores, so work that is more than light is done
+ * faster by a kernel of its own. An update that further work uses, such as an optimizer's moment, stays with
+ * that work. */
+static bool overloads_epilogue(const Grouper *grouper, const Group *group, const Kernel *kernel)
+{
+    const Node *node = group_collective(group);
+    if (!grouper->unit->target.is_gpu || !node || !node_is(node, FAMILY_CONTRACT) ||
+        !dtype_is_half(node->operands[node->prim == PRIM_ATTEND ? 2 : 0]->type->dtype))
+        return false;
+    bool updates = false;
+    VEC_EACH (member, group->members) {
+        if (grouper->anchors->replaces[(*member)->id] && (*member)->users.count > 1 &&
+            (*member)->type->dtype == DTYPE_F32)
+            return true;
+        updates |= grouper->anchors->replaces[(*member)->id] != NULL;
+    }
+    ScalarWalk epilogue = {.ctx = grouper->ctx, .stops_at_collectives = true};
+    VEC_EACH (store, kernel->stores)
+        walk_scalar(&epilogue, store->value);
+    int bytes = 0;
+    VEC_EACH (s, epilogue.found) {
+        if (!((*s)->roles & ROLE_BIT(ROLE_ROW)) || !((*s)->roles & ROLE_BIT(ROLE_COLUMN)))
+            continue;
+        bytes += (*s)->kind == SCALAR_LOAD ? dtype_bytes((*s)->dtype) : 0;
+        if (bytes > MAX_EPILOGUE_LOAD_BYTES || is_slow(*s, updates))
+            return true;
+    }
+    return false;
+}
+
 static int compare_tensors(const void *a, const void *b)
 {
     return (*(const Tensor *const *)a)->id - (*(const Tensor *const *)b)->id;
@@ -190,6 +229,8 @@ const char *grouper_merge(Grouper *grouper, Group *a, Group *b)
         return count_members(late, PRIM_MATMUL) || count_members(late, PRIM_ATTEND)
                    ? "a matrix product reads its operands from memory"
                    : "what uses it reads its elements in another arrangement";
+    if (overloads_epilogue(grouper, &both, &draft.kernel))
+        return "what uses it is too much work for a product's epilogue";
     both.position = home->position;
     both.boundary = early->boundary ? early->boundary : late->boundary;
     grouper->groups.items[(home == early ? late : early)->position] = NULL;

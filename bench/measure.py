@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import copy
+import functools
 import gc
 import signal
 import time
@@ -34,11 +35,21 @@ def source_text(name: str) -> str:
     return capture(module, inputs, None, EVERYTHING[name].dynamic_shapes, in_process=True).text
 
 
-def describe_machine(link: Link, device: str) -> None:
+def is_usable() -> bool:
+    """A kernel's fault spoils the whole CUDA context."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
+def describe_machine(link: Link, device: str) -> Iterator[None]:
     link.report(torch=torch.__version__)
     if device == "cuda":
         link.report(device=torch.cuda.get_device_name())
-        link.wait_for_turn()
+        yield
         link.report(ceiling_bytes_per_us=timing.streaming_ceiling())
     else:
         link.report(device=f"CPU, {torch.get_num_threads()} threads")
@@ -47,8 +58,14 @@ def describe_machine(link: Link, device: str) -> None:
 @contextlib.contextmanager
 def _not_hanging() -> Iterator[None]:
     signal.alarm(HANG_SECONDS)
-    yield
-    signal.alarm(0)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+
+
+class _NotYetError(Exception):
+    """Stops the call that made torch.compile compile, before its kernels run."""
 
 
 class _Measurement(abc.ABC):
@@ -58,6 +75,8 @@ class _Measurement(abc.ABC):
 
     def __init__(self, link: Link, device: str) -> None:
         self.link, self.is_gpu = link, device == "cuda"
+        self.has_turn = False
+        self.milliseconds = timing.MEASURE_MS
 
     @abc.abstractmethod
     def build(self) -> Any:
@@ -73,31 +92,35 @@ class _Measurement(abc.ABC):
     def release(self) -> None:
         gc.collect()
         if self.is_gpu:
+            torch.cuda.synchronize()
             torch.cuda.empty_cache()
 
     def torch_compile(self) -> Callable:
         """Inductor compiles beside the other processes, but tunes its kernels on their first run, so alone."""
 
-        def inductor_then_wait(graph: torch.fx.GraphModule, examples: Sequence[torch.Tensor]) -> Callable:
+        def inductor(graph: torch.fx.GraphModule, examples: Sequence[torch.Tensor]) -> Callable:
             function = torch._dynamo.lookup_backend("inductor")(graph, examples)
-            self.link.report(compiled_build_s=time.perf_counter() - start)
-            self.wait_for_turn()
-            return function
+
+            def run_in_turn(*arguments: torch.Tensor) -> Any:
+                if not self.has_turn:
+                    raise _NotYetError
+                return function(*arguments)
+
+            return run_in_turn
 
         start = time.perf_counter()
-        compiled = self.with_inductor(torch.compile(backend=inductor_then_wait, dynamic=False, fullgraph=True))
-        compiled(*self.inputs)
+        torch._dynamo.config.recompile_limit = len(EVERYTHING)  # many workloads share one `forward`
+        compiled = self.with_inductor(torch.compile(backend=inductor, dynamic=False, fullgraph=True))
+        with contextlib.suppress(_NotYetError):
+            compiled(*self.inputs)
+        self.link.report(compiled_build_s=time.perf_counter() - start)
         return compiled
-
-    def wait_for_turn(self) -> None:
-        if self.is_gpu:
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()
-        self.link.wait_for_turn()
 
     def time(self, label: str, function: Callable) -> int:
         """Gives the peak of memory, as far as PyTorch's allocator sees it."""
-        stopwatch = timing.gpu_time if self.is_gpu else timing.cpu_time
+        stopwatch = (
+            functools.partial(timing.gpu_time, duration_ms=self.milliseconds) if self.is_gpu else timing.cpu_time
+        )
         self.link.report(**{f"{label}_us": stopwatch(lambda: function(*self.inputs))})
         if not self.is_gpu:
             return 0
@@ -112,6 +135,7 @@ class _Inference(_Measurement):
         self.workload = EVERYTHING[name]
         self.module, self.inputs = self.workload.make(device)
         self.resident = _bytes([self.inputs, [*self.module.parameters()], [*self.module.buffers()]])
+        self.milliseconds = timing.BRIEF_MS if name in SWEEP else timing.MEASURE_MS
         self.eager = None if self.workload.stand_in else self.module
 
     def build(self) -> tgc.Compiled:
@@ -164,19 +188,23 @@ class _Training(_Measurement):
 
 
 @torch.no_grad()
-def measure(link: Link, name: str, device: str, peers: Sequence[str], profile: bool) -> None:
+def measure(link: Link, name: str, device: str, peers: Sequence[str], profile: bool) -> Iterator[None]:
     torch.manual_seed(0)
     run = _Training(link, device) if name == training.NAME else _Inference(link, name, device)
     compiled = run.build()
     with link.much_memory():
         run.check(compiled)
         run.release()
+    rival = None
     try:
-        if "compiled" in peers:
-            run.time("compiled", run.torch_compile())
+        rival = run.torch_compile() if "compiled" in peers else None
     except torch._dynamo.exc.TorchDynamoException as error:
         link.report(failure=f"torch.compile failed: {error}")
-    run.wait_for_turn()
+    run.release()
+    yield
+    run.has_turn = True
+    if rival is not None:
+        run.time("compiled", rival)
     if "eager" in peers and run.eager is not None:
         run.time("eager", run.eager)
     peak = run.time("tgc", compiled)

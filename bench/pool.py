@@ -1,19 +1,24 @@
-"""Runs jobs in processes of their own: all prepare at once, and then each has the machine to itself in turn.
+"""Runs jobs in a few long-lived processes: all prepare at once, and then each has the machine to itself in turn.
 
-A job reports its findings as it goes, so one that crashes or hangs costs only what it had yet to find.
+A job is a generator that yields once, between the two. It reports its findings as it goes, so one that crashes or
+hangs costs only what it had yet to find. The other jobs that its process held are prepared again.
 """
 
 import contextlib
+import gc
 import multiprocessing
+import os
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 # How many jobs may hold their large temporary tensors at once, and how long one waits for a job that may have died.
 SCARCE_MEMORY_USERS = 4
-SCARCE_MEMORY_PATIENCE_SECONDS = 20
+SCARCE_MEMORY_PATIENCE_SECONDS = 30
 
 READY, DONE = "ready", "done"
 
@@ -23,7 +28,6 @@ class Link:
 
     def __init__(self, connection: Connection, scarce_memory: Any) -> None:
         self._connection, self._scarce_memory = connection, scarce_memory
-        self._has_turn = False
 
     def report(self, **findings: Any) -> None:
         self._connection.send(findings)
@@ -36,86 +40,129 @@ class Link:
         finally:
             self._scarce_memory.release()
 
-    def wait_for_turn(self) -> None:
-        if not self._has_turn:
-            self._connection.send(READY)
-            self._has_turn = self._connection.recv()
+
+Job = Callable[[Link], Iterator[None]]
 
 
-def _work(job: Callable[[Link], None], connection: Connection, scarce_memory: Any) -> None:
-    link = Link(connection, scarce_memory)
-    try:
-        job(link)
-    except Exception as error:
-        link.report(failure=f"{type(error).__name__}: {error}", traceback=traceback.format_exc())
-    connection.send(DONE)
-    # Leaving would tear down this process's GPU context while another job is being timed.
-    with contextlib.suppress(EOFError):
-        connection.recv()
+@dataclass
+class Settings:
+    processes: int
+    prepare_seconds: float  # for one job
+    turn_seconds: float
+    is_usable: Callable[[], bool]  # whether a process can go on after a job has failed in it
+
+
+def _serve(connection: Connection, scarce_memory: Any, is_usable: Callable[[], bool]) -> None:
+    link, held = Link(connection, scarce_memory), {}
+    while True:
+        name, job = connection.recv()
+        try:
+            if job:
+                held[name] = job(link)
+            state = next(held[name], DONE) or READY
+        except Exception as error:
+            link.report(failure=f"{type(error).__name__}: {error}", traceback=traceback.format_exc())
+            if not is_usable():
+                os._exit(1)
+            state = DONE
+        if job:
+            gc.freeze()  # every capture of a CUDA graph collects garbage, and would walk all that is held
+        connection.send(state)
 
 
 class _Worker:
-    def __init__(self, context: Any, job: Callable[[Link], None], scarce_memory: Any) -> None:
+    def __init__(self, context: Any, *arguments: Any) -> None:
         self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=_work, args=(job, theirs, scarce_memory))
+        self.process = context.Process(target=_serve, args=(theirs, *arguments))
         self.process.start()
         theirs.close()
-        self.findings: dict[str, Any] = {}
-        self.state: str | None = None
+        self.name: str | None = None  # of the job that it is running
+        self.seconds = self.deadline = 0.0
 
-    def receive(self) -> None:
-        try:
-            message = self.connection.recv()
-        except (EOFError, ConnectionError):
-            self.process.join()
-            self.give_up(f"the process ended with status {self.process.exitcode}")
-            return
-        if isinstance(message, dict):
-            self.findings.update(message)
-        else:
-            self.state = message
-
-    def give_up(self, why: str) -> None:
-        self.process.kill()
-        self.process.join()
-        self.findings["failure"], self.state = why, DONE
+    def start(self, name: str, job: Job | None, seconds: float) -> None:
+        """Without a job, resumes the one of that name."""
+        self.name, self.seconds, self.deadline = name, seconds, time.monotonic() + seconds
+        with contextlib.suppress(ConnectionError):
+            self.connection.send((name, job))
 
 
-def _listen(workers: list[_Worker], seconds: float) -> None:
-    """Until each worker is ready or done."""
-    deadline = time.monotonic() + seconds
-    while busy := {worker.connection: worker for worker in workers if worker.state is None}:
-        speaking = wait(list(busy), max(0, deadline - time.monotonic()))
+class _Pool:
+    def __init__(self, jobs: Mapping[str, Job], settings: Settings) -> None:
+        self.jobs, self.settings = jobs, settings
+        self.context = multiprocessing.get_context("forkserver")
+        self.context.set_forkserver_preload(["torch", "sympy"])  # only modules that leave CUDA alone when imported
+        self.scarce_memory = self.context.Semaphore(SCARCE_MEMORY_USERS)
+        self.workers: list[_Worker] = []
+        self.pending = deque(jobs)
+        self.holders: dict[str, _Worker] = {}  # of the jobs that wait for their turn
+        self.findings: dict[str, dict[str, Any]] = {}
+
+    def prepare(self) -> None:
+        while self.pending or any(worker.name for worker in self.workers):
+            idle = [worker for worker in self.workers if not worker.name]
+            if self.pending and idle:
+                name = self.pending.popleft()
+                self.findings[name] = {}
+                idle[0].start(name, self.jobs[name], self.settings.prepare_seconds)
+            elif self.pending and len(self.workers) < self.settings.processes:
+                self.workers.append(_Worker(self.context, self.scarce_memory, self.settings.is_usable))
+            else:
+                self._listen()
+
+    def give_turn(self, name: str) -> None:
+        if worker := self.holders.pop(name, None):
+            worker.start(name, None, self.settings.turn_seconds)
+            while worker.name:
+                self._listen()
+
+    def _listen(self) -> None:
+        busy = {worker.connection: worker for worker in self.workers if worker.name}
+        speaking = wait(list(busy), max(0, min(worker.deadline for worker in busy.values()) - time.monotonic()))
         for connection, worker in busy.items():
             if connection in speaking:
-                worker.receive()
-            elif not speaking:
-                worker.give_up(f"it took more than {seconds:g} s")
+                self._receive(worker)
+            elif worker.deadline <= time.monotonic():
+                self._retire(worker, f"it took more than {worker.seconds:g} s")
 
-
-def run(
-    jobs: Mapping[str, Callable[[Link], None]], at_once: int, prepare_seconds: float, turn_seconds: float
-) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Gives each job's name and findings, in order."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "sympy"])  # only modules that leave CUDA alone when imported
-    names = list(jobs)
-    for start in range(0, len(names), at_once):
-        scarce_memory = context.Semaphore(SCARCE_MEMORY_USERS)
-        workers = {name: _Worker(context, jobs[name], scarce_memory) for name in names[start : start + at_once]}
+    def _receive(self, worker: _Worker) -> None:
+        assert worker.name
         try:
-            _listen(list(workers.values()), prepare_seconds)
-            for name, worker in workers.items():
-                if worker.state == READY:
-                    worker.state = None
-                    with contextlib.suppress(ConnectionError):
-                        worker.connection.send(True)
-                    _listen([worker], turn_seconds)
-                yield name, worker.findings
-        finally:
-            for worker in workers.values():
-                worker.connection.close()
-                if worker.state != DONE:
-                    worker.process.kill()
-            for worker in workers.values():
-                worker.process.join()
+            message = worker.connection.recv()
+        except (EOFError, ConnectionError):
+            worker.process.join()
+            self._retire(worker, f"the process ended with status {worker.process.exitcode}")
+            return
+        if isinstance(message, dict):
+            self.findings[worker.name].update(message)
+            return
+        if message == READY:
+            self.holders[worker.name] = worker
+        worker.name = None
+
+    def _retire(self, worker: _Worker, why: str) -> None:
+        assert worker.name
+        self.findings[worker.name].setdefault("failure", why)
+        worker.name = None
+        worker.process.kill()
+        worker.process.join()
+        self.workers.remove(worker)
+        self.pending += [name for name, holder in self.holders.items() if holder is worker]
+        self.holders = {name: holder for name, holder in self.holders.items() if holder is not worker}
+
+
+def run(jobs: Mapping[str, Job], settings: Settings) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Gives each job's name and findings. They come in order, but for those that had to be prepared again."""
+    pool, waiting = _Pool(jobs, settings), list(jobs)
+    try:
+        while waiting:
+            pool.prepare()
+            for name in [*waiting]:
+                if name not in pool.pending:
+                    pool.give_turn(name)
+                    waiting.remove(name)
+                    yield name, pool.findings[name]
+    finally:
+        for worker in pool.workers:
+            worker.process.kill()
+        for worker in pool.workers:
+            worker.process.join()

@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "python"))
@@ -24,19 +25,22 @@ TARGETS = {
     | {training.NAME: (training.SPEEDUP, None)},
     "cpu": {name: (speedup, None) for name, speedup in CPU_SPEEDUPS.items()},
 }
-JOBS = {"cuda": 32, "cpu": 3}
+DEVICES = ("cuda", "cpu")
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", metavar="NAME", help="names or patterns such as 'gpt2*'; commas work too")
     parser.add_argument("--sweep", action="store_true", help="the many shapes of matmul, reduction and attention")
-    parser.add_argument("--device", choices=JOBS, default="cuda")
+    parser.add_argument("--all", action="store_true", help="the workloads and the sweep")
+    parser.add_argument("--device", choices=DEVICES, default="cuda")
     parser.add_argument("--peers", help="eager,compiled (the default on cuda), eager (on cpu), compiled or none")
     parser.add_argument("--profile", action="store_true", help="also list the time of each of tgc's kernels")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write all findings here, after each workload")
-    parser.add_argument("--jobs", type=int, help="how many workloads are prepared and held in memory at once")
-    parser.add_argument("--prepare-seconds", type=float, default=240, help="limit on building and checking")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="how many processes prepare")
+    parser.add_argument(
+        "--prepare-seconds", type=float, default=240, help="limit on building and checking one workload"
+    )
     parser.add_argument("--turn-seconds", type=float, default=60, help="limit on timing one workload")
     parser.add_argument("--write-sources", type=Path, metavar="DIR", help="only write DIR/NAME.tg; needs no GPU")
     options = parser.parse_args()
@@ -46,6 +50,8 @@ def parse_arguments() -> argparse.Namespace:
     if options.profile and options.device != "cuda":
         parser.error("--profile needs --device cuda")
     options.names = list(SWEEP if options.sweep else CPU_SPEEDUPS if options.device == "cpu" else ROWS)
+    if options.all:
+        options.names = [*ROWS, *SWEEP]
     if options.only:
         options.names = []
         for pattern in ",".join(options.only).split(","):
@@ -63,13 +69,19 @@ def write_sources(names: list[str], folder: Path) -> None:
 def run_all(options: argparse.Namespace) -> bool:
     # The workloads already fill the cores, and a pool of compiling processes for each would only crowd them.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    start = time.monotonic()
     settings = {"device": options.device, "peers": options.peers, "profile": options.profile}
     jobs = {"machine": functools.partial(measure.describe_machine, device=options.device)}
-    jobs |= {name: functools.partial(measure.measure, name=name, **settings) for name in options.names}
-    findings = pool.run(jobs, options.jobs or JOBS[options.device], options.prepare_seconds, options.turn_seconds)
+    # Those that take longest to prepare go first.
+    names = sorted(options.names, key=lambda name: (name != training.NAME, name not in MODELS))
+    jobs |= {name: functools.partial(measure.measure, name=name, **settings) for name in names}
+    findings = pool.run(
+        jobs, pool.Settings(options.jobs, options.prepare_seconds, options.turn_seconds, measure.is_usable)
+    )
     _, machine = next(findings)
     if "failure" in machine:
         sys.exit(f"cannot use the device {options.device}: {machine['failure']}")
+    print(f"prepared in {time.monotonic() - start:.0f} s", file=sys.stderr)
     width = max(map(len, options.names))
     print(report.heading(machine, width), flush=True)
     rows = {}
@@ -79,7 +91,8 @@ def run_all(options: argparse.Namespace) -> bool:
         rows[name] = row
         print(report.lines(name, row, width), flush=True)
         if options.json:
-            options.json.write_text(json.dumps({"machine": machine, "workloads": rows}, indent=1))
+            in_order = {name: rows[name] for name in options.names if name in rows}
+            options.json.write_text(json.dumps({"machine": machine, "workloads": in_order}, indent=1))
     print(report.summaries(rows, {"whole models": MODELS, **GROUPS}))
     return not any(row.get("verdict") in report.FAULTS for row in rows.values())
 

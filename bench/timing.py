@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import torch
 
-WARM_UP_MS, MEASURE_MS = 25, 150
+MEASURE_MS, BRIEF_MS = 150, 60
+WARM_UP_SHARE = 1 / 6
 ESTIMATE_RUNS = 5
 FLUSH_BYTES = 256 << 20  # several times the L2 cache
 STREAM_ELEMENTS = 1 << 27
@@ -31,7 +32,7 @@ def _replay_times_ms(graph: torch.cuda.CUDAGraph, flush: torch.Tensor, count: in
     return [start.elapsed_time(end) for start, end in events], origin.elapsed_time(events[-1][1])
 
 
-def gpu_time(call: Call) -> float:
+def gpu_time(call: Call, duration_ms: float = MEASURE_MS) -> float:
     """Replays the call from a CUDA graph, so that Python's overhead is not counted, with L2 flushed each time."""
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
@@ -46,9 +47,9 @@ def gpu_time(call: Call) -> float:
     graph.replay()
     torch.cuda.synchronize()
     estimate = _replay_times_ms(graph, flush, ESTIMATE_RUNS)[1] / ESTIMATE_RUNS
-    for _ in range(max(1, int(WARM_UP_MS / estimate))):
+    for _ in range(max(1, int(WARM_UP_SHARE * duration_ms / estimate))):
         graph.replay()
-    return 1000 * statistics.median(_replay_times_ms(graph, flush, max(1, int(MEASURE_MS / estimate)))[0])
+    return 1000 * statistics.median(_replay_times_ms(graph, flush, max(1, int(duration_ms / estimate)))[0])
 
 
 def cpu_time(call: Call) -> float:

@@ -83,7 +83,11 @@ PUBLISHED = {
     "bert": Architecture("BertForMaskedLM", texts, ENCODER, {}, "google-bert/bert-base-uncased"),
     "resnet50": Architecture("resnet50", images("x"), {"channels": (4, 8, 8, 16)}, {}, "timm/resnet50.a1_in1k"),
     "vit": Architecture(
-        "ViTForImageClassification", images("pixel_values"), PATCHES, {}, "google/vit-base-patch16-224"
+        "ViTForImageClassification",
+        images("pixel_values"),
+        PATCHES,
+        {"num_labels": 1000},
+        "google/vit-base-patch16-224",
     ),
     "whisper": Architecture(
         "WhisperForConditionalGeneration", speech, TWO_STACKS | {"max_source_positions": 30}, {}, "openai/whisper-tiny"

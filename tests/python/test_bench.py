@@ -17,11 +17,12 @@ import report
 
 def crashes(link):
     link.report(found=1)
+    yield
     os._exit(3)
 
 
 def hangs(link):
-    link.wait_for_turn()
+    yield
     time.sleep(60)
 
 
@@ -30,13 +31,17 @@ def raises(link):
 
 
 def succeeds(link):
-    link.wait_for_turn()
+    yield
     link.report(found=2)
+
+
+def is_usable():
+    return True
 
 
 def test_each_job_fails_alone(exhaustive):
     jobs = {job.__name__: job for job in (crashes, hangs, raises, succeeds)}
-    findings = dict(pool.run(jobs, at_once=4, prepare_seconds=120, turn_seconds=2))
+    findings = dict(pool.run(jobs, pool.Settings(1, prepare_seconds=120, turn_seconds=2, is_usable=is_usable)))
     assert findings["crashes"] == {"found": 1, "failure": "the process ended with status 3"}
     assert findings["hangs"] == {"failure": "it took more than 2 s"}
     assert findings["raises"]["failure"] == "ValueError: no"

@@ -51,8 +51,12 @@ static Worker worker_for(const Block *block, Scalar product)
     TileShape shape = block->shape;
     Worker worker = {.g = g, .shape = shape, .depth = block->sizes[ROLE_INNER] / shape.groups};
     worker.group = gen_opi(g, OP_UDIV, gpu_thread(g), block->multiplier->worker_threads);
+    /* Each four threads form a square, so that two of them share every vector that they read. */
+    int pair = shape.rows > shape.part_rows ? 2 : 1;
+    Value odd = take_fixed_digit(g, &worker.group, pair);
     worker.across = take_fixed_digit(g, &worker.group, shape.columns / shape.part_columns);
-    worker.down = take_fixed_digit(g, &worker.group, shape.rows / shape.part_rows);
+    worker.down =
+        gen_mad(g, take_fixed_digit(g, &worker.group, shape.rows / shape.part_rows / pair), pair, odd);
     worker.a =
         tile_of_operand(lowering, product->operands[0], block->dtype, ROLE_INNER, ROLE_ROW, block->sizes);
     worker.b =
@@ -157,11 +161,13 @@ void gpu_general_matmul(Lowering *lowering)
     bool uses_mma = dtype_is_half(dtype) || (dtype == DTYPE_F32 && lowering->target.uses_tf32);
     VEC_EACH (product, products)
         uses_mma = uses_mma && (*product)->operands[0]->dtype == dtype;
-    Block block = {.multiplier = uses_mma ? &MMA_MULTIPLIER : &LANE_MULTIPLIER,
+    bool is_wide = dtype_bytes(dtype) > (int)sizeof(float);
+    Block block = {.multiplier = uses_mma  ? &MMA_MULTIPLIER
+                                 : is_wide ? &WIDE_LANE_MULTIPLIER
+                                           : &LANE_MULTIPLIER,
                    .dtype = uses_mma ? dtype : product_type(products.items[0])};
     Expr serves[SHAPE_COUNT];
-    choose_shapes(lowering, block.multiplier->shapes, products.count == 1 && dtype_bytes(block.dtype) <= 4,
-                  serves);
+    choose_shapes(lowering, block.multiplier->shapes, products.count == 1 && !is_wide, serves);
     for (int i = 0; i < SHAPE_COUNT; i++) {
         if (expr_is(serves[i], 0))
             continue;

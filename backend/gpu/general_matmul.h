@@ -32,6 +32,6 @@ typedef struct {
     void (*spill)(const Worker *worker, const SharedTile *sums, Value address);
 } Multiplier;
 
-extern const Multiplier LANE_MULTIPLIER, MMA_MULTIPLIER;
+extern const Multiplier LANE_MULTIPLIER, WIDE_LANE_MULTIPLIER, MMA_MULTIPLIER;
 
 #endif

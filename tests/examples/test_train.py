@@ -69,7 +69,7 @@ def test_a_small_gpts_loss_follows_pytorchs(target, dtype, tolerance, tmp_path, 
 
 
 def test_a_resumed_run_with_dropout_ends_with_the_same_bits(tmp_path):
-    training = Training(tmp_path, "cpu", 12, "-DDTYPE=f32", "-DDROPOUT=0.1")
+    training = Training(tmp_path, "cpu", 12, "-DDTYPE=f32", "-DDROPOUT=0.1", "--deterministic")
     whole, parts = tmp_path / "whole.safetensors", tmp_path / "parts.safetensors"
     expected = training.losses("--save-state", whole)
     first = training.losses("--save-state", parts, "--steps", "5")

@@ -1,6 +1,7 @@
 """PyTorch's own operator samples, read from the installed torch, with what eager makes of each."""
 
 import functools
+import itertools
 import random
 import warnings
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "i64": torch.int64}
+CHOICE = 30  # making a sample takes time, so one is chosen among no more than this many
 NUMBERS = (bool, int, float, complex, torch.SymBool, torch.SymInt, torch.SymFloat)
 
 
@@ -82,7 +84,7 @@ def samples(name, dtype, limit=None):
     if DTYPES[dtype] not in info.supported_dtypes("cpu"):
         return []
     with warnings.catch_warnings(action="ignore"):
-        given = list(enumerate(info.sample_inputs("cpu", DTYPES[dtype])))
+        given = list(itertools.islice(enumerate(info.sample_inputs("cpu", DTYPES[dtype])), limit and limit * CHOICE))
     if limit is not None and limit < len(given):
         given = random.Random(f"{name} {dtype}").sample(given, limit)
     made = (make_sample(info, f"{name} {dtype} #{number}", sample) for number, sample in given)

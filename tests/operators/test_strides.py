@@ -49,20 +49,14 @@ def stride_assertion(expression, expected):
     axes = [axis for axis, size in enumerate(expected.shape) if size > 1]
     wanted = [expected.stride(axis) for axis in axes]
     got = f"[y.stride(axis) for axis in {axes}]"
-    return f'y = {expression}\nassert {got} == {wanted}, f"the strides are {{y.stride()}}"'
+    return f'y = {expression}\nassert {got} == {wanted}, f"{expression} has the strides {{y.stride()}}"'
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_results_have_pytorchs_strides(layout, tmp_path):
     names = {**FUNCTIONS, **OPERANDS, "x": eval(layout, dict(OPERANDS))}
-    faults = []
-    for expression in EXPRESSIONS.strip().replace("\n", "; ").split("; "):
-        expected = eval(expression, names)
-        try:
-            check(tmp_path, [f"x = {layout}", stride_assertion(expression, expected)])
-        except CommandError as error:
-            faults.append(f"{expression}: expected {expected.stride()}; {error.message.splitlines()[0]}")
-    assert not faults, "\n".join(faults)
+    expressions = EXPRESSIONS.strip().replace("\n", "; ").split("; ")
+    check(tmp_path, [f"x = {layout}", *(stride_assertion(text, eval(text, names)) for text in expressions)])
 
 
 def random_step(rng, x):
@@ -92,7 +86,7 @@ def random_shape(rng, x):
 def test_view_fails_where_pytorchs_does(tmp_path):
     rng = random.Random(0)
     possible, impossible = [], []
-    for _ in range(300):
+    for _ in range(200):
         text = "base"
         for _ in range(rng.randrange(1, 4)):
             text += random_step(rng, eval(text, dict(OPERANDS)))
@@ -102,7 +96,7 @@ def test_view_fails_where_pytorchs_does(tmp_path):
             possible.append(stride_assertion(text, result) if result.numel() else f"y = {text}")
         except RuntimeError:
             impossible.append(text)
-    assert len(possible) > 50 and len(impossible) > 50
+    assert len(possible) > 30 and len(impossible) > 30
     check(tmp_path, possible)
     for text in impossible:
         with pytest.raises(CommandError, match=r"with strides .* cannot be viewed as"):

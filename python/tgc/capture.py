@@ -1,10 +1,12 @@
 """From whatever the user hands over (a module, a function, an ExportedProgram or a .pt2 file) to a Program."""
 
+import contextlib
 import inspect
 import os
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
+from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
@@ -88,6 +90,19 @@ def _export(module: torch.nn.Module, args: tuple, kwargs: dict, shapes: Any) -> 
         hook.remove()
 
 
+@contextlib.contextmanager
+def _eager_convolution_layouts() -> Iterator[None]:
+    """torch.export turns cuDNN off, and so takes a result for contiguous where eager's is channels-last."""
+    choose, uses_cudnn = torch._C._conv_determine_backend_memory_format, torch.backends.cudnn.enabled
+
+    def as_eager(input: torch.Tensor, weight: torch.Tensor, backend: object) -> torch.memory_format:
+        return choose(input, weight, torch._C._ConvBackend.Cudnn if uses_cudnn and input.is_cuda else backend)
+
+    with mock.patch.object(torch._C, "_conv_determine_backend_memory_format", as_eager):
+        yield
+
+
+@_eager_convolution_layouts()
 def capture(model: Model, args: Any, kwargs: Mapping[str, Any] | None, shapes: Any, in_process: bool) -> Program:
     if isinstance(model, (str, os.PathLike)):
         os.stat(model)  # torch.export.load hides why a file could not be opened

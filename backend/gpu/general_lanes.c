@@ -104,7 +104,7 @@ static void spill(const Worker *worker, const SharedTile *sums, Value address)
 
 const Multiplier LANE_MULTIPLIER = {
     .worker_threads = 1,
-    .shapes = {[SHAPE_LARGE] = {128, 128, 64, 8, 8, 1, 3},
+    .shapes = {[SHAPE_LARGE] = {128, 128, 128, 8, 8, 1, 2},
                [SHAPE_MEDIUM] = {64, 64, 128, 8, 8, 4, 4},
                [SHAPE_SMALL] = {16, 16, 512, 4, 4, 16, 3}},
     .begin = begin,

@@ -204,7 +204,7 @@ static void spill(const Worker *worker, const SharedTile *tile, Value address)
 
 const Multiplier MMA_MULTIPLIER = {
     .worker_threads = WARP_SIZE,
-    .shapes = {[SHAPE_LARGE] = {128, 128, 64, 64, 64, 1, 4},
+    .shapes = {[SHAPE_LARGE] = {128, 128, 128, 64, 64, 1, 2},
                [SHAPE_MEDIUM] = {64, 64, 128, 32, 32, 1, 3},
                [SHAPE_SMALL] = {16, 16, 512, 16, 16, 8, 3}},
     .begin = begin,

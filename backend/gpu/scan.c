@@ -12,8 +12,8 @@ enum {
     MAX_VECTORS = 16,
     WORD_BYTES = 4,
     LONG_ROW_TILES = 4,
-    CHAINED_BLOCKS = 3, /* on each multiprocessor */
-    TILES_AHEAD = 128
+    CHAINED_BLOCKS = 4, /* on each multiprocessor, where their registers allow it */
+    TILES_AHEAD = 96
 };
 
 /* The columns of a tile go to its segments, within those to vectors, then to lanes, and last to a vector's
@@ -33,7 +33,7 @@ typedef struct {
 /* What a thread holds of a tile. */
 typedef struct {
     Point points[MAX_VECTORS];
-    Tuple scanned[MAX_VECTORS]; /* within each vector */
+    Tuple scanned[MAX_VECTORS]; /* within each vector, and at last within the tile */
     Prefix before[MAX_VECTORS]; /* within the segment */
     Prefix before_segment;
     Tuple total;
@@ -201,17 +201,18 @@ static Held scan_tile(const Scanner *s, Value tile)
     scan_segment(s, &held);
     if (t.segments > 1)
         join_segments(s, &held);
+    for (int i = 0; i < t.vectors; i++) {
+        Prefix before = prefix_join(e, held.before_segment, held.before[i]);
+        held.scanned[i] = prefix_join(e, before, (Prefix){held.scanned[i], NULL}).value;
+    }
     return held;
 }
 
 static void store_tile(const Scanner *s, const Held *held, Prefix before_tile)
 {
     Emitter *e = s->e;
-    Prefix before_segment = prefix_join(e, before_tile, held->before_segment);
-    for (int i = 0; i < s->tiling.vectors; i++) {
-        Prefix before = prefix_join(e, before_segment, held->before[i]);
-        scan_define(e, &held->points[i], prefix_join(e, before, (Prefix){held->scanned[i], NULL}).value);
-    }
+    for (int i = 0; i < s->tiling.vectors; i++)
+        scan_define(e, &held->points[i], prefix_join(e, before_tile, (Prefix){held->scanned[i], NULL}).value);
     emit_stores(e, held->points, s->tiling.vectors, STORES_BY_POINT);
 }
 
@@ -241,6 +242,22 @@ static void lower_walking(Lowering *lowering, Tiling tiling, Expr serves)
     launch_end(e, expr_mul(ctx, serves, tile_count(ctx, lowering->kernel, ROLE_ROW, tiling.rows)));
 }
 
+/* Has the values computed by this point, so that what they are made of holds no registers during the wait. */
+static void pin(Gen *g, Tuple tuple)
+{
+    for (int i = 0; i < tuple.count && !gpu_is_simulated(g); i++) {
+        Form form = form_of(tuple.items[i]);
+        if (lane_bytes(form.lane) != WORD_BYTES)
+            continue;
+        Value lanes[VECTOR_BYTES];
+        for (int lane = 0; lane < form.width; lane++)
+            lanes[lane] = gen_lane(g, tuple.items[i], lane);
+        gen_asm(g, (Asm){.text = "", .lane = form.lane, .result_count = form.width, .is_tied = true},
+                NO_VALUES, lanes);
+        tuple.items[i] = gen_join(g, lanes, form.width);
+    }
+}
+
 static void lower_chained(Lowering *lowering, Tiling tiling, Expr serves)
 {
     Context *ctx = lowering->ctx;
@@ -251,10 +268,13 @@ static void lower_chained(Lowering *lowering, Tiling tiling, Expr serves)
     Emitter *e = s.e;
     Gen *g = e->g;
     Value tile = gpu_block(g), row = take_digit(e, &tile, rows);
-    e->launch->resident_blocks = scan_word_count(ctx, e->kernel) == 1 ? CHAINED_BLOCKS : 0;
+    e->launch->resident_blocks =
+        tiling.width > 1 && scan_word_count(ctx, e->kernel) == 1 ? CHAINED_BLOCKS : 0;
     prefetch_tile(s, gen_opi(g, OP_ADD, gpu_block(g), TILES_AHEAD));
     place_rows(&s, row);
     Held held = scan_tile(&s, tile);
+    for (int i = 0; i < tiling.vectors; i++)
+        pin(g, held.scanned[i]);
     Value shared = gpu_shared(e, scan_word_count(ctx, e->kernel) * WORD_BYTES, WORD_BYTES);
     GEN_IF (g, gen_is_zero(g, s.segment)) {
         Tuple before = chain_look_back(e, &chain, row, tile, held.total);

@@ -17,18 +17,18 @@ from pathlib import Path
 
 import torch
 
-from operators import gradients, lowering, running, samples, spelling
+from operators import lowering, running, samples, spelling
 from operators.running import Outcome
 
-WRITERS = {"written": spelling.spell, "gradient": gradients.differentiate}
-ROUTES = [*lowering.ROUTES, *WRITERS]
+WRITTEN = "written"
+ROUTES = [*lowering.ROUTES, WRITTEN]
 SAMPLES_PER_EXPORT = 100
 LEAST_CORE_RATE = 0.98
 
 
 def cases_of(chosen, route):
-    if route in WRITERS:
-        return list(filter(None, map(WRITERS[route], chosen)))
+    if route == WRITTEN:
+        return list(filter(None, map(spelling.spell, chosen)))
     starts = range(0, len(chosen), SAMPLES_PER_EXPORT)
     return [case for start in starts for case in lowering.lower(chosen[start : start + SAMPLES_PER_EXPORT], route)]
 
@@ -56,15 +56,17 @@ def parse_arguments():
 
 def main():
     options = parse_arguments()
-    torch.set_num_threads(1)
     names = [name for name in samples.operators() if re.search(options.only, name)]
     counts = collections.defaultdict(collections.Counter)
-    with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
+    # A forked process could not use CUDA, which PyTorch's test library starts where there is a GPU.
+    with multiprocessing.get_context("spawn").Pool(options.jobs, torch.set_num_threads, [1]) as pool:
         for verdicts in pool.imap_unordered(functools.partial(survey_operator, options), names):
             for route, outcome, text in verdicts:
                 counts[route][outcome] += 1
                 if outcome == Outcome.WRONG or (options.verbose and outcome != Outcome.PASSED):
                     print(f"[{route}] {text}", flush=True)
+    if not counts:
+        sys.exit("no sample could be run")
     rates = {route: count[Outcome.PASSED] / count.total() for route, count in counts.items()}
     for route, count in counts.items():
         parts = ", ".join(f"{count[outcome]} {outcome.value}" for outcome in Outcome)

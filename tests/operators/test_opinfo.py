@@ -11,7 +11,7 @@ from operators import judging, running, samples, survey
 from operators.running import Outcome
 
 # How many samples, each of another operator. Writing a sample out is far cheaper than exporting it.
-SHARES = {"core": 90, "whole": 40, "written": 120, "gradient": 80}
+SHARES = {"core": 90, "whole": 40, "written": 120}
 MOSTLY_REFUSED = ("linalg.", "fft.", "special.", "sparse.", "jiterator")
 COMPILED_SHARE = 25
 
@@ -21,8 +21,7 @@ def share(route):
     rng = random.Random(route)
     names = [name for name in samples.operators() if not name.startswith(MOSTLY_REFUSED)]
     chosen = rng.sample(names, SHARES[route])
-    dtypes = ["f32"] if route == "gradient" else list(samples.DTYPES)
-    found = [sample for name in chosen for sample in samples.samples(name, rng.choice(dtypes), 1)]
+    found = [sample for name in chosen for sample in samples.samples(name, rng.choice(list(samples.DTYPES)), 1)]
     return survey.cases_of(found, route)
 
 

@@ -4,12 +4,7 @@
 
 #include "backend/emit/apply.h"
 
-enum {
-    PROCESSORS_DIM = 1 << 20,
-    MAX_PROCESSORS = 4096,
-    STREAMED_WEIGHT_BYTES = 1 << 20,
-    CACHED_BYTES = 48 << 20
-};
+enum { PROCESSORS_DIM = 1 << 20, MAX_PROCESSORS = 4096 };
 
 Expr size_processors(Context *ctx)
 {
@@ -63,14 +58,7 @@ static Value input_value(Emitter *e, LaunchInput input, Lane lane)
 static Memory input_memory(Emitter *e, InputKind kind, int number, Lane lane, Caching caching)
 {
     return (Memory){input_value(e, (LaunchInput){.kind = kind, .number = number}, LANE_POINTER), lane,
-                    caching, false};
-}
-
-bool launch_streams(const Emitter *e, int number)
-{
-    Argument argument = e->kernel->arguments.items[number];
-    return argument.elements->min * dtype_bytes(argument.dtype) >=
-           (argument.is_constant ? STREAMED_WEIGHT_BYTES : CACHED_BYTES);
+                    caching};
 }
 
 Memory launch_argument(Emitter *e, int number)

@@ -63,7 +63,6 @@ typedef struct {
     Launch *launch;
     Map known; /* what has been computed, and in which scope */
     int leaf_count;
-    bool reads_once; /* the skeleton visits each point a single time */
 } Emitter;
 
 /* `threads` is 1 on the CPU. */
@@ -78,9 +77,6 @@ Expr size_processors(Context *ctx);
 
 /* Returns the number of a new buffer, which holds anything at first. */
 int lowering_scratch(Lowering *lowering, Expr bytes);
-
-/* Whether an argument that is read once is too large to be worth a place in the L2 cache. */
-bool launch_streams(const Emitter *e, int number);
 
 Memory launch_argument(Emitter *e, int number);
 Memory launch_scratch(Emitter *e, int number, Lane lane);

@@ -106,15 +106,10 @@ static Value load_piece(Gen *g, Memory memory, Place place)
 {
     static const char *const SPACES[] = {
         [CACHE_NORMAL] = "global", [CACHE_CONSTANT] = "global.nc", [CACHE_COHERENT] = "relaxed.gpu.global"};
-    static const char *const STREAMED_SPACES[] = {[CACHE_NORMAL] = "global.cs",
-                                                  [CACHE_CONSTANT] = "global.cs.nc"};
     Form form = {memory.lane, place.width};
     if (g->target.kind == TARGET_CUDA) {
         Value address = ptx_address(g, memory, &place);
-        return ptx_load(g,
-                        (memory.is_streamed && form_bytes(form) == WIDEST_ACCESS ? STREAMED_SPACES
-                                                                                 : SPACES)[memory.caching],
-                        form, address, place.offset, place.mask);
+        return ptx_load(g, SPACES[memory.caching], form, address, place.offset, place.mask);
     }
     Variable loaded = gen_variable(g, "loaded", gen_zero(g, form));
     GEN_IF (g, place.mask)

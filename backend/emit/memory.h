@@ -14,7 +14,6 @@ typedef struct {
     Value base;
     Lane lane;
     Caching caching;
-    bool is_streamed; /* each element is wanted once, and should not push others out of a cache */
 } Memory;
 
 /* `width` neighbours from element `index + offset`, or one element for each lane of a vector of indices. */

@@ -10,22 +10,10 @@ static Known *known_scalar(Emitter *e, const Point *point, Scalar s)
     return known_entry(e, (const void *)key, sizeof key);
 }
 
-/* Whether the argument has an element for each point, so that none is shared. */
-static bool covers_domain(const Emitter *e, Scalar load)
-{
-    double points = 1;
-    for (int role = 0; role < ROLE_COUNT; role++)
-        points *= (double)e->kernel->extents[role]->max;
-    return (double)e->kernel->arguments.items[load->number].elements->max >= points &&
-           !load->index->has_value;
-}
-
 static Value emit_load(Emitter *e, const Point *point, Scalar s)
 {
     Place place = emit_place(e, point, s->index, s->mask, s->roles);
-    Memory memory = launch_argument(e, s->number);
-    memory.is_streamed = e->reads_once && launch_streams(e, s->number) && covers_domain(e, s);
-    Value value = memory_load(e->g, memory, place);
+    Value value = memory_load(e->g, launch_argument(e, s->number), place);
     return s->dtype == DTYPE_BOOL ? gen_opi(e->g, OP_NE, value, 0) : value;
 }
 

@@ -12,8 +12,9 @@ enum {
     MAX_UNROLLED_WORK = 2048, /* scalars times lanes */
     BUSY_BLOCKS = 16,         /* for each processor, past which a thread takes more than one vector */
     TILE_SIDE = 16,           /* in threads */
-    WARP_SIDE = 8,
-    MAX_TILE_WIDTH = 8
+    WARP_SIDE = 4,
+    MAX_TILE_WIDTH = 8,
+    MAX_TILE_WORK = 512 /* scalars times a thread's elements */
 };
 
 static int choose_steps(const Lowering *lowering, int64_t vectors, int width)
@@ -77,10 +78,11 @@ typedef struct {
     Value inside;
 } Side;
 
-static Side make_side(Context *ctx, const Kernel *kernel, Role role, int least_threads, int most_threads)
+static Side make_side(Context *ctx, const Kernel *kernel, Role role, int most_width, int least_threads,
+                      int most_threads)
 {
     int width = aligned_width(ctx, kernel, main_streams(ctx, kernel), role);
-    while (width > MAX_TILE_WIDTH || !expr_is_multiple(kernel->extents[role], width))
+    while (width > most_width || !expr_is_multiple(kernel->extents[role], width))
         width /= 2;
     Side side = {role, width, .vectors = expr_div(ctx, kernel->extents[role], expr_int(ctx, width))};
     side.threads = power_of_2_within(side.vectors->max, least_threads, most_threads);
@@ -133,13 +135,15 @@ static ScalarList transposed_loads(Context *ctx, const Kernel *kernel)
     return loads;
 }
 
-/* A warp covers 8 by 4 threads, so it uses whole sectors in both directions and needs no shared memory. */
+/* A warp covers 4 by 8 threads, so it uses whole sectors in both directions and needs no shared memory. */
 static void lower_tiled(Lowering *lowering)
 {
     Context *ctx = lowering->ctx;
-    Side across = make_side(ctx, lowering->kernel, ROLE_ROW, 1, TILE_SIDE);
-    Side down =
-        make_side(ctx, lowering->kernel, ROLE_BATCH, THREADS / across.threads, THREADS / across.threads);
+    Side across = make_side(ctx, lowering->kernel, ROLE_ROW, MAX_TILE_WIDTH, 1, TILE_SIDE);
+    int most_lines = power_of_2_within(MAX_TILE_WORK / (2 * across.width * lowering->kernel->scalars.count),
+                                       2, MAX_TILE_WIDTH);
+    Side down = make_side(ctx, lowering->kernel, ROLE_BATCH, most_lines, THREADS / across.threads,
+                          THREADS / across.threads);
 
     Emitter *e = launch_begin(lowering, THREADS);
     Gen *g = e->g;

@@ -11,7 +11,9 @@ enum {
     HELD_ELEMENTS = 32, /* of a row, by a thread */
     HELD_VECTORS = 8,
     LOOP_STEPS = 4,
+    MANY_SHARED_LOADS = 4,
     BUSY_THREADS = 512,         /* for each processor */
+    BUSY_SHARING_THREADS = 256, /* likewise, where each takes several rows */
     LEAST_RAGGED_COLUMNS = 256, /* shorter ragged rows are read by the element */
     FIRST_RANGE = 256,
     LAST_RANGE = 16384,       /* of dynamic lengths; a resident row costs what its range's end costs */
@@ -46,7 +48,8 @@ Scalar reduce_online_maximum(const Kernel *kernel, Scalar sum)
     return matches ? maximum : NULL;
 }
 
-bool reduce_rereads(Context *ctx, const Kernel *kernel)
+/* Whether a loop would read a large argument more than once. */
+static bool rereads(Context *ctx, const Kernel *kernel)
 {
     VEC_EACH (store, kernel->stores)
         if (!store->is_by_row)
@@ -121,24 +124,23 @@ static void choose_width(Context *ctx, const Kernel *kernel, StreamList streams,
     }
 }
 
-/* Whether rows have work in common, as in a matrix times a vector. */
-static bool rows_share_work(Context *ctx, const Kernel *kernel)
+/* The loads that all rows have in common, as in a matrix times a vector. Quantized weights make many. */
+static int shared_loads(const Kernel *kernel)
 {
-    ScalarList reduces = kernel_find(ctx, kernel, SCALAR_REDUCE);
-    VEC_EACH (reduce, reduces) {
-        Scalar term = (*reduce)->operands[0];
-        for (int i = 0; i < term->count && term->kind == SCALAR_APPLY && term->prim == PRIM_MUL; i++)
-            if (term->operands[i]->roles == ROLE_BIT(ROLE_COLUMN))
-                return true;
-    }
-    return false;
+    VEC_EACH (store, kernel->stores)
+        if (!store->is_by_row)
+            return 0;
+    int count = 0;
+    VEC_EACH (s, kernel->scalars)
+        count += (*s)->roles == ROLE_BIT(ROLE_COLUMN) && (*s)->kind == SCALAR_LOAD;
+    return count;
 }
 
 static void share_rows(const Target *target, const Kernel *kernel, int streams, ReduceShape *shape)
 {
     int64_t threads = kernel->extents[ROLE_ROW]->max * shape->team;
     while (shape->repeats < MAX_REPEATS && 2 * shape->repeats * shape->steps * streams <= HELD_VECTORS &&
-           threads / (2 * shape->repeats) >= (int64_t)BUSY_THREADS * target->processors)
+           threads / (2 * shape->repeats) >= (int64_t)BUSY_SHARING_THREADS * target->processors)
         shape->repeats *= 2;
 }
 
@@ -150,13 +152,16 @@ static ReduceShape shape_along_columns(Context *ctx, const Target *target, const
     choose_width(ctx, kernel, streams, columns, &shape);
     int64_t vectors = columns / shape.width;
     int held = HELD_ELEMENTS / shape.width < HELD_VECTORS ? HELD_ELEMENTS / shape.width : HELD_VECTORS;
-    bool shares = !shape.ragged && rows_share_work(ctx, kernel);
+    int shares = shape.ragged ? 0 : shared_loads(kernel);
     bool is_bounded = expr_is_constant(kernel->extents[ROLE_COLUMN]) || columns <= LAST_RANGE;
-    bool must_hold = is_bounded && !shares && reduce_rereads(ctx, kernel);
+    bool must_hold = is_bounded && !shares && rereads(ctx, kernel);
 
     int least = shape.ragged ? WARP_SIZE : power_of_2_within(vectors / 2, 1, WARP_SIZE);
     int most = must_hold ? LARGEST_TEAM : LARGE_BLOCK;
-    shape.team = power_of_2_within(ceil_div(vectors, shares ? 2 : held), least, most);
+    shape.team = power_of_2_within(ceil_div(vectors, shares >= MANY_SHARED_LOADS ? 1
+                                                     : shares                    ? 2
+                                                                                 : held),
+                                   least, most);
     while (shape.team < most && shape.team < vectors &&
            rows * shape.team < (int64_t)BUSY_THREADS * target->processors)
         shape.team *= 2;
@@ -179,7 +184,7 @@ ReduceShape reduce_shape(Context *ctx, const Target *target, const Kernel *kerne
 int64_t reduce_range_end(Context *ctx, const Kernel *kernel, int64_t least)
 {
     int64_t most = kernel->extents[ROLE_COLUMN]->max, end = FIRST_RANGE;
-    int growth = reduce_rereads(ctx, kernel) ? 2 : 8;
+    int growth = rereads(ctx, kernel) ? 2 : 8;
     while (end < least && end <= LAST_RANGE)
         end *= growth;
     return end > LAST_RANGE || end > most || prefers_rows(ctx, kernel, main_streams(ctx, kernel)) ? most

@@ -25,9 +25,6 @@ ReduceShape reduce_shape(Context *ctx, const Target *target, const Kernel *kerne
 /* Dynamic rows get a launch for each range of lengths. Gives the end of the one that starts at `least`. */
 int64_t reduce_range_end(Context *ctx, const Kernel *kernel, int64_t least);
 
-/* Whether a loop would read a large argument more than once. */
-bool reduce_rereads(Context *ctx, const Kernel *kernel);
-
 /* How many passes over the row must end before `s` is known. */
 int reduce_level(Context *ctx, Scalar s);
 

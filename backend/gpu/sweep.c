@@ -94,7 +94,6 @@ Sweep sweep_begin(Lowering *lowering, ReduceShape shape)
 {
     Sweep sweep = {.e = launch_begin(lowering, shape.team * shape.teams), .shape = shape};
     sweep.e->launch->cluster = shape.cluster;
-    sweep.e->reads_once = shape.is_resident || !reduce_rereads(lowering->ctx, lowering->kernel);
     place_rows(&sweep);
     if (shape.ragged)
         place_ragged_row(&sweep);

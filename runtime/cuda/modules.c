@@ -22,11 +22,18 @@ static TgStatus fail_arch(const TgGpu *gpu, TgError *error)
                    gpu->major == TG_HOPPER_MAJOR ? "a" : "");
 }
 
+/* A cubin fits no other generation, and compute-sanitizer counts an attempt to load one as an error. */
+static bool is_of_same_generation(const TgGpu *gpu)
+{
+    const TgImage *image = gpu->base.program->image;
+    return strtol(tg_string(image, image->arch) + sizeof "sm", NULL, 10) / 10 == gpu->major;
+}
+
 static TgStatus load_module(const TgGpu *gpu, const TgKernel *kernel, TgCuHandle *module, TgError *error)
 {
     const TgImage *image = gpu->base.program->image;
     int result = TG_CU_NO_BINARY_FOR_GPU;
-    if (kernel->cubin.count)
+    if (kernel->cubin.count && (!kernel->ptx.count || is_of_same_generation(gpu)))
         result = gpu->driver.cuModuleLoadData(module, tg_span(image, kernel->cubin));
     if (is_for_another_gpu(result) && kernel->ptx.count)
         result = gpu->driver.cuModuleLoadData(module, tg_span(image, kernel->ptx));

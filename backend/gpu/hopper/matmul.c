@@ -8,6 +8,9 @@
 
 enum {
     GROUP_ROWS = 2048, /* tiles are taken down this many rows at a time, so that they meet in the L2 cache */
+    SHORT_GROUP_ROWS = 512, /* where the right operand stays there whole */
+    SMALL_OPERAND = 1 << 22,
+    CACHED_ELEMENTS = 24 << 20,
     STREAMED_ROWS = 256,
     STREAMED_COLUMNS = 1024,
     EVEN_REGISTERS = 168,
@@ -107,7 +110,10 @@ TilePlace matmul_place(const Matmul *m, Value job)
     Emitter *e = m->e;
     Context *ctx = e->ctx;
     Gen *g = e->g;
-    int rows = matmul_tile_rows(&m->shape), group = GROUP_ROWS / (rows * m->shape.pair);
+    bool is_small =
+        e->kernel->extents[ROLE_COLUMN]->max <= SMALL_OPERAND / e->kernel->extents[ROLE_INNER]->max;
+    int rows = matmul_tile_rows(&m->shape),
+        group = (is_small ? SHORT_GROUP_ROWS : GROUP_ROWS) / (rows * m->shape.pair);
     Value row_jobs = gen_cast(g, emit_index(e, m->row_jobs), LANE_I32),
           column_jobs = gen_cast(g, emit_index(e, m->column_jobs), LANE_I32);
     Value per_batch = gen_mul(g, row_jobs, column_jobs), per_group = gen_opi(g, OP_MUL, column_jobs, group);
@@ -144,6 +150,18 @@ static int consumer_registers(const Matmul *m)
     return m->gathers ? GATHER_CONSUMER_REGISTERS : CONSUMER_REGISTERS;
 }
 
+/* Whether the few blocks that want a tile want it together, and the matrix is not worth a place in the L2
+ * cache. */
+static bool is_streamed(const Kernel *kernel, const Tile *tile)
+{
+    Argument argument = kernel->arguments.items[tile->load->number];
+    bool is_left = tile->outer == ROLE_ROW;
+    return expr_is(kernel->extents[ROLE_BATCH], 1) &&
+           kernel->extents[is_left ? ROLE_COLUMN : ROLE_ROW]->max <=
+               (is_left ? STREAMED_COLUMNS : STREAMED_ROWS) &&
+           (argument.is_constant || argument.elements->min > CACHED_ELEMENTS);
+}
+
 static void allocate(Matmul *m)
 {
     Emitter *e = m->e;
@@ -158,10 +176,7 @@ static void allocate(Matmul *m)
         operand->tile.lines = is_left ? matmul_tile_rows(shape) : shape->columns;
         operand->tile.depth = PANEL_WIDTH;
         operand->tile.cluster = is_left ? 1 : shape->pair;
-        Expr sharers = e->kernel->extents[is_left ? ROLE_COLUMN : ROLE_ROW];
-        operand->tile.is_streamed = expr_is(e->kernel->extents[ROLE_BATCH], 1) &&
-                                    sharers->max <= (is_left ? STREAMED_COLUMNS : STREAMED_ROWS) &&
-                                    launch_streams(e, operand->tile.load->number);
+        operand->tile.is_streamed = is_streamed(e->kernel, &operand->tile);
         operand->offset = m->ring.stage_bytes;
         m->ring.stage_bytes += tile_shared_bytes(&operand->tile);
         if (!operand->is_gathered)

@@ -52,7 +52,6 @@ static void lower_flat(Lowering *lowering, int width)
     Expr blocks = expr_ceil_div(ctx, extent, expr_int(ctx, threads * steps * width));
 
     Emitter *e = launch_begin(lowering, threads);
-    e->reads_once = true;
     Expr block = emit_leaf(e, gpu_block(e->g), blocks),
          thread = emit_leaf(e, gpu_thread(e->g), expr_int(ctx, threads));
     Expr first = expr_add(ctx, expr_scale(ctx, block, threads * steps), thread);

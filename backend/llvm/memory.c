@@ -41,8 +41,20 @@ Value gen_masked_load(Gen *g, Form form, Value address, Value mask)
     return call;
 }
 
+/* With AVX-512, LLVM 22 turns a narrowing store whose mask has one known lane into a store of the wide value.
+ */
+static Value hidden_from_optimizer(Gen *g, Value mask)
+{
+    Value one = gen_int(g, 1);
+    gen_asm(g, (Asm){.text = "", .lane = LANE_I32, .result_count = 1, .is_tied = true, .is_pure = true},
+            NO_VALUES, &one);
+    return gen_both(g, mask, gen_opi(g, OP_NE, one, 0));
+}
+
 void gen_masked_store(Gen *g, Value address, Value value, Value mask)
 {
+    if (mask && !lane_is_float(form_of(value).lane))
+        mask = hidden_from_optimizer(g, mask);
     LLVMTypeRef overloads[] = {LLVMTypeOf(value), LLVMTypeOf(address)};
     const char *name = form_of(address).width > 1 ? "llvm.masked.scatter" : "llvm.masked.store";
     Value call = llvm_intrinsic(g, name, overloads, COUNT_OF(overloads),

@@ -190,7 +190,7 @@ class _Training(_Measurement):
 @torch.no_grad()
 def measure(link: Link, name: str, device: str, peers: Sequence[str], profile: bool) -> Iterator[None]:
     torch.manual_seed(0)
-    run = _Training(link, device) if name == training.NAME else _Inference(link, name, device)
+    run: _Measurement = _Training(link, device) if name == training.NAME else _Inference(link, name, device)
     compiled = run.build()
     with link.much_memory():
         run.check(compiled)

@@ -20,7 +20,7 @@ from workloads import CPU_SPEEDUPS, MODELS, WORKLOADS
 
 PEERS = ("eager", "compiled", "none")
 ROWS = [*WORKLOADS, training.NAME]
-TARGETS = {
+TARGETS: dict[str, dict[str, tuple[float | None, float | None]]] = {
     "cuda": {name: (each.speedup, each.share) for name, each in measure.EVERYTHING.items()}
     | {training.NAME: (training.SPEEDUP, None)},
     "cpu": {name: (speedup, None) for name, speedup in CPU_SPEEDUPS.items()},

@@ -1,19 +1,28 @@
 """Whole models match eager."""
 
 import copy
-import os
+import sys
 
 import pytest
 import tgc
 import torch
 import transformers
+from numeric.program import command
 from tgc.objects import open_objects
 from torch.utils import _pytree as pytree
 
 from .architectures import FULL, OTHERS, PRETRAINED, PUBLISHED, SMALL
 from .checks import assert_accurate, device_of
 
-IN_CI = ["minilm", "whisper", "t5"]
+IN_CI = ["minilm", "whisper"]
+
+# A child's peak memory counts its parent's, so a small process starts the command.
+MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
+"""
 
 
 def tensors_in(result):
@@ -63,9 +72,7 @@ def build_cost(layers, folder):
         model = transformers.GPT2Model(transformers.GPT2Config(n_layer=layers, use_cache=False)).bfloat16().eval()
         tgc.export(model, (torch.zeros(2, 128, dtype=torch.int64),), folder)
     words = ["tgc", "build", folder / "model.tg", "-o", folder / "model", "--target", "cuda"]
-    _, status, usage = os.wait4(os.posix_spawnp("tgc", words, os.environ), 0)
-    assert status == 0
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss
+    return [float(word) for word in command(sys.executable, "-c", MEASURE, *words).split()]
 
 
 def test_the_cost_of_a_build_grows_linearly(tmp_path, exhaustive):

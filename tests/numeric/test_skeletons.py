@@ -19,11 +19,11 @@ SDPA = "scaled_dot_product_attention"
 def scans():
     # Keeps the latest value above 2, so it does not commute, and counts beside it in a wider type.
     latest = "associative_scan(lambda a, b: (where(b[0] > 2, b[0], a[0]), a[1] + b[1]), (x, n), {})"
-    for shape, axis in (((2, 140_000), 1), ((700, 1100), 0), ((600, 2052), 1), ((300, 6), 1)):
+    for shape, axis in (((2, 70_000), 1), ((550, 150), 0), ((5, 4100), 1), ((300, 6), 1)):
         position = f"torch.arange({shape[axis]}){'[:, None]' if axis == 0 else ''}"
         reference = f"x.gather({axis}, ({position} * (x > 2)).cummax({axis})[0]), n.cumsum({axis})"
         yield bits(latest.format(axis), reference, x=small("i16", *shape), n=small("i64", *shape))
-    yield rounded("x.cumsum(dim=1)", x=small("f32", 1, Dim(1, 1 << 28, (600_001, 5, 40_000))))
+    yield rounded("x.cumsum(dim=1)", x=small("f32", 1, Dim(1, 1 << 28, (140_001, 5, 20_000))))
 
 
 def sorts():

@@ -291,6 +291,8 @@ void epilogue_run(const Epilogue *epilogue, const Patch *patch, const Fragment *
         next = chunk_at(patch, chunk.first + chunk.columns);
         start_wide_loads(epilogue, patch, chunk);
         start_wide_loads(epilogue, patch, next);
+        if (!next.columns && patch->next)
+            start_wide_loads(epilogue, patch->next, chunk_at(patch->next, 0));
         stage_chunk(epilogue, patch, fragments, chunk);
         gpu_warp_sync(epilogue->e->g);
         store_chunk(epilogue, patch, chunk);

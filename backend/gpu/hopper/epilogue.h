@@ -19,11 +19,12 @@ typedef struct {
 } Epilogue;
 
 /* 16 rows, and as many columns as a multiple of 16. */
-typedef struct {
+typedef struct Patch {
     Point batch;
     Expr row, column;
     int columns;
-    Expr lane; /* of this thread in its warp */
+    Expr lane;                /* of this thread in its warp */
+    const struct Patch *next; /* the one that the warp stores right after it, or NULL */
 } Patch;
 
 Epilogue epilogue_plan(Context *ctx, const Kernel *kernel, ScalarList results);

@@ -100,6 +100,7 @@ static MatmulProblem problem_of(const Lowering *lowering, const Matmul *m)
         problem.epilogue_operations += is_full && (*s)->kind == SCALAR_APPLY;
         problem.epilogue_bytes += is_full && (*s)->kind == SCALAR_LOAD ? dtype_bytes((*s)->dtype) : 0;
     }
+    problem.epilogue_loads = problem.epilogue_bytes > 0;
     VEC_EACH (store, kernel->stores)
         problem.epilogue_bytes += dtype_bytes(store->value->dtype) * (m->epilogue.width == 1 ? 2 : 1);
     return problem;

@@ -14,7 +14,7 @@ enum {
 };
 
 /* Another launch must save this share of the time, on average, to be worth compiling. */
-static const double LEAST_GAIN = 0.015, LAUNCH_CLOCKS = 2000;
+static const double LEAST_GAIN = 0.015, LAUNCH_CLOCKS = 1250;
 
 /* The problem at several numbers of rows. Each stands for all those above the one before. */
 typedef struct {

@@ -118,8 +118,12 @@ static Patch first_patch(const Consumer *c, Value job, Value warp)
     int columns = shape->columns / shape->splits;
     Expr share = emit_leaf(e, gen_opi(g, OP_UREM, gpu_block(g), shape->splits), expr_int(ctx, shape->splits));
     TilePlace place = matmul_place(m, job);
-    return (Patch){place.batch, expr_add(ctx, place.row, row),
-                   expr_add(ctx, place.column, expr_scale(ctx, share, columns)), columns, lane};
+    return (Patch){place.batch,
+                   expr_add(ctx, place.row, row),
+                   expr_add(ctx, place.column, expr_scale(ctx, share, columns)),
+                   columns,
+                   lane,
+                   NULL};
 }
 
 static Patch patch_below(Emitter *e, Patch patch, int bands)
@@ -138,7 +142,8 @@ static void store_tile(const Consumer *c, Patch patch)
         return;
     }
     for (int band = 0; band < m->shape.bands; band++) {
-        Patch lower = patch_below(m->e, patch, band);
+        Patch lower = patch_below(m->e, patch, band), next = patch_below(m->e, patch, band + 1);
+        lower.next = band + 1 < m->shape.bands ? &next : NULL;
         epilogue_run(&m->epilogue, &lower, c->sums[band]);
     }
 }

@@ -10,18 +10,20 @@ enum {
     LEAST_STAGES = 3,
     BARRIER_BYTES = 2 * MAX_STAGES * MBARRIER_BYTES,
     SHARING_BYTES = 112 << 10, /* with no more, the next kernel's block can start beside this one */
-    MAX_GATHER_SUM_COLUMNS = 256,
-    MAX_SUM_COLUMNS = 320, /* over all of a consumer's fragments */
+    ROOMY_SUM_COLUMNS = 256,   /* which leave registers for a gatherer, or for loads that start early */
+    MAX_SUM_COLUMNS = 320,     /* over all of a consumer's fragments */
     MAX_SPLITS = 8
 };
 
-/* In clocks of a multiprocessor. They are fitted to a thousand timings of 47 problems on an H100, and so are
- * no facts about the hardware. Two costs that overlap count as the larger and CONTENTION of the smaller. */
-static const double PRODUCTS_PER_CLOCK = 2880, SHARED_BYTES_PER_CLOCK = 151, FEED_BYTES_PER_CLOCK = 90,
-                    CACHE_BYTES_PER_CLOCK = 9400, MEMORY_BYTES_PER_CLOCK = 1790, STORE_BYTES_PER_CLOCK = 44,
-                    OPERATIONS_PER_CLOCK = 127, EXCHANGED_PER_CLOCK = 3.6, LATENCY_CLOCKS = 1270,
-                    STEP_CLOCKS = 180, GATHERED_ROW_CLOCKS = 1.7, TILE_CLOCKS = 290, SPLIT_CLOCKS = 560,
-                    PAIR_CLOCKS = 460, CONTENTION = 0.36, ALTERNATE_CONTENTION = 0.29;
+/* In clocks of a multiprocessor. They are fitted to about a thousand timings of 54 problems on an H100, and
+ * so are no facts about the hardware. Two costs that overlap count as the larger and CONTENTION of the
+ * smaller. */
+static const double PRODUCTS_PER_CLOCK = 3010, SHARED_BYTES_PER_CLOCK = 160, FEED_BYTES_PER_CLOCK = 93,
+                    CACHE_BYTES_PER_CLOCK = 9500, MEMORY_BYTES_PER_CLOCK = 2680, STORE_BYTES_PER_CLOCK = 22.6,
+                    OPERATIONS_PER_CLOCK = 156, EXCHANGED_PER_CLOCK = 3, LATENCY_CLOCKS = 1420,
+                    STEP_CLOCKS = 178, GATHERED_ROW_CLOCKS = 2.25, TILE_CLOCKS = 330, SPLIT_CLOCKS = 1050,
+                    PAIR_CLOCKS = 3050, CONTENTION = 0.41, ALTERNATE_CONTENTION = 0.21,
+                    ALTERNATE_STORE_COST = 1.34, CRAMPED_STORE_COST = 1.5;
 
 int matmul_tile_rows(const MatmulShape *shape)
 {
@@ -66,7 +68,7 @@ static bool is_possible(const MatmulProblem *p, const MatmulShape *shape)
 {
     int64_t steps = ceil_div(p->depth, PANEL_WIDTH);
     return p->products * shape->bands * shape->columns <=
-               (p->gathers ? MAX_GATHER_SUM_COLUMNS : MAX_SUM_COLUMNS) &&
+               (p->gathers ? ROOMY_SUM_COLUMNS : MAX_SUM_COLUMNS) &&
            shape->stages >= LEAST_STAGES &&
            shape->columns % (p->has_panel_columns ? PANEL_WIDTH : WGMMA_DEPTH) == 0 &&
            shape->columns % (shape->splits * WGMMA_DEPTH) == 0 &&
@@ -101,8 +103,9 @@ static double store_clocks(const MatmulProblem *p, const MatmulShape *shape)
            elements = fmin(rows, (double)p->rows) * shape->columns / shape->splits;
     double exchange =
         shape->splits > 1 ? SPLIT_CLOCKS + p->products * rows * shape->columns / EXCHANGED_PER_CLOCK : 0;
+    bool is_cramped = p->epilogue_loads && p->products * shape->bands * shape->columns > ROOMY_SUM_COLUMNS;
     return TILE_CLOCKS + exchange +
-           elements *
+           elements * (shape->alternates ? ALTERNATE_STORE_COST : 1) * (is_cramped ? CRAMPED_STORE_COST : 1) *
                (p->epilogue_operations / OPERATIONS_PER_CLOCK + p->epilogue_bytes / STORE_BYTES_PER_CLOCK);
 }
 
@@ -136,7 +139,7 @@ MatmulShapeList matmul_candidates(Arena *arena, const MatmulProblem *problem)
                                         {.consumers = 2, .bands = 2},
                                         {.consumers = 2, .bands = 2, .alternates = true},
                                         {.consumers = 2, .bands = 1, .alternates = true}};
-    static const int COLUMNS[] = {256, 224, 192, 160, 128, 112, 96, 64, 48, 32};
+    static const int COLUMNS[] = {256, 224, 192, 176, 160, 144, 128, 112, 96, 64, 48, 32};
     MatmulShapeList candidates = {0};
     for (int i = 0; i < COUNT_OF(TEAMS) * COUNT_OF(COLUMNS); i++) {
         MatmulShape shape = TEAMS[i / COUNT_OF(COLUMNS)];

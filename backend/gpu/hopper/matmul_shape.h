@@ -16,6 +16,7 @@ typedef struct {
     int staging_bytes;           /* for each warp */
     int epilogue_operations;     /* for each element */
     int epilogue_bytes;          /* likewise */
+    bool epilogue_loads;         /* some of those bytes are read */
     int processors;
 } MatmulProblem;
 

@@ -17,10 +17,20 @@ static Value emit_load(Emitter *e, const Point *point, Scalar s)
     return s->dtype == DTYPE_BOOL ? gen_opi(e->g, OP_NE, value, 0) : value;
 }
 
+/* No index shows these. A thread outside one may thus read an element that the kernel has already
+ * overwritten. */
+static uint64_t single_roles(const Kernel *kernel)
+{
+    uint64_t roles = 0;
+    for (int role = 0; role < ROLE_COUNT; role++)
+        roles |= expr_is(kernel->extents[role], 1) ? ROLE_BIT(role) : 0;
+    return roles;
+}
+
 static void raise_unless(Emitter *e, const Point *point, Scalar check, Value is_valid, Value value)
 {
     Gen *g = e->g;
-    Value is_on = emit_is_on(e, point, check->mask, check->roles);
+    Value is_on = emit_is_on(e, point, check->mask, check->roles | single_roles(e->kernel));
     Value fails = gen_both(g, is_on, gen_not(g, is_valid));
     Value culprit = gen_lane(g, value, 0);
     for (int lane = 1; lane < form_of(fails).width; lane++) {

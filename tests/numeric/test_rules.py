@@ -112,3 +112,15 @@ def test_deterministic_scatters_apply_updates_in_order(target, tmp_path):
         replaced[position] = update
     expected = {"rows": rows.float(), "elements": rows[:, 0].float(), "replaced": replaced}
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+def test_an_index_is_not_checked_again_after_it_is_overwritten(target, tmp_path):
+    source = """
+    state at: i64[]
+    export def main(x: f32[2]) -> (y) {
+        y = x[at]
+        at = at + 100
+        return y
+    }
+    """
+    assert Program(tmp_path, target, source).run({"x": torch.tensor([3.0, 4.0])})["y"] == 3

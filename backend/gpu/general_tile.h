@@ -12,10 +12,7 @@ typedef struct {
     int pitch; /* in bytes */
 } SharedTile;
 
-/* `sizes` has one for each role. */
-SharedTile tile_along(DType dtype, Role along, Role across, const int *sizes);
-
-/* With its lines along whichever role the operand's loads favour. */
+/* With its lines along whichever role the operand's loads favour. `sizes` has one for each role. */
 SharedTile tile_of_operand(const Lowering *lowering, Scalar operand, DType dtype, Role inner, Role outer,
                            const int *sizes);
 

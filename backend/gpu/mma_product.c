@@ -70,7 +70,7 @@ static void load_matrices(Gen *g, Value start, int offset, bool transposes, Valu
     gen_asm(g, (Asm){.text = text, .lane = LANE_I32, .result_count = REGISTERS}, VALUES(start), registers);
 }
 
-Value mma_read(Gen *g, const MmaReader *reader, int outer_block, int inner_block)
+static Value mma_read(Gen *g, const MmaReader *reader, int outer_block, int inner_block)
 {
     const SharedTile *tile = reader->tile;
     int offset = outer_block * MMA_SIZE * tile_stride(tile, reader->outer) +

@@ -18,7 +18,6 @@ typedef struct {
 } MmaReader;
 
 MmaReader mma_reader(Gen *g, const SharedTile *tile, Value address, Role outer, bool is_right);
-Value mma_read(Gen *g, const MmaReader *reader, int outer_block, int inner_block);
 
 /* `blocks_down` by `blocks_across` blocks of sums, as fragments of f32, row by row. */
 typedef struct {

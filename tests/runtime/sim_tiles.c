@@ -167,13 +167,18 @@ static float transpose_times(const float *x, int i)
 }
 
 /* X(name, swizzle, transposes, multiply) */
-#define VARIANTS(X)                                                                     \
-    X(k0, 0, false, multiply_by_wgmma)                                                  \
-    X(k32, 32, false, multiply_by_wgmma)                                                \
-    X(k64, 64, false, multiply_by_wgmma) X(k128, 128, false, multiply_by_wgmma)         \
-        X(mn0, 0, true, multiply_by_wgmma) X(mn32, 32, true, multiply_by_wgmma)         \
-            X(mn64, 64, true, multiply_by_wgmma) X(mn128, 128, true, multiply_by_wgmma) \
-                X(mma, 128, false, multiply_by_mma)
+// clang-format off
+#define VARIANTS(X)                        \
+    X(k0, 0, false, multiply_by_wgmma)     \
+    X(k32, 32, false, multiply_by_wgmma)   \
+    X(k64, 64, false, multiply_by_wgmma)   \
+    X(k128, 128, false, multiply_by_wgmma) \
+    X(mn0, 0, true, multiply_by_wgmma)     \
+    X(mn32, 32, true, multiply_by_wgmma)   \
+    X(mn64, 64, true, multiply_by_wgmma)   \
+    X(mn128, 128, true, multiply_by_wgmma) \
+    X(mma, 128, false, multiply_by_mma)
+// clang-format on
 
 #define DEFINE(name, swizzle, transposes, multiply)              \
     static void name(const uint64_t *arguments, int64_t block)   \

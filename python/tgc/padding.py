@@ -26,7 +26,7 @@ aten = torch.ops.aten
 
 # These act alike on the padded tensor, if the result still has the whole axis.
 MOVES = {aten.select, aten.unbind, aten.permute, aten.transpose, aten.t, aten.unsqueeze, aten.view, aten._unsafe_view}
-MOVES |= {aten.alias, aten.detach, aten.clone, aten._to_copy}
+MOVES |= {aten.slice, aten.squeeze, aten.alias, aten.detach, aten.clone, aten._to_copy}
 # A padding of zeros would fail the call.
 DIVISIONS = {aten.div, aten.floor_divide, aten.remainder, aten.fmod}
 SUMS = {aten.sum, aten.mean}

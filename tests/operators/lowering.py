@@ -94,6 +94,9 @@ def make_case(sample, graph, given, results):
     overloads = [node.target for node in needed if isinstance(node.target, OpOverload)]
     case.is_core = all(torch.Tag.core in overload.tags for overload in overloads)
     case.is_random = any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
+    if any(node.op == "placeholder" and node not in given for node in needed):
+        case.is_core, case.refusal = False, "it has a side effect"
+        return case
     for node in filter(needed.__contains__, given):
         printer.texts[node] = printer.names.fresh("x")
         case.inputs[printer.texts[node]] = given[node]
@@ -117,6 +120,7 @@ def split(program, samples):
     given = {
         node: next(arguments) if spec.kind == InputKind.USER_INPUT else program.constants[spec.target]
         for spec, node in zip(signature.input_specs, graph.find_nodes(op="placeholder"), strict=True)
+        if spec.kind != InputKind.TOKEN
     }
     outputs = zip(signature.output_specs, graph.output_node().args[0], strict=True)
     leaves = [result for spec, result in outputs if spec.kind == OutputKind.USER_OUTPUT]

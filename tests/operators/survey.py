@@ -9,6 +9,7 @@ Its status is 1 if a value is wrong, or if too few of the samples that export to
 import argparse
 import collections
 import functools
+import itertools
 import multiprocessing
 import re
 import sys
@@ -23,6 +24,7 @@ from operators.running import Outcome
 WRITTEN = "written"
 ROUTES = [*lowering.ROUTES, WRITTEN]
 SAMPLES_PER_EXPORT = 100
+OPERATORS_PER_TASK = 12
 LEAST_CORE_RATE = 0.98
 
 
@@ -33,8 +35,9 @@ def cases_of(chosen, route):
     return [case for start in starts for case in lowering.lower(chosen[start : start + SAMPLES_PER_EXPORT], route)]
 
 
-def survey_operator(options, name):
-    chosen = [sample for dtype in samples.DTYPES for sample in samples.samples(name, dtype, options.limit)]
+def survey_operators(options, names):
+    kinds = itertools.product(names, samples.DTYPES)
+    chosen = [sample for name, dtype in kinds for sample in samples.samples(name, dtype, options.limit)]
     with tempfile.TemporaryDirectory() as folder:
         return [
             (route, verdict.outcome, str(verdict))
@@ -57,10 +60,11 @@ def parse_arguments():
 def main():
     options = parse_arguments()
     names = [name for name in samples.operators() if re.search(options.only, name)]
+    tasks = [names[start : start + OPERATORS_PER_TASK] for start in range(0, len(names), OPERATORS_PER_TASK)]
     counts = collections.defaultdict(collections.Counter)
     # A forked process could not use CUDA, which PyTorch's test library starts where there is a GPU.
     with multiprocessing.get_context("spawn").Pool(options.jobs, torch.set_num_threads, [1]) as pool:
-        for verdicts in pool.imap_unordered(functools.partial(survey_operator, options), names):
+        for verdicts in pool.imap_unordered(functools.partial(survey_operators, options), tasks):
             for route, outcome, text in verdicts:
                 counts[route][outcome] += 1
                 if outcome == Outcome.WRONG or (options.verbose and outcome != Outcome.PASSED):

@@ -69,6 +69,8 @@ def main():
                 counts[route][outcome] += 1
                 if outcome == Outcome.WRONG or (options.verbose and outcome != Outcome.PASSED):
                     print(f"[{route}] {text}", flush=True)
+        pool.close()
+        pool.join()
     if not counts:
         sys.exit("no sample could be run")
     rates = {route: count[Outcome.PASSED] / count.total() for route, count in counts.items()}

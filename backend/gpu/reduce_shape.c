@@ -136,11 +136,12 @@ static int shared_loads(const Kernel *kernel)
     return count;
 }
 
-static void share_rows(const Target *target, const Kernel *kernel, int streams, ReduceShape *shape)
+/* Gives a team more rows, for as long as each processor keeps `busy` threads. */
+static void repeat_rows(const Target *target, const Kernel *kernel, int streams, int busy, ReduceShape *shape)
 {
     int64_t threads = kernel->extents[ROLE_ROW]->max * shape->team;
     while (shape->repeats < MAX_REPEATS && 2 * shape->repeats * shape->steps * streams <= HELD_VECTORS &&
-           threads / (2 * shape->repeats) >= (int64_t)BUSY_SHARING_THREADS * target->processors)
+           threads / (2 * shape->repeats) >= (int64_t)busy * target->processors)
         shape->repeats *= 2;
 }
 
@@ -169,8 +170,11 @@ static ReduceShape shape_along_columns(Context *ctx, const Target *target, const
         shape.cluster = power_of_2_within(ceil_div(vectors, (int64_t)most * held), 1, LARGEST_CLUSTER);
     shape.teams = shape.team < SMALL_BLOCK ? SMALL_BLOCK / shape.team : 1;
     hold_or_loop(kernel, &shape, vectors, is_bounded ? held : LOOP_STEPS);
-    if (shares)
-        share_rows(target, kernel, streams.count, &shape);
+    /* Short rows in narrow vectors would leave a block too little to pay for its start. */
+    bool is_sparse = shape.width <= 2 && !shape.ragged && shape.is_resident && shape.team <= WARP_SIZE;
+    if (shares || is_sparse)
+        repeat_rows(target, kernel, shares ? streams.count : 1,
+                    shares ? BUSY_SHARING_THREADS : 4 * BUSY_THREADS, &shape);
     return shape;
 }
 

@@ -65,11 +65,12 @@ def test_attention_with_two_consumers_and_paired_tiles(target, tmp_path):
 
 
 @pytest.mark.parametrize("target", GPUS)
-def test_rows_in_a_cluster_and_in_each_range_of_lengths(target, tmp_path):
+def test_rows_that_are_short_clustered_or_of_any_length(target, tmp_path):
     length = Dim(1, 100_000, (1, 256, 257, 1001, 16_385))
     cases = [
         close("softmax(x, dim=1)", x=tensor("bf16", 3, length)),
         close("x - x.mean(dim=1, keepdim=True), x.argmax(dim=1)", x=tensor("f32", 2, 40_003)),
         rounded("x.sum(dim=1)", x=small("i32", 5, length)),
+        rounded("x.sum(dim=1), x - x.amax(dim=1, keepdim=True)", x=small("f32", 17_001, 33)),
     ]
     report(Batch(cases).faults(tmp_path, target))

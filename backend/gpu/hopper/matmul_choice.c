@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 enum {
-    MAX_CHOICES = 4,
+    MAX_CHOICES = 5,
     MAX_SAMPLES = 64,
     FIRST_SAMPLE = 16,
     SAMPLE_GRAIN = 128,
@@ -13,8 +13,8 @@ enum {
     LAST_SAMPLE = 32768
 };
 
-/* Another launch must save this share of the time, on average, to be worth compiling. */
-static const double LEAST_GAIN = 0.015, LAUNCH_CLOCKS = 1250;
+/* Another launch must lower the mean cost by this much to be worth compiling. */
+static const double LEAST_GAIN = 0.001, LAUNCH_CLOCKS = 1250;
 
 /* The problem at several numbers of rows. Each stands for all those above the one before. */
 typedef struct {
@@ -22,8 +22,9 @@ typedef struct {
     MatmulProblem samples[MAX_SAMPLES];
     int sample_count;
     MatmulShapeList candidates;
-    double (*costs)[MAX_SAMPLES]; /* the logarithm of each candidate's time */
-    int chosen[MAX_SAMPLES];      /* the best of the candidates taken so far, or -1 */
+    double (
+        *costs)[MAX_SAMPLES]; /* the square of what each candidate loses to the best, so no size loses much */
+    int chosen[MAX_SAMPLES];  /* the best of the candidates taken so far, or -1 */
 } Chooser;
 
 static void take_samples(Chooser *c, MatmulProblem problem, Expr rows)
@@ -37,6 +38,17 @@ static void take_samples(Chooser *c, MatmulProblem problem, Expr rows)
             return;
         size += size < SAMPLE_GRAIN ? size : (size / SAMPLE_GROWTH / SAMPLE_GRAIN + 1) * SAMPLE_GRAIN;
     }
+}
+
+static void price_sample(Chooser *c, int sample)
+{
+    double least = INFINITY;
+    for (int i = 0; i < c->candidates.count; i++) {
+        c->costs[i][sample] = LAUNCH_CLOCKS + matmul_clocks(&c->samples[sample], c->candidates.items[i]);
+        least = fmin(least, c->costs[i][sample]);
+    }
+    for (int i = 0; i < c->candidates.count; i++)
+        c->costs[i][sample] = pow(log(c->costs[i][sample] / least), 2);
 }
 
 static double cost_with(const Chooser *c, int candidate)
@@ -126,9 +138,7 @@ void matmul_choose(Lowering *lowering, MatmulProblem problem, MatmulLowerFn lowe
     c.costs = arena_alloc(arena, c.candidates.count * sizeof *c.costs);
     for (int i = 0; i < c.sample_count; i++) {
         c.chosen[i] = -1;
-        for (int candidate = 0; candidate < c.candidates.count; candidate++)
-            c.costs[candidate][i] =
-                log(LAUNCH_CLOCKS + matmul_clocks(&c.samples[i], c.candidates.items[candidate]));
+        price_sample(&c, i);
     }
     choose_greedily(&c);
 

@@ -49,21 +49,21 @@ class Investigation:
                 return self.culprits(half)
         return programs
 
-    def record(self, programs):
+    def record(self, programs, first_message):
         if len(programs) == 1:
             programs = [shrink(programs[0], lambda program: self.failures([program]))]
         folder = self.options.failures / f"{programs[0].seed}-{self.variant}"
-        message = "\n".join(self.failures(programs, folder).values()) or "it failed once, and then passed"
+        message = "\n".join(self.failures(programs, folder).values()) or f"only once: {first_message}"
         heading = f"{' '.join(self.variant.options)}: {message}"
         (folder / "program.tg").write_text(source_text(programs) + "".join(f"# {x}\n" for x in heading.splitlines()))
         return f"{folder / 'program.tg'}\n  {heading}"
 
     def reports(self, programs, failures):
         if None in failures:
-            return [self.record(self.culprits(programs))]
+            return [self.record(self.culprits(programs), failures[None])]
         wrong = [program for program in programs if program.seed in failures]
         reports = [
-            self.record([program] if self.failures([program]) else self.culprits(programs))
+            self.record([program] if self.failures([program]) else self.culprits(programs), failures[program.seed])
             for program in wrong[:SHRUNK_PER_BATCH]
         ]
         return reports + [f"seed {program.seed}: {failures[program.seed]}" for program in wrong[SHRUNK_PER_BATCH:]]

@@ -9,10 +9,10 @@ import pytest
 
 PROGRAMS = 50
 
-# Builds each program with `abs` in place of `relu`.
+# Builds each program with `minimum` in place of `maximum`.
 FAULTY_COMPILER = """#!/bin/sh
 [ "$1" = build ] || exec tgc "$@"
-sed 's/relu(/abs(/' "$2" >faulty.tg
+sed 's/maximum(/minimum(/' "$2" >faulty.tg
 shift 2
 exec tgc build faulty.tg "$@"
 """
@@ -36,5 +36,5 @@ def test_a_planted_fault_is_found_and_shrunk(tmp_path):
     options = ("--targets", "cpu", "--fusion", "on", "--tgc", compiler, "--failures", tmp_path / "found")
     assert fuzz("--count", 25, *options).returncode == 1
     shrunk = min((path.read_text() for path in tmp_path.glob("found/*/program.tg")), key=len)
-    assert "relu(" in shrunk
+    assert "maximum(" in shrunk
     assert shrunk.count("\n    p") <= 2

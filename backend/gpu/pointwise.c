@@ -13,6 +13,8 @@ enum {
     BUSY_BLOCKS = 16,         /* for each processor, past which a thread takes more than one vector */
     TILE_SIDE = 16,           /* in threads */
     WARP_SIDE = 4,
+    LARGE_SIDE = 4096, /* in elements */
+    LIGHT_SCALARS = 8,
     MAX_TILE_WIDTH = 8,
     MAX_TILE_WORK = 512 /* scalars times a thread's elements */
 };
@@ -134,17 +136,30 @@ static ScalarList transposed_loads(Context *ctx, const Kernel *kernel)
     return loads;
 }
 
+/* Larger tiles read longer runs of memory, but leave a thread few registers. */
+static int tile_side(const Lowering *lowering)
+{
+    const Kernel *kernel = lowering->kernel;
+    bool is_large =
+        kernel->extents[ROLE_ROW]->min >= LARGE_SIDE && kernel->extents[ROLE_BATCH]->min >= LARGE_SIDE;
+    bool is_light = kernel->scalars.count <= LIGHT_SCALARS;
+    VEC_EACH (argument, kernel->arguments)
+        is_light &= dtype_bytes(argument->dtype) >= (int)sizeof(float);
+    return is_large && is_light ? 2 * TILE_SIDE : TILE_SIDE;
+}
+
 /* A warp covers 4 by 8 threads, so it uses whole sectors in both directions and needs no shared memory. */
 static void lower_tiled(Lowering *lowering)
 {
     Context *ctx = lowering->ctx;
-    Side across = make_side(ctx, lowering->kernel, ROLE_ROW, MAX_TILE_WIDTH, 1, TILE_SIDE);
+    int side = tile_side(lowering), threads = side * side;
+    Side across = make_side(ctx, lowering->kernel, ROLE_ROW, MAX_TILE_WIDTH, 1, side);
     int most_lines = power_of_2_within(MAX_TILE_WORK / (2 * across.width * lowering->kernel->scalars.count),
                                        2, MAX_TILE_WIDTH);
-    Side down = make_side(ctx, lowering->kernel, ROLE_BATCH, most_lines, THREADS / across.threads,
-                          THREADS / across.threads);
+    Side down = make_side(ctx, lowering->kernel, ROLE_BATCH, most_lines, threads / across.threads,
+                          threads / across.threads);
 
-    Emitter *e = launch_begin(lowering, THREADS);
+    Emitter *e = launch_begin(lowering, threads);
     Gen *g = e->g;
     int run = across.threads < WARP_SIDE ? across.threads : WARP_SIDE;
     Value thread = gpu_thread(g), block = gpu_block(g), tiles = emit_index(e, across.tiles);

@@ -58,7 +58,10 @@ static void hide_weights(const Consumer *c, const Patch *patch)
         is_whole = gen_both(g, is_whole, hides_nothing(e, patch, chain->weighings[i].mask));
     if (!is_whole)
         return;
-    GEN_IF (g, gen_not(g, is_whole)) {
+    /* A test that only the run can decide keeps the branch even where its outcome is known. Without it some
+     * weights would be constants, and their products dead, for which ptxas finds no registers. */
+    Value is_running = gen_opi(g, OP_GT, launch_size(e, size_processors(e->ctx)), 0);
+    GEN_IF (g, gen_both(g, is_running, gen_not(g, is_whole))) {
         for (int pair = 0; pair < patch->columns / QUAD; pair++) {
             Point point = patch_pair(e, patch, ROLE_KEY, pair);
             for (int i = 0; i < chain->results.count; i++) {

@@ -6,9 +6,6 @@
 #include "ir/verify.h"
 #include "passes/passes.h"
 
-/* The stage of the frontend's own output. */
-static const char FIRST_STAGE[] = "aten";
-
 const Pass PIPELINE[] = {
     {"decompose-aten", pass_decompose_aten, "core"},
     {"decompose", pass_decompose, NULL},
@@ -59,16 +56,6 @@ void pass_run(const Pass *pass, Unit *unit)
 {
     pass->run(unit);
     module_verify(unit->module, pass->name);
-}
-
-void pipeline_run(Unit *unit, const char *stage)
-{
-    module_verify(unit->module, "the frontend");
-    const char *reached = FIRST_STAGE;
-    for (const Pass *pass = PIPELINE; pass->name && !(reached && strcmp(reached, stage) == 0); pass++) {
-        pass_run(pass, unit);
-        reached = pass->stage;
-    }
 }
 
 const char *unit_text(const Unit *unit)

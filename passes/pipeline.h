@@ -32,9 +32,6 @@ const Pass *pass_find(const char *name);
 /* Runs the pass and verifies what it made. */
 void pass_run(const Pass *pass, Unit *unit);
 
-/* Runs the pipeline up to "aten", "core", "prims", "fused" or "plan". */
-void pipeline_run(Unit *unit, const char *stage);
-
 /* The unit as far as it has come: a graph, fused kernels, or a plan. */
 const char *unit_text(const Unit *unit);
 

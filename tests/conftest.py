@@ -1,11 +1,10 @@
 """Puts the compiler under test first on PATH, and skips tests marked `gpu` where there is none."""
 
-import ctypes
-import functools
 import os
 from pathlib import Path
 
 import pytest
+from gpu_probe import has_gpu
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("TGC_BUILD_DIR") or ROOT / "build").resolve()
@@ -14,16 +13,6 @@ os.environ["PATH"] = f"{BUILD / 'bin'}{os.pathsep}{os.environ['PATH']}"
 os.environ.setdefault("TGC_CACHE_DIR", str(BUILD / "test-cache"))
 
 collect_ignore_glob = ["*/Inputs/*"]
-
-
-@functools.cache
-def has_gpu():
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    count = ctypes.c_int(0)
-    return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
 
 
 def pytest_addoption(parser):

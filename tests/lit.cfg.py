@@ -3,9 +3,9 @@
 Parameters: -Dbuild=FOLDER names the CMake build to test, and -Dupdate=1 regenerates goldens.
 """
 
-import ctypes
 import os
 import re
+import runpy
 import shutil
 import sys
 from pathlib import Path
@@ -26,15 +26,6 @@ def cache_entry(name):
         lit_config.fatal(f"{BUILD} holds no build; run make first")
     match = re.search(rf"^{name}:\w+=(.*)$", cache.read_text(), re.MULTILINE)
     return match[1] if match else ""
-
-
-def has_gpu():
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    count = ctypes.c_int(0)
-    return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
 
 
 def has_ptxas():
@@ -68,5 +59,6 @@ config.substitutions += [
 if lit_config.params.get("update"):
     config.substitutions.append((r"\bFileCheck\b", f"{sys.executable} {TESTS / 'update_golden.py'}"))
 
+has_gpu = runpy.run_path(str(TESTS / "gpu_probe.py"))["has_gpu"]
 features = {"gpu": has_gpu(), "ptxas": has_ptxas(), "sanitizers": sanitized}
 config.available_features.update(name for name, present in features.items() if present)

@@ -6,13 +6,9 @@
 #include "backend/gpu/vectors.h"
 
 enum {
-    MOST_BLOCK_KEYS = 128,
     WIDE_HEAD = 128, /* past which half as many keys leave room for the sums */
     MOST_STAGES = 3,
     BARRIER_ROOM = 1024,
-    SPARE_WORDS = 32,
-    PRODUCER_REGISTERS = 24,
-    CONSUMER_REGISTERS = 240,
     MAX_JOBS = 1 << 30
 };
 

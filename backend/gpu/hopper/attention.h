@@ -6,6 +6,13 @@
 #include "backend/gpu/hopper/softmax.h"
 #include "backend/gpu/hopper/tile.h"
 
+enum {
+    MOST_BLOCK_KEYS = 128,
+    SPARE_WORDS = 32, /* registers for the epilogue's early loads */
+    PRODUCER_REGISTERS = 24,
+    CONSUMER_REGISTERS = 240
+};
+
 typedef struct {
     Tile tile;
     Ring ring;

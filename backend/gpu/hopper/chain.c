@@ -8,14 +8,10 @@
 #include "backend/gpu/vectors.h"
 
 enum {
-    MOST_BLOCK_KEYS = 128,
     NARROW_HEAD = 64, /* past which half as many keys leave room for the sums */
     MOST_NOTES = 4,
     MOST_STAGES = 4,
-    STAGE_ALIGNMENT = 1024,
-    SPARE_WORDS = 32,
-    PRODUCER_REGISTERS = 24,
-    CONSUMER_REGISTERS = 240
+    STAGE_ALIGNMENT = 1024
 };
 
 static Weighing weighing_of(Context *ctx, const Kernel *kernel, Scalar result)

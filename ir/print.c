@@ -1,18 +1,14 @@
 #include "ir/print.h"
 
 #include <ctype.h>
-#include <float.h>
 #include <inttypes.h>
-#include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
-#include "ir/base/text.h"
+#include "ir/spelling.h"
 
 typedef struct {
     Context *ctx;
-    const Module *module;
-    Map taken;     /* names that hold in the whole file: dims, entries, inputs, outputs, globals, functions */
+    Spelling spelling;
     Map globals;   /* from a Global to its name */
     Map functions; /* from the text of a function to its name */
     int function_count;
@@ -28,54 +24,9 @@ typedef struct {
     Text out;
 } Scope;
 
-/* The shortest literal that reads back as `value` once it is rounded to `dtype`. */
-static const char *rounded_float_text(Context *ctx, double value, DType dtype)
-{
-    enum { LONGEST = 32 };
-    static const double LEAST_WITH_EXPONENT = 1e16;
-    if (!isfinite(value))
-        return arena_printf(&ctx->arena, "%s%s", signbit(value) ? "-" : "", isnan(value) ? "nan" : "inf");
-    char digits[LONGEST];
-    for (int precision = 1; precision <= DBL_DECIMAL_DIG; precision++) {
-        snprintf(digits, sizeof digits, "%.*g", precision, value);
-        if (dtype_round(dtype, strtod(digits, NULL)) == value)
-            break;
-    }
-    if (value == trunc(value) && fabs(value) < LEAST_WITH_EXPONENT)
-        return arena_printf(&ctx->arena, "%.1f", value);
-    return arena_printf(&ctx->arena, "%s%s", digits, strpbrk(digits, ".e") ? "" : ".0");
-}
-
 const char *float_text(Context *ctx, double value)
 {
-    return rounded_float_text(ctx, value, DTYPE_F64);
-}
-
-static void print_string(Text *out, const char *string)
-{
-    text_puts(out, "\"");
-    for (const char *c = string; *c; c++) {
-        if (*c == '"' || *c == '\\' || *c == '\n')
-            text_puts(out, "\\");
-        text_append(out, *c == '\n' ? "n" : c, 1);
-    }
-    text_puts(out, "\"");
-}
-
-static void take_name(Printer *p, const char *name)
-{
-    if (name)
-        map_put_string(&p->ctx->arena, &p->taken, name, name);
-}
-
-/* Every generated name ends in a number, which no keyword or built-in function does. */
-static const char *numbered_name(Printer *p, const char *stem, int *counter)
-{
-    for (;;) {
-        const char *name = arena_printf(&p->ctx->arena, "%s%d", stem, (*counter)++);
-        if (!map_get_string(&p->taken, name))
-            return name;
-    }
+    return spell_float(&(Spelling){.ctx = ctx}, value, DTYPE_F64);
 }
 
 static const char *local_name(Scope *s, const char *base)
@@ -91,14 +42,14 @@ static const char *local_name(Scope *s, const char *base)
         *counter = 1;
         map_put_string(arena, &s->counters, stem, counter);
     }
-    return numbered_name(s->printer, stem, counter);
+    return spell_numbered(&s->printer->spelling, stem, counter);
 }
 
 static const char *function_name(Printer *p, const Graph *graph);
 
 static void print_arg(Scope *s, Arg arg, DType precision)
 {
-    Context *ctx = s->printer->ctx;
+    const Spelling *spelling = &s->printer->spelling;
     switch (arg.kind) {
     case ARG_NONE:
         text_puts(&s->out, "None");
@@ -107,17 +58,16 @@ static void print_arg(Scope *s, Arg arg, DType precision)
         text_puts(&s->out, arg.boolean ? "True" : "False");
         break;
     case ARG_INT:
-        text_puts(&s->out,
-                  expr_is(arg.size, INT64_MIN) ? "-9223372036854775807 - 1" : expr_text(ctx, arg.size));
+        text_puts(&s->out, spell_size(spelling, arg.size));
         break;
     case ARG_FLOAT:
-        text_puts(&s->out, rounded_float_text(ctx, arg.real, precision));
+        text_puts(&s->out, spell_float(spelling, arg.real, precision));
         break;
     case ARG_STRING:
-        print_string(&s->out, arg.string);
+        put_string_literal(&s->out, arg.string);
         break;
     case ARG_DTYPE:
-        text_puts(&s->out, dtype_name(arg.dtype));
+        text_puts(&s->out, spell_builtin(spelling, dtype_name(arg.dtype)));
         break;
     case ARG_LIST:
         text_puts(&s->out, "[");
@@ -189,7 +139,7 @@ static void print_node(Scope *s, const Node *node, bool with_comment)
         const Tensor *result = node->results[i];
         s->names[result->id] = local_name(s, node_name(node));
         text_printf(&s->out, "%s%s: %s", i ? ", " : "    ", s->names[result->id],
-                    type_text(s->printer->ctx, result->type));
+                    spell_type(&s->printer->spelling, result->type));
     }
     text_puts(&s->out, node->returns_list && node->result_count == 1 ? ", = " : " = ");
     print_call(s, node);
@@ -212,7 +162,8 @@ static void print_old_values(Scope *s, const Graph *graph)
         if (value->node->kind != NODE_GLOBAL || !map_get(&updated, value->node->global))
             continue;
         const char *name = local_name(s, "old");
-        text_printf(&s->out, "    %s: %s = %s\n", name, type_text(ctx, value->type), s->names[value->id]);
+        text_printf(&s->out, "    %s: %s = %s\n", name, spell_type(&s->printer->spelling, value->type),
+                    s->names[value->id]);
         s->names[value->id] = name;
         map_put(&ctx->arena, &updated, value->node->global, NULL);
     }
@@ -238,27 +189,27 @@ static void print_return(Scope *s, const Graph *graph)
     text_puts(&s->out, count ? "\n" : "");
 }
 
-static const char *declared_text(Context *ctx, const Type *type)
+static const char *declared_text(const Printer *p, const Type *type)
 {
-    const char *text = type_text(ctx, type);
-    return type->is_sharded ? arena_printf(&ctx->arena, "%s shard(%d)", text, type->shard_axis) : text;
+    const char *text = spell_type(&p->spelling, type);
+    return type->is_sharded ? arena_printf(&p->ctx->arena, "%s shard(%d)", text, type->shard_axis) : text;
 }
 
 static void print_signature(Scope *s, const Graph *graph, bool is_entry)
 {
-    Context *ctx = s->printer->ctx;
     text_puts(&s->out, "(");
     for (int i = 0; i < graph->inputs.count; i++) {
         const Tensor *input = graph->inputs.items[i]->results[0];
         s->names[input->id] = is_entry ? input->node->name : local_name(s, "arg");
         text_printf(&s->out, "%s%s: %s", i ? ", " : "", s->names[input->id],
-                    is_entry ? declared_text(ctx, input->type) : type_text(ctx, input->type));
+                    is_entry ? declared_text(s->printer, input->type)
+                             : spell_type(&s->printer->spelling, input->type));
     }
     int count = 0;
     VEC_EACH (output, graph->outputs) {
         if (is_entry && !(*output)->global)
             text_printf(&s->out, "%s%s: %s", count++ ? ", " : ") -> (", (*output)->name,
-                        type_text(ctx, (*output)->operands[0]->type));
+                        spell_type(&s->printer->spelling, (*output)->operands[0]->type));
     }
     text_puts(&s->out, ") {\n");
 }
@@ -293,23 +244,20 @@ static const char *function_name(Printer *p, const Graph *graph)
     const char *text = definition_text(p, graph, false);
     const char *name = map_get_string(&p->functions, text);
     if (!name) {
-        name = numbered_name(p, "function", &p->function_count);
+        name = spell_numbered(&p->spelling, "function", &p->function_count);
         map_put_string(&p->ctx->arena, &p->functions, text, name);
         print_definition(p, "def", name, text);
     }
     return name;
 }
 
-static void take_users_names(Printer *p, const Module *module)
+static void print_dims(Printer *p, const Module *module)
 {
-    VEC_EACH (dim, module->dims)
-        take_name(p, (*dim)->name);
-    VEC_EACH (entry, module->entries) {
-        take_name(p, (*entry)->name);
-        VEC_EACH (input, (*entry)->inputs)
-            take_name(p, (*input)->name);
-        VEC_EACH (output, (*entry)->outputs)
-            take_name(p, (*output)->name);
+    VEC_EACH (dim, module->dims) {
+        const char *name = (*dim)->name, *alias = map_get_string(&p->spelling.aliases, name);
+        text_printf(&p->out, "dim %s in %" PRId64 "..%" PRId64 "\n", name, (*dim)->min, (*dim)->max);
+        if (alias)
+            text_printf(&p->out, "const %s = %s\n", alias, name);
     }
 }
 
@@ -323,13 +271,12 @@ static void print_globals(Printer *p, const Module *module)
     int counters[COUNT_OF(KINDS)] = {0};
     VEC_EACH (each, module->globals) {
         const Global *global = *each;
-        const char *name = numbered_name(p, KINDS[global->kind].stem, &counters[global->kind]);
+        const char *name = spell_numbered(&p->spelling, KINDS[global->kind].stem, &counters[global->kind]);
         map_put(&p->ctx->arena, &p->globals, global, name);
-        text_printf(&p->out, "%s %s: %s", KINDS[global->kind].keyword, name,
-                    declared_text(p->ctx, global->type));
+        text_printf(&p->out, "%s %s: %s", KINDS[global->kind].keyword, name, declared_text(p, global->type));
         if (global->kind != GLOBAL_DERIVED) {
             text_puts(&p->out, " from ");
-            print_string(&p->out, global->key);
+            put_string_literal(&p->out, global->key);
         }
         if (!type_is_contiguous(p->ctx, global->type))
             text_printf(&p->out, "  # strides %s", shape_text(p->ctx, &global->type->strides));
@@ -339,13 +286,11 @@ static void print_globals(Printer *p, const Module *module)
 
 const char *module_text(const Module *module)
 {
-    Printer p = {.ctx = module->ctx, .module = module, .out = {.arena = &module->ctx->arena}};
-    take_users_names(&p, module);
+    Printer p = {.ctx = module->ctx, .spelling = spelling_of(module), .out = {.arena = &module->ctx->arena}};
     if (module->world_size > 1)
-        text_printf(&p.out, "assert world_size() == %d, \"this needs --world-size %d\"\n", module->world_size,
-                    module->world_size);
-    VEC_EACH (dim, module->dims)
-        text_printf(&p.out, "dim %s in %" PRId64 "..%" PRId64 "\n", (*dim)->name, (*dim)->min, (*dim)->max);
+        text_printf(&p.out, "assert %s() == %d, \"this needs --world-size %d\"\n",
+                    spell_builtin(&p.spelling, "world_size"), module->world_size, module->world_size);
+    print_dims(&p, module);
     print_globals(&p, module);
     if (module->load)
         print_definition(&p, "def", module->load->name, definition_text(&p, module->load, true));

@@ -187,11 +187,22 @@ bool is_namespace(const Syntax *syntax)
            (strcmp(syntax->text, "aten") == 0 || strcmp(syntax->text, "prim") == 0);
 }
 
+/* A dump needs these even where a dim, an entry or an input has taken the name. */
+static bool is_primitive_builtin(const Binding *builtin, const char *name)
+{
+    static const char *const WORDS[] = {"inf", "nan", "int", "min", "max", "world_size"};
+    static const Names NAMES = CONSTANT_NAMES(WORDS);
+    return builtin && (builtin->value.kind == VALUE_DTYPE || names_find(&NAMES, name) >= 0);
+}
+
 static Value lookup_primitive(Evaluator *ev, const char *name)
 {
     Prim prim;
     if (prim_find(name, &prim))
         return (Value){.kind = VALUE_PRIMITIVE, .prim = prim};
+    const Binding *builtin = table_find(&ev->builtins, name);
+    if (is_primitive_builtin(builtin, name))
+        return builtin->value;
     Suggestion suggestion = {.wanted = name};
     for (int i = 0; i < PRIM_COUNT; i++)
         suggest(&suggestion, prim_info((Prim)i)->name);

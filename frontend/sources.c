@@ -1,11 +1,13 @@
 #include "frontend/sources.h"
 
 #include <errno.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
 #include "ir/base/text.h"
 
+enum { LANGUAGE_VERSION = 1 };
 enum { MAX_SOURCE_MEBIBYTES = 16, MAX_IMPORT_DEPTH = 200, READ_SIZE = 16384 };
 
 typedef struct {
@@ -46,6 +48,19 @@ static Text read_bytes(Context *ctx, Loc import, const char *path)
     return text;
 }
 
+/* It comes before parsing, which a later version might fail in a way that hides the cause. */
+static void check_version(Context *ctx, const Source *source)
+{
+    static const char MARK[] = "# tg version ";
+    if (strncmp(source->text, MARK, strlen(MARK)) != 0)
+        return;
+    long version = strtol(source->text + strlen(MARK), NULL, 10);
+    if (version > LANGUAGE_VERSION)
+        fail_at(ctx, (Loc){.source = source, .line = 1, .column = (int)strlen(MARK) + 1},
+                "this file is in version %ld of the language, and this tgc reads version %d; upgrade tgc",
+                version, LANGUAGE_VERSION);
+}
+
 static const Source *read_source(Context *ctx, Loc import, const char *path)
 {
     static const char BYTE_ORDER_MARK[] = "\xef\xbb\xbf";
@@ -56,6 +71,7 @@ static const Source *read_source(Context *ctx, Loc import, const char *path)
     size_t skipped = strncmp(text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) ? 0 : strlen(BYTE_ORDER_MARK);
     Source *source = NEW(&ctx->arena, Source);
     *source = (Source){.path = path, .text = text + skipped, .size = bytes.length - skipped};
+    check_version(ctx, source);
     return source;
 }
 

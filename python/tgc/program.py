@@ -9,6 +9,8 @@ from torch.utils import _pytree as pytree
 from .layout import Order
 from .sizes import Dim
 
+LANGUAGE_VERSION = 1
+
 
 @dataclass(frozen=True)
 class Input:
@@ -70,7 +72,8 @@ class Program:
 
     @property
     def text(self) -> str:
-        lines = [f"dim {dim.name} in {dim.lower}..{dim.upper}" for dim in self.dims.values()]
+        lines = [f"# tg version {LANGUAGE_VERSION}"]
+        lines += [f"dim {dim.name} in {dim.lower}..{dim.upper}" for dim in self.dims.values()]
         lines += [f"# Build with --world-size {self.world_size}."] * bool(self.world_size)
         lines += [f"# Holds only for sizes where {self.guard_text(guard)}." for guard in self.guards]
-        return "\n\n".join(filter(None, ["\n".join(lines), self.body]))
+        return "\n".join([*lines, "", self.body])

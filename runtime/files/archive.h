@@ -26,6 +26,10 @@ typedef struct {
 #define TG_STEP_KEY "tg.step"
 #define TG_ROW_KEY "tg.row"
 
+/* Of what a file that an executable writes means. A file without one is of version 1. */
+#define TG_VERSION_KEY "tg.version"
+enum { TG_FILE_VERSION = 1 };
+
 /* Starts as zeros. It owns its names, and the files that its tensors lie in. */
 typedef struct {
     TgItem *items;

@@ -102,6 +102,12 @@ static int64_t noted_count(const json_t *header, const char *key)
 
 static TgStatus add_tensors(TgArchive *archive, json_t *header, const TgFile *body, TgError *error)
 {
+    int64_t version = noted_count(header, TG_VERSION_KEY);
+    if (version > TG_FILE_VERSION)
+        return TG_FAIL(error, TG_ERROR_FILE,
+                       "is of version %" PRId64
+                       ", and this program reads version %d; build it with a newer tgc",
+                       version, TG_FILE_VERSION);
     for (void *each = json_object_iter(header); each; each = json_object_iter_next(header, each)) {
         const char *name = json_object_iter_key(each);
         if (strcmp(name, METADATA) == 0)

@@ -45,7 +45,7 @@ static const TgItem *next_item(const TgItems *all, size_t *cursor)
 
 static void write_header(FILE *stream, const TgItems *all)
 {
-    fputs("{\"__metadata__\":{\"format\":\"pt\"", stream);
+    fprintf(stream, "{\"__metadata__\":{\"format\":\"pt\",\"" TG_VERSION_KEY "\":\"%d\"", TG_FILE_VERSION);
     if (all->progress)
         fprintf(stream, ",\"" TG_STEP_KEY "\":\"%" PRId64 "\",\"" TG_ROW_KEY "\":\"%" PRId64 "\"",
                 all->progress->step, all->progress->row);

@@ -58,10 +58,13 @@ static TgStatus fill_slot(TgModel *model, const TgWeightSource *source, uint32_t
     TG_TRY(
         tg_slot_allocate(slot, model->device, (size_t)tg_declared_size(image, buffer->bytes, NULL), error));
     if (given)
-        return tg_fill_buffer(model->device, buffer, slot->address, given, error);
-    return is_weight ? tg_invent_buffer(model->device, buffer, slot->address, NULL, source->invent,
-                                        source->user, error)
-                     : TG_OK;
+        TG_TRY(tg_fill_buffer(model->device, buffer, slot->address, given, error));
+    else if (is_weight)
+        TG_TRY(tg_invent_buffer(model->device, buffer, slot->address, NULL, source->invent, source->user,
+                                error));
+    if (is_weight && source->on_weight)
+        source->on_weight(source->watcher, buffer);
+    return TG_OK;
 }
 
 /* Hooks may look at any weight at any time. */

@@ -35,6 +35,8 @@ typedef struct {
     bool may_borrow;
     TgInventor invent; /* unless NULL, makes up the weights that the archive lacks */
     const void *user;
+    void (*on_weight)(void *watcher, const TgBuffer *buffer); /* unless NULL, hears of each that was copied */
+    void *watcher;
 } TgWeightSource;
 
 TgStatus tg_model_open(const TgProgram *program, TgPlace place, const TgWeightSource *source,

@@ -57,6 +57,8 @@ int64_t tg_job_last_step(const TgJob *job);
 /* Checks that each --output can be written, before any work is done for it. */
 TgStatus tg_job_check_outputs(const TgJob *job, TgError *error);
 
+TgStatus tg_job_load_model(TgJob *job, const TgHooks *hooks, TgError *error);
+
 /* The rest expect that the device has been entered. */
 
 /* Allocates the operands, and fills the inputs. */

@@ -9,7 +9,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 enum { EXIT_USAGE = 2 };
 
@@ -62,42 +61,6 @@ static TgStatus check_usage(TgJob *job, const TgHooks *hooks, TgError *error)
     return choose_entry(job, error);
 }
 
-/* The checkpoint's state takes the place of any in --weights. */
-static TgStatus resume(TgJob *job, TgError *error)
-{
-    TgPath path = tg_job_path(job, job->options.save_state);
-    if (access(path.text, F_OK) != 0 && errno == ENOENT)
-        return TG_OK;
-    TG_TRY(tg_read_checkpoint(&job->weights, path.text, error));
-    job->progress = job->weights.progress;
-    if (job->progress.step < 0 || job->progress.row < 0)
-        return TG_FAIL(error, TG_ERROR_FILE,
-                       "'%s' was not saved by a run with --data, so there is no step to resume from",
-                       path.text);
-    return TG_OK;
-}
-
-static TgStatus load_model(TgJob *job, const TgHooks *hooks, TgError *error)
-{
-    const TgOptions *options = &job->options;
-    TgError origin = {""};
-    for (int i = 0; i < options->weights.count; i++) {
-        TgPath path = tg_job_path(job, options->weights.items[i]);
-        TG_TRY(tg_read_checkpoint(&job->weights, path.text, error));
-        tg_say_more(&origin, "%s'%s'", i ? " and " : "", path.text);
-    }
-    if (options->resume)
-        TG_TRY(resume(job, error));
-    TgWeightSource source = {.archive = &job->weights,
-                             .origin = options->weights.count ? origin.message : NULL,
-                             .invent = options->random ? tg_random_weight : NULL,
-                             .user = &options->seed};
-    TgPlace place = {.number = tg_world_size(job->image) > 1 ? job->self.local_rank : 0, .wraps = true};
-    if (options->device >= 0)
-        place = (TgPlace){.number = (int)options->device};
-    return tg_model_open(job->program, place, &source, hooks, &job->model, error);
-}
-
 TgStatus tg_job_call(TgJob *job, TgError *error)
 {
     return tg_context_call(job->context, job->entry, job->views, job->views + job->entry->inputs.count, NULL,
@@ -136,7 +99,7 @@ static TgStatus run(TgJob *job, const TgHooks *hooks, TgError *error)
     TG_TRY(tg_find_membership(tg_world_size(job->image), &job->self, error));
     TG_TRY(tg_job_read_inputs(job, error));
     TG_TRY(tg_job_check_outputs(job, error));
-    TG_TRY(load_model(job, hooks, error));
+    TG_TRY(tg_job_load_model(job, hooks, error));
     TG_TRY(tg_context_create(job->model, &job->context, error));
     TgDevice *device = job->model->device;
     int saved;

@@ -12,6 +12,13 @@ typedef struct {
     void *data;
 } Tuner;
 
+/* Hears, on the caller's thread, how many launches have been compiled. It last hears of all, even if some
+ * failed. */
+typedef struct {
+    void (*report)(void *data, int done, int total);
+    void *data;
+} Watcher;
+
 typedef struct {
     Target target;
     const char *symbol;    /* the name of the TgProgram */
@@ -19,6 +26,7 @@ typedef struct {
     const char *ptxas;     /* the path of the assembler; for cuda only */
     const char *scratch;   /* a private folder for files that the caller removes */
     Tuner tuner;           /* optional */
+    Watcher watcher;       /* likewise */
 } BackendOptions;
 
 typedef struct {

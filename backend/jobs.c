@@ -15,14 +15,15 @@ typedef struct {
     Product product;
     const BackendOptions *options;
     Bytes libdevice;
-    atomic_int next;
+    atomic_int next, done;
 } Queue;
 
 typedef struct {
     Queue *queue;
     Arena arena;
     pthread_t thread;
-    bool has_started;
+    bool has_started; /* on a thread of its own */
+    Watcher watcher;
 } Worker;
 
 static void *work(void *data)
@@ -35,6 +36,9 @@ static void *work(void *data)
             gen_compile(job->launch->gen, queue->product, queue->libdevice, &worker->arena, &job->product);
         if (!job->error && queue->options->ptxas)
             job->error = toolkit_assemble(&worker->arena, queue->options, number, job->product, &job->cubin);
+        int done = atomic_fetch_add(&queue->done, 1) + 1;
+        if (worker->watcher.report && done < queue->jobs.count)
+            worker->watcher.report(worker->watcher.data, done, queue->jobs.count);
     }
     return NULL;
 }
@@ -79,7 +83,10 @@ void jobs_run(Context *ctx, JobList jobs, Product product, const BackendOptions 
     Worker *workers = NEW_ARRAY(&ctx->arena, Worker, count);
     for (int i = 0; i < count; i++)
         workers[i].queue = &queue;
+    Watcher watcher = workers[0].watcher = options->watcher;
     run_workers(workers, count);
+    if (watcher.report)
+        watcher.report(watcher.data, jobs.count, jobs.count);
     const char *error = NULL;
     VEC_EACH (job, jobs) {
         keep(&ctx->arena, &job->product);

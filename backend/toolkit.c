@@ -58,7 +58,8 @@ const char *toolkit_assemble(Arena *arena, const BackendOptions *options, int nu
     const char *log_path = arena_printf(arena, "%s/kernel%d.log", options->scratch, number);
     if (!write_whole(arena_printf(arena, "%s/%s", options->scratch, source), ptx))
         return arena_printf(arena, "cannot write into %s: %m", options->scratch);
-    const char *words[] = {options->ptxas, "-arch", options->target.arch, "-o", result, source, NULL};
+    const char *lines = options->target.has_line_info ? "-lineinfo" : NULL;
+    const char *words[] = {options->ptxas, "-arch", options->target.arch, "-o", result, source, lines, NULL};
     int status = run_in(options->scratch, words, log_path);
     Bytes log;
     if (status < 0 || !toolkit_read(arena, log_path, &log))

@@ -6,7 +6,6 @@
 
 #include "driver/carried.h"
 #include "driver/dot.h"
-#include "driver/link.h"
 #include "driver/machine.h"
 #include "driver/system.h"
 
@@ -17,10 +16,7 @@ static const char *stage_text(Session *session, Stage stage)
     session_run_to(session, stage < STAGE_PLAN ? stage : STAGE_PLAN);
     if (stage <= STAGE_PLAN)
         return unit_text(&session->unit);
-    BackendOptions options = {
-        .target = session->unit.target, .symbol = EXECUTABLE_SYMBOL, .tuner = session->tuner};
-    if (options.target.kind == TARGET_CUDA)
-        options.libdevice = machine_libdevice(&session->ctx);
+    BackendOptions options = session_backend_options(session);
     const char *text =
         (stage == STAGE_PTX ? backend_ptx_text : backend_llvm_text)(session->unit.plan, &options);
     session_lap(session, "backend");

@@ -6,14 +6,10 @@
 
 #include <dlfcn.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "driver/carried.h"
 #include "driver/machine.h"
 #include "driver/system.h"
-
-/* A terminal hears when this many are about to be compiled. */
-enum { MANY_KERNELS = 40 };
 
 static const char RESULT[] = "result";
 static const char WHOLE_INTERFACE[] = "-Wl,-u,tg_run,-u,tg_state_read";
@@ -42,14 +38,11 @@ static void add_archive(Session *session, Strings *words, const char *name)
 
 static ObjectList generate_objects(Session *session, const char *symbol)
 {
-    BackendOptions options = {.target = session->unit.target, .symbol = symbol, .tuner = session->tuner};
-    if (options.target.kind == TARGET_CUDA) {
-        options.ptxas = machine_ptxas(&session->ctx);
-        options.libdevice = machine_libdevice(&session->ctx);
-    }
+    const char *ptxas = session->unit.target.kind == TARGET_CUDA ? machine_ptxas(&session->ctx) : NULL;
+    BackendOptions options = session_backend_options(session);
+    options.symbol = symbol;
+    options.ptxas = ptxas;
     options.scratch = session_scratch(session, NULL);
-    if (session->unit.plan->kernels.count >= MANY_KERNELS && isatty(STDERR_FILENO))
-        fprintf(stderr, "tgc: compiling %d kernels\n", session->unit.plan->kernels.count);
     return backend_objects(session->unit.plan, &options);
 }
 

@@ -40,6 +40,7 @@ typedef enum {
     OPTION_PASSES,
     OPTION_TF32,
     OPTION_DETERMINISTIC,
+    OPTION_LINE_INFO,
     OPTION_NO_FUSION,
     OPTION_PRINT_AFTER_ALL,
     OPTION_TIME_PASSES,
@@ -67,6 +68,7 @@ static const struct {
     [OPTION_PASSES] = {"--passes", FOR_OPT, NULL},
     [OPTION_TF32] = {"--tf32", FOR_ALL, NULL},
     [OPTION_DETERMINISTIC] = {"--deterministic", FOR_ALL, NULL},
+    [OPTION_LINE_INFO] = {"--line-info", FOR_ALL, NULL},
     [OPTION_NO_FUSION] = {"--no-fusion", FOR_ALL, NULL},
     [OPTION_PRINT_AFTER_ALL] = {"--print-after-all", FOR_ALL, NULL},
     [OPTION_TIME_PASSES] = {"--time-passes", FOR_ALL, NULL},
@@ -301,6 +303,7 @@ static bool parse_command(Parser *parser)
     options->has_stage = parser->given[OPTION_STAGE];
     options->tf32 = parser->given[OPTION_TF32];
     options->deterministic = parser->given[OPTION_DETERMINISTIC];
+    options->line_info = parser->given[OPTION_LINE_INFO];
     options->no_fusion = parser->given[OPTION_NO_FUSION];
     options->print_after_all = parser->given[OPTION_PRINT_AFTER_ALL];
     options->time_passes = parser->given[OPTION_TIME_PASSES];

@@ -10,8 +10,8 @@
 #include "driver/machine.h"
 #include "driver/system.h"
 
-/* A terminal hears of each step that takes longer. */
-static const double LONG_STEP_SECONDS = 2;
+/* A terminal hears of the progress of a build that takes longer. */
+static const double QUIET_SECONDS = 1;
 
 static double now(void)
 {
@@ -24,13 +24,13 @@ void session_lap(Session *session, const char *name)
 {
     double end = now();
     VEC_PUSH(&session->ctx.arena, session->timings, (Timing){name, end - session->lap_start});
-    if (end - session->lap_start > LONG_STEP_SECONDS && isatty(STDERR_FILENO))
-        fprintf(stderr, "tgc: %s done, in %.1f s\n", name, end - session->lap_start);
     session->lap_start = end;
 }
 
 static void finish_step(Session *session, const char *name)
 {
+    if (now() - session->lap_start > QUIET_SECONDS && isatty(STDERR_FILENO))
+        fprintf(stderr, "tgc: %s done, in %.1f s\n", name, now() - session->lap_start);
     session_lap(session, name);
     if (session->options.print_after_all) {
         fprintf(stderr, "# After %s\n%s\n", name, unit_text(&session->unit));
@@ -44,7 +44,7 @@ void session_load(Session *session)
     FrontendOptions frontend = {.defines = options->defines.items,
                                 .define_count = options->defines.count,
                                 .world_size = options->world_size};
-    session->lap_start = now();
+    session->start = session->lap_start = now();
     session->program = frontend_load(&session->ctx, options->source, &frontend);
     session->unit.module = session->program.module;
     session->unit.no_fusion = options->no_fusion;
@@ -62,6 +62,7 @@ void session_choose_target(Session *session, WantedTarget instead_of_auto)
     WantedTarget wanted = options->target == WANT_AUTO ? instead_of_auto : options->target;
     session->unit.target = machine_target(&session->ctx, wanted, options->arch);
     session->unit.target.is_deterministic = options->deterministic;
+    session->unit.target.has_line_info = options->line_info && session->unit.target.kind == TARGET_CUDA;
     session->unit.target.uses_tf32 = options->tf32 && session->unit.target.is_gpu;
 }
 
@@ -95,6 +96,22 @@ void session_run_to(Session *session, Stage stage)
     const Pass *last = last_pass_of(stage);
     while (last && &PIPELINE[session->passes_run] <= last)
         session_run_pass(session, &PIPELINE[session->passes_run++]);
+}
+
+static void show_kernels(void *data, int done, int total)
+{
+    const Session *session = data;
+    if (now() - session->start > QUIET_SECONDS)
+        fprintf(stderr, "\rtgc: compiled %d of %d kernels%s", done, total, done == total ? "\n" : "");
+}
+
+BackendOptions session_backend_options(Session *session)
+{
+    Target target = session->unit.target;
+    return (BackendOptions){.target = target,
+                            .libdevice = target.kind == TARGET_CUDA ? machine_libdevice(&session->ctx) : NULL,
+                            .tuner = session->tuner,
+                            .watcher = {isatty(STDERR_FILENO) ? show_kernels : NULL, session}};
 }
 
 const char *session_scratch(Session *session, const char *name)

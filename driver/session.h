@@ -21,7 +21,7 @@ typedef struct {
     int passes_run;      /* of the pipeline */
     const char *scratch; /* NULL until it is needed */
     VEC(Timing) timings;
-    double lap_start;
+    double start, lap_start;
 } Session;
 
 /* Evaluates the source into `program` and `unit`. */
@@ -37,6 +37,9 @@ void session_run_pass(Session *session, const Pass *pass);
 
 /* Runs the pipeline on to a stage no later than STAGE_PLAN. */
 void session_run_to(Session *session, Stage stage);
+
+/* All but the symbol, the assembler and the scratch folder. */
+BackendOptions session_backend_options(Session *session);
 
 /* Books the time since the last lap to the step of that name. */
 void session_lap(Session *session, const char *name);

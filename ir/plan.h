@@ -59,6 +59,7 @@ typedef struct {
     VEC(Store) stores;
     ScalarList scalars; /* all that the stores use, each after its parts */
     ScalarList checks;  /* by their number */
+    Map origins;        /* from a scalar to its Loc, in the kernel's first step; a load has none of its own */
 } Kernel;
 
 /* What a step passes for an argument. A kernel that is pointwise, a reduction or a matmul may read the buffer

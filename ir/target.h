@@ -13,6 +13,7 @@ typedef struct {
     bool has_wgmma;        /* and TMA, clusters and dependent launch */
     bool uses_tf32;        /* the user lets f32 matrix products round their operands to 11 bits */
     bool is_deterministic; /* no result may depend on the order in which threads happen to run */
+    bool has_line_info;    /* kernels say which source line each instruction comes from */
     int vector_bytes;      /* the widest access */
     int processors;        /* of a typical device, for cost models only */
 } Target;

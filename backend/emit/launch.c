@@ -19,6 +19,16 @@ const char *launch_next_name(const Lowering *lowering)
     return earlier ? arena_printf(arena, "%s__%d", name, earlier) : name;
 }
 
+/* The skeleton's own instructions belong to the last scalar that it computes, or else to the first store. */
+static const Loc *chief_origin(const Kernel *kernel)
+{
+    const Loc *loc = kernel->stores.count ? map_get(&kernel->origins, kernel->stores.items[0].value) : NULL;
+    VEC_EACH (s, kernel->scalars)
+        if (scalar_is_collective(*s) && map_get(&kernel->origins, *s))
+            loc = map_get(&kernel->origins, *s);
+    return loc;
+}
+
 Emitter *launch_begin(Lowering *lowering, int threads)
 {
     Context *ctx = lowering->ctx;
@@ -26,6 +36,7 @@ Emitter *launch_begin(Lowering *lowering, int threads)
     Launch *launch = NEW(&ctx->arena, Launch);
     *launch = (Launch){.gen = gen_begin(ctx, lowering->target, name), .threads = threads, .cluster = 1};
     VEC_PUSH(&ctx->arena, lowering->launches, launch);
+    gen_locate(launch->gen, chief_origin(lowering->kernel));
     Emitter *e = NEW(&ctx->arena, Emitter);
     *e = (Emitter){
         .ctx = ctx, .g = launch->gen, .kernel = lowering->kernel, .lowering = lowering, .launch = launch};

@@ -5,6 +5,7 @@ typedef struct {
     Expr at[ROLE_COUNT]; /* NULL for a variable that stays */
     bool swaps_factors;
     Map rewritten;
+    Map old_origins, origins;
 } Reindexer;
 
 static Scalar reindex_scalar(Reindexer *r, Scalar s);
@@ -40,6 +41,7 @@ static Scalar reindex_scalar(Reindexer *r, Scalar s)
         node.roles |= s->roles & ROLE_BIT(role) && r->at[role] ? r->at[role]->vars : 0;
     Scalar made = scalar_intern(ctx, node);
     map_put(&ctx->arena, &r->rewritten, s, made);
+    map_put(&ctx->arena, &r->origins, made, map_get(&r->old_origins, s));
     return made;
 }
 
@@ -49,6 +51,7 @@ static const Kernel *reindex_kernel(Reindexer *r, const Kernel *from, const Expr
     Kernel *to = arena_copy(&ctx->arena, from, sizeof *from);
     for (int role = 0; role < ROLE_COUNT; role++)
         to->extents[role] = extents[role];
+    r->old_origins = from->origins;
     ScalarWalk walk = {.ctx = ctx};
     to->stores.items = arena_copy(&ctx->arena, from->stores.items, from->stores.count * sizeof(Store));
     to->stores.capacity = to->stores.count;
@@ -61,6 +64,7 @@ static const Kernel *reindex_kernel(Reindexer *r, const Kernel *from, const Expr
         walk_index(&walk, store->mask);
     }
     to->scalars = walk.found;
+    to->origins = r->origins;
     return to;
 }
 

@@ -120,7 +120,12 @@ static Value compute_scalar(Emitter *e, const Point *point, Scalar s)
 Value emit_scalar(Emitter *e, const Point *point, Scalar s)
 {
     Known *known = known_scalar(e, point, s);
-    return known->value ? known->value : known_set(e, known, compute_scalar(e, point, s));
+    if (known->value)
+        return known->value;
+    const Loc *outer = gen_locate(e->g, map_get(&e->kernel->origins, s));
+    Value value = compute_scalar(e, point, s);
+    gen_locate(e->g, outer);
+    return known_set(e, known, value);
 }
 
 void emit_define(Emitter *e, const Point *point, Scalar s, Value value)

@@ -79,6 +79,9 @@ void emit_stores(Emitter *e, const Point *points, int count, StoreSet set)
                      (Pending){store, place, emit_scalar(e, &points[i], store->value), points[i].width});
         }
     }
-    VEC_EACH (item, pending)
+    VEC_EACH (item, pending) {
+        const Loc *outer = gen_locate(e->g, map_get(&e->kernel->origins, item->store->value));
         finish(e, *item);
+        gen_locate(e->g, outer);
+    }
 }

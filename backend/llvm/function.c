@@ -145,6 +145,7 @@ void gen_end(Gen *g, int threads, int resident_blocks)
         add_text_attribute(g, LLVMAttributeFunctionIndex, "probe-stack", "inline-asm");
     }
     add_flag(g, "nounwind");
+    llvm_end_lines(g);
     ASSERT(!LLVMVerifyModule(llvm->module, LLVMPrintMessageAction, NULL));
 }
 

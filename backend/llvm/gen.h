@@ -62,6 +62,10 @@ Value gen_tensor_map_parameter(Gen *g);
 
 Value gen_host_block(Gen *g); /* the `block` of a TgHostKernel, an i64 */
 
+/* Books the instructions that follow to a place in the source, and gives the place before. NULL changes
+ * nothing. */
+const Loc *gen_locate(Gen *g, const Loc *loc);
+
 /* `threads` is a block's exact size. ptxas leaves registers for `resident_blocks`, unless that is 0. */
 void gen_end(Gen *g, int threads, int resident_blocks);
 

@@ -20,6 +20,9 @@ struct Llvm {
     LLVMBuilderRef builder;
     LLVMBuilderRef entry; /* at the end of the first block */
     VEC(Value) parameters;
+    LLVMDIBuilderRef lines; /* NULL until gen_locate needs it */
+    LLVMMetadataRef subprogram;
+    const Loc *loc;
 };
 
 static inline bool gen_is_ptx(const Gen *g)
@@ -29,6 +32,8 @@ static inline bool gen_is_ptx(const Gen *g)
 
 /* With an empty module. */
 Gen *gen_new(Context *ctx, Target target, const char *name);
+
+void llvm_end_lines(Gen *g);
 
 LLVMTypeRef llvm_type(Gen *g, Form form);
 LLVMAttributeRef llvm_attribute(LLVMContextRef context, const char *name, uint64_t value);

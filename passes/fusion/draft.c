@@ -179,6 +179,7 @@ static void add_store(Drafter *drafter, const Tensor *tensor, Place place, Expr 
     store.is_scattered = node->prim == PRIM_SCATTER && !drafter->group->copied;
     store.value = inline_tensor(&drafter->inliner, store.is_scattered ? node->args[3].tensor : tensor,
                                 &place.index, mask);
+    inline_note_origin(&drafter->inliner, store.value, node);
     if (store.is_scattered) {
         store.combiner = prim_scatter_combiner(node->args[4].string);
         place.index = inline_indices(&drafter->inliner, node, &place.index, mask, &store.mask);
@@ -279,6 +280,7 @@ bool group_draft(const Anchors *anchors, const Group *group, const bool *is_stor
     }
     kernel->scalars = walk.found;
     kernel->checks = drafter.inliner.checks;
+    kernel->origins = drafter.inliner.origins;
     draft->checks = drafter.inliner.check_places;
     draft->nodes = drafter.inliner.nodes;
     return !drafter.has_failed && !nests_products(ctx, kernel);

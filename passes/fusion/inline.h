@@ -15,6 +15,7 @@ struct Inliner {
     ScalarList checks;
     LocList check_places;
     SourceList nodes; /* that compute something, perhaps more than once each */
+    Map origins;      /* becomes Kernel.origins */
     Map done;
 };
 
@@ -29,6 +30,9 @@ Scalar inline_node(Inliner *inliner, const Node *node, const Index *index, Expr 
 Index inline_indices(Inliner *inliner, const Node *node, const Index *index, Expr mask, Expr *valid);
 
 void inline_note_source(Inliner *inliner, const Node *node);
+
+/* The first node to give a scalar is its origin. */
+void inline_note_origin(Inliner *inliner, Scalar s, const Node *node);
 
 /* An element of argument `number`. */
 Scalar inline_load(Context *ctx, int number, const Type *layout, const Index *index, Expr mask);

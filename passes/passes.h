@@ -21,6 +21,7 @@ void pass_fold_scales(Unit *unit);
 void pass_pack(Unit *unit);
 void pass_pad_channels(Unit *unit);
 void pass_quantize(Unit *unit);
+void pass_turn_products(Unit *unit);
 void pass_split_products(Unit *unit);
 void pass_layout(Unit *unit);
 void pass_legalize(Unit *unit);

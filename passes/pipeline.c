@@ -28,6 +28,8 @@ const Pass PIPELINE[] = {
     {"dce", pass_dce, NULL},
     {"quantize", pass_quantize, NULL},
     {"pad-channels", pass_pad_channels, NULL},
+    {"turn-products", pass_turn_products, NULL},
+    {"dce", pass_dce, NULL},
     {"split-products", pass_split_products, NULL},
     {"dce", pass_dce, NULL},
     {"layout", pass_layout, NULL},

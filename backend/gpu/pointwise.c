@@ -12,9 +12,6 @@ enum {
     MAX_UNROLLED_WORK = 2048, /* scalars times lanes */
     BUSY_BLOCKS = 16,         /* for each processor, past which a thread takes more than one vector */
     TILE_SIDE = 16,           /* in threads */
-    WARP_SIDE = 4,
-    LARGE_SIDE = 4096, /* in elements */
-    LIGHT_SCALARS = 8,
     MAX_TILE_WIDTH = 8,
     MAX_TILE_WORK = 512 /* scalars times a thread's elements */
 };
@@ -108,19 +105,70 @@ static Point tile_line(Emitter *e, const Side *along, const Side *other, int off
     return point_along(e, point, along->role, along->first, along->width, along->inside);
 }
 
-/* Reads the thread's block of `load` down its columns, and turns it in registers. */
-static void load_transposed(Emitter *e, Scalar load, const Side *across, const Side *down, const Point *lines)
+/* A thread's block of a tile. It has one for the transposed loads, and another for the rest. */
+typedef struct {
+    Side across, down;
+    Value slot; /* its number in shared memory, where an odd pitch keeps neighbours in different banks */
+} Block;
+
+static Block place_block(Emitter *e, Block block, Value x, Value y)
+{
+    Gen *g = e->g;
+    Value tile = gpu_block(g), tiles = emit_index(e, block.across.tiles);
+    place_side(e, &block.across, gen_op(g, OP_UREM, tile, tiles), x);
+    place_side(e, &block.down, gen_op(g, OP_UDIV, tile, tiles), y);
+    block.slot = gen_mad(g, y, block.across.threads | 1, x);
+    return block;
+}
+
+typedef struct {
+    Value lines[MAX_TILE_WIDTH];
+} Turned;
+
+/* Reads the block of `load` down its columns, and turns it in registers. */
+static Turned load_transposed(Emitter *e, Scalar load, const Block *block)
 {
     Value columns[MAX_TILE_WIDTH];
-    for (int i = 0; i < across->width; i++) {
-        Point column = tile_line(e, down, across, i);
+    for (int i = 0; i < block->across.width; i++) {
+        Point column = tile_line(e, &block->down, &block->across, i);
         columns[i] = emit_scalar(e, &column, load);
     }
-    for (int line = 0; line < down->width; line++) {
+    Turned turned;
+    for (int line = 0; line < block->down.width; line++) {
         Value lanes[MAX_TILE_WIDTH];
-        for (int i = 0; i < across->width; i++)
+        for (int i = 0; i < block->across.width; i++)
             lanes[i] = gen_lane(e->g, columns[i], line);
-        emit_define(e, &lines[line], load, gen_join(e->g, lanes, across->width));
+        turned.lines[line] = gen_join(e->g, lanes, block->across.width);
+    }
+    return turned;
+}
+
+/* Hands the turned blocks from the threads that read them to those that use them. */
+static void exchange(Emitter *e, ScalarList loads, const Block *read, const Block *used, const Point *lines)
+{
+    Gen *g = e->g;
+    Turned *turned = NEW_ARRAY(&e->ctx->arena, Turned, loads.count);
+    int bytes = 1;
+    for (int i = 0; i < loads.count; i++) {
+        turned[i] = load_transposed(e, loads.items[i], read);
+        while (bytes < used->across.width * dtype_bytes(loads.items[i]->dtype))
+            bytes *= 2;
+    }
+    int plane = (used->across.threads | 1) * used->down.threads * bytes;
+    Value base = gpu_shared(e, plane * used->down.width, VECTOR_BYTES);
+    Value to = gen_mad(g, read->slot, bytes, base), from = gen_mad(g, used->slot, bytes, base);
+    for (int i = 0; i < loads.count; i++) {
+        DType dtype = loads.items[i]->dtype;
+        Form form = {lane_in_memory(dtype), used->across.width};
+        if (i > 0)
+            gpu_sync(e);
+        for (int line = 0; line < used->down.width; line++)
+            gpu_shared_store(g, to, line * plane, gen_cast(g, turned[i].lines[line], form.lane));
+        gpu_sync(e);
+        for (int line = 0; line < used->down.width; line++) {
+            Value value = gpu_shared_load(g, form, from, line * plane);
+            emit_define(e, &lines[line], loads.items[i], gen_cast(g, value, lane_of(dtype)));
+        }
     }
 }
 
@@ -136,45 +184,28 @@ static ScalarList transposed_loads(Context *ctx, const Kernel *kernel)
     return loads;
 }
 
-/* Larger tiles read longer runs of memory, but leave a thread few registers. */
-static int tile_side(const Lowering *lowering)
-{
-    const Kernel *kernel = lowering->kernel;
-    bool is_large =
-        kernel->extents[ROLE_ROW]->min >= LARGE_SIDE && kernel->extents[ROLE_BATCH]->min >= LARGE_SIDE;
-    bool is_light = kernel->scalars.count <= LIGHT_SCALARS;
-    VEC_EACH (argument, kernel->arguments)
-        is_light &= dtype_bytes(argument->dtype) >= (int)sizeof(float);
-    return is_large && is_light ? 2 * TILE_SIDE : TILE_SIDE;
-}
-
-/* A warp covers 4 by 8 threads, so it uses whole sectors in both directions and needs no shared memory. */
+/* A warp lies down the tile for the transposed loads and across it for the rest, so each of its accesses is a
+ * long run of memory. */
 static void lower_tiled(Lowering *lowering)
 {
     Context *ctx = lowering->ctx;
-    int side = tile_side(lowering), threads = side * side;
-    Side across = make_side(ctx, lowering->kernel, ROLE_ROW, MAX_TILE_WIDTH, 1, side);
+    Side across = make_side(ctx, lowering->kernel, ROLE_ROW, MAX_TILE_WIDTH, 1, TILE_SIDE);
     int most_lines = power_of_2_within(MAX_TILE_WORK / (2 * across.width * lowering->kernel->scalars.count),
                                        2, MAX_TILE_WIDTH);
-    Side down = make_side(ctx, lowering->kernel, ROLE_BATCH, most_lines, threads / across.threads,
-                          threads / across.threads);
+    Side down = make_side(ctx, lowering->kernel, ROLE_BATCH, most_lines, THREADS / across.threads,
+                          THREADS / across.threads);
 
-    Emitter *e = launch_begin(lowering, threads);
+    Emitter *e = launch_begin(lowering, THREADS);
     Gen *g = e->g;
-    int run = across.threads < WARP_SIDE ? across.threads : WARP_SIDE;
-    Value thread = gpu_thread(g), block = gpu_block(g), tiles = emit_index(e, across.tiles);
-    Value half = gen_opi(g, OP_UDIV, thread, run * down.threads);
-    Value x = gen_mad(g, half, run, gen_opi(g, OP_UREM, thread, run));
-    Value y = gen_opi(g, OP_UREM, gen_opi(g, OP_UDIV, thread, run), down.threads);
-    place_side(e, &across, gen_op(g, OP_UREM, block, tiles), x);
-    place_side(e, &down, gen_op(g, OP_UDIV, block, tiles), y);
+    Value thread = gpu_thread(g), x = gen_opi(g, OP_UDIV, thread, down.threads);
+    Block read = place_block(e, (Block){across, down, NULL}, x, gen_opi(g, OP_UREM, thread, down.threads));
+    x = gen_opi(g, OP_UREM, thread, across.threads);
+    Block used = place_block(e, read, x, gen_opi(g, OP_UDIV, thread, across.threads));
     Point lines[MAX_TILE_WIDTH];
     for (int line = 0; line < down.width; line++)
-        lines[line] = tile_line(e, &across, &down, line);
+        lines[line] = tile_line(e, &used.across, &used.down, line);
     gpu_follow_previous(e);
-    ScalarList loads = transposed_loads(ctx, e->kernel);
-    VEC_EACH (load, loads)
-        load_transposed(e, *load, &across, &down, lines);
+    exchange(e, transposed_loads(ctx, e->kernel), &read, &used, lines);
     emit_stores(e, lines, down.width, STORES_BY_POINT);
     launch_end(e, expr_mul(ctx, across.tiles, down.tiles));
 }

@@ -70,6 +70,9 @@ def operands():
     for dtype, (m, n) in product(("i8", "f16", "f32", "i64"), ((5, 7), (8, 16), (33, 65), (64, 128), (129, 17))):
         x = tensor(dtype, m, n)
         yield bits("x + y.t()", x=x, y=tensor(dtype, n, m))
+        yield bits(
+            "where(c.t(), x, y.t()) * z.t()", x=x, c=tensor("bool", n, m), y=tensor(dtype, n, m), z=tensor(dtype, n, m)
+        )
         yield bits("x + row, x * column", x=x, row=tensor(dtype, n), column=tensor(dtype, m, 1))
         yield bits("column * row, x + s", x=x, row=tensor(dtype, n), column=tensor(dtype, m, 1), s=tensor(dtype))
         yield bits("x + y[1:, 1:]", x=x, y=tensor(dtype, m + 1, n + 1))

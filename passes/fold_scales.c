@@ -1,5 +1,6 @@
 /* Multiplies a scale for each column of a matrix product, as batch norm has, into the product's weights.
- * Hoisting then does that at load.
+ * Hoisting then does that at load. It makes a copy of weights that the caller may keep too, so it is done
+ * only where the result is so large that scaling it would take time.
  *
  * The weights are rounded again, so in bf16 the scaled value must be one that is seen only in 16 bits. f16
  * has too little range to hold scaled weights. */
@@ -8,6 +9,8 @@
 #include "passes/passes.h"
 #include "passes/relax.h"
 #include "passes/simplify.h"
+
+enum { LEAST_RESULT_ELEMENTS = 1 << 20 };
 
 typedef struct {
     const bool *is_fixed;
@@ -72,6 +75,13 @@ static bool find_product(Context *ctx, const Facts *facts, const Tensor *tensor,
            (!bias || is_by_column(ctx, scaled, bias, views_after_bias));
 }
 
+static bool is_worth_a_copy(Context *ctx, const Node *product)
+{
+    int64_t result = shape_elements(ctx, &product->results[0]->type->shape)->max;
+    return result >= LEAST_RESULT_ELEMENTS &&
+           result >= shape_elements(ctx, &product->operands[1]->type->shape)->max;
+}
+
 static bool match_scaled(Context *ctx, const Facts *facts, const Node *mul, int position, Scaled *scaled)
 {
     const Tensor *factor = mul->operands[position];
@@ -83,8 +93,9 @@ static bool match_scaled(Context *ctx, const Facts *facts, const Node *mul, int 
     bool may_round =
         dtype == DTYPE_BF16 ? facts->visibility[mul->results[0]->id] != SEEN_EXACTLY : dtype == DTYPE_F32;
     bool has_other_type = scaled->dtypes & ~(1U << dtype | 1U << DTYPE_F32);
-    return may_round && !has_other_type && facts->is_fixed[weights->id] &&
-           !facts->is_fixed[mul->results[0]->id] && is_by_column(ctx, scaled, factor, 0);
+    return may_round && is_worth_a_copy(ctx, scaled->product) && !has_other_type &&
+           facts->is_fixed[weights->id] && !facts->is_fixed[mul->results[0]->id] &&
+           is_by_column(ctx, scaled, factor, 0);
 }
 
 static Tensor *wide_vector(Rewriter *r, const Tensor *old)

@@ -9,7 +9,7 @@ from numeric.program import INTERPRETER, TARGETS, Program, save
 
 SOURCE = Path(__file__).parent / "Inputs" / "rewritten.tg"
 COMPILED = [target for target in TARGETS if target != INTERPRETER]
-SIZES = {"T": (1, 77), "N": (0, 100_003)}
+SIZES = {"T": (1, 77), "N": (0, 100_003), "B": (3,)}
 
 # Relative to the root mean square of a result. In bf16 that is a few roundings of 2^-9 each.
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float32: 1e-5}

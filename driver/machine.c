@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "driver/system.h"
+#include "runtime/processor.h"
 
 /* CUdevice_attribute's values; the compiler builds without CUDA's headers. */
 enum { CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 };
@@ -39,13 +40,11 @@ static bool fit_gpu(Context *ctx, Target *target, int capability)
 
 static Target host_target(Context *ctx)
 {
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("bmi2"))
+    int level = tg_processor_level();
+    if (!level)
         fail(ctx, "this processor lacks AVX2 or FMA; to build for another machine, give --arch x86-64-v3");
-    bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512cd") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl");
     Target target;
-    target_init(&target, TARGET_CPU, has_avx512 ? "x86-64-v4" : "x86-64-v3");
+    target_init(&target, TARGET_CPU, arena_printf(&ctx->arena, "x86-64-v%d", level));
     return target;
 }
 
@@ -126,8 +125,7 @@ static const char *require_in_toolkit(Context *ctx, const char *file)
     if (!path)
         fail(ctx,
              "the cuda target needs %s, which is not in %s. Install the CUDA Toolkit (its cuda-nvcc package "
-             "is "
-             "enough) and set CUDA_HOME to its folder, or use --target cpu",
+             "is enough) and set CUDA_HOME to its folder, or use --target cpu",
              file,
              variable ? arena_printf(&ctx->arena, "%s ('%s')", variable, environment(variable))
                       : "a toolkit on PATH or in /usr/local/cuda");

@@ -2,6 +2,7 @@
 #include "runtime/model.h"
 
 #include "runtime/error.h"
+#include "runtime/processor.h"
 #include "runtime/program.h"
 #include "runtime/ranks/collective.h"
 
@@ -37,6 +38,7 @@ static TgStatus build(TgModel *model, const TgProgram *program, TgPlace place, c
     if (!model->slots)
         return TG_NO_MEMORY(error);
     TG_TRY(join_world(model, error));
+    TG_TRY(tg_check_processor(model->image, error));
     TG_TRY(program->device->open(program, place, &model->device, error));
     model->device->world = model->world;
     model->device->rank = model->world ? model->world->self.rank : 0;

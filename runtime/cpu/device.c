@@ -7,8 +7,6 @@
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/platform/x86.h>
 #include <unistd.h>
 
 enum { MOST_THREADS = 1024, QUOTA_LINE_BYTES = 64 };
@@ -17,32 +15,6 @@ typedef struct {
     TgDevice base;
     TgPool *pool;
 } Cpu;
-
-/* The highest n for which the processor and the system support x86-64-vn. */
-static int processor_level(void)
-{
-    if (!(CPU_FEATURE_ACTIVE(SSE4_2) && CPU_FEATURE_ACTIVE(SSSE3) && CPU_FEATURE_ACTIVE(POPCNT)))
-        return 1;
-    if (!(CPU_FEATURE_ACTIVE(AVX2) && CPU_FEATURE_ACTIVE(FMA) && CPU_FEATURE_ACTIVE(BMI2) &&
-          CPU_FEATURE_ACTIVE(F16C) && CPU_FEATURE_ACTIVE(MOVBE) && CPU_FEATURE_ACTIVE(LZCNT)))
-        return 2;
-    if (!(CPU_FEATURE_ACTIVE(AVX512F) && CPU_FEATURE_ACTIVE(AVX512BW) && CPU_FEATURE_ACTIVE(AVX512CD) &&
-          CPU_FEATURE_ACTIVE(AVX512DQ) && CPU_FEATURE_ACTIVE(AVX512VL)))
-        return 3;
-    return 4;
-}
-
-static TgStatus check_arch(const char *arch, TgError *error)
-{
-    static const char prefix[] = "x86-64-v";
-    int level = processor_level();
-    if (strncmp(arch, prefix, sizeof prefix - 1) != 0 || arch[sizeof prefix - 1] - '0' <= level)
-        return TG_OK;
-    tg_say(error, "this program was built for %s, whose instructions this processor lacks", arch);
-    if (level > 1)
-        tg_say_more(error, "; build it with --arch %s%d", prefix, level);
-    return TG_ERROR_DEVICE;
-}
 
 /* The processors' worth of time that a container allows, or 0 for no limit. */
 static int64_t quota_threads(void)
@@ -76,7 +48,6 @@ static int64_t default_threads(void)
 static TgStatus open_cpu(const TgProgram *program, TgPlace place, TgDevice **device, TgError *error)
 {
     TG_TRY(tg_host_check_place(place, error));
-    TG_TRY(check_arch(tg_string(program->image, program->image->arch), error));
     int64_t threads = default_threads();
     TG_TRY(tg_host_setting("TG_NUM_THREADS", 1, MOST_THREADS, &threads, error));
     Cpu *cpu = malloc(sizeof *cpu);

@@ -1,4 +1,5 @@
-find_library(TGC_JANSSON libjansson.a REQUIRED)
+math(EXPR version "(${PROJECT_VERSION_MAJOR} * 1000 + ${PROJECT_VERSION_MINOR}) * 1000 + ${PROJECT_VERSION_PATCH}")
+add_compile_definitions(TG_RUNTIME_VERSION=${version})
 
 file(GLOB core CONFIGURE_DEPENDS *.c cpu/*.c cuda/*.c sim/*.c ranks/*.c)
 file(GLOB files CONFIGURE_DEPENDS files/*.c)

@@ -5,9 +5,6 @@
 #include "runtime/ranks/world.h"
 #include "runtime/tensor.h"
 
-/* Changes whenever the image or this file's structures do, so that mixed libraries refuse each other. */
-enum { TG_RUNTIME_VERSION = 1 };
-
 /* Every allocation, and every temporary in a workspace, starts at a multiple of this. */
 enum { TG_ALLOCATION_ALIGNMENT = 256 };
 
@@ -67,7 +64,7 @@ typedef struct {
 /* Every operation but `open` and `close` is called between `enter` and `leave`. Those with a stream take
  * effect in its order, and are done with host memory when they return. */
 struct TgDeviceOps {
-    int version;
+    int version; /* TG_RUNTIME_VERSION, the release's number, so that mixed libraries refuse each other */
     TgStatus (*open)(const TgProgram *program, TgPlace place, TgDevice **device, TgError *error);
     void (*close)(TgDevice *device);
 

@@ -13,6 +13,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 set(CMAKE_C_FLAGS_RELEASE "-O2")
 
+include(cmake/requirements.cmake)
 include(cmake/embed.cmake)
 include_directories("${PROJECT_SOURCE_DIR}")
 add_compile_definitions(_GNU_SOURCE)
@@ -26,8 +27,6 @@ if(TGC_SANITIZE)
   add_compile_options("$<$<COMPILE_LANGUAGE:C>:-g;-O1;-fsanitize=address,undefined;-fno-sanitize-recover=all>")
   add_link_options(-fsanitize=address,undefined)
 endif()
-
-find_package(Threads REQUIRED)
 
 foreach(folder ir frontend passes backend runtime driver tests)
   add_subdirectory(${folder})

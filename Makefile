@@ -13,7 +13,7 @@ export JOBS
 generator = $(if $(wildcard $(1)/CMakeCache.txt),,$(if $(shell command -v ninja),-G Ninja))
 configure = cmake -B $(1) $(call generator,$(1)) --log-level=WARNING $(CMAKE_FLAGS) $(2)
 
-.PHONY: all demo test test-builds lint format goldens gpu-kit clean
+.PHONY: all demo deb test test-builds lint format goldens gpu-kit clean
 .NOTPARALLEL:
 
 all:
@@ -27,8 +27,13 @@ demo:
 	$(BUILD)/mlp --describe
 	$(BUILD)/mlp --random --dim B=4
 
+deb:
+	@scripts/install-packages build deb
+	@$(MAKE) --no-print-directory all
+	cpack --config $(BUILD)/CPackConfig.cmake
+
 test:
-	@scripts/install-packages build test
+	@scripts/install-packages build deb test
 	@scripts/install-python
 	@$(MAKE) --no-print-directory test-builds
 	@scripts/run-tests

@@ -1,11 +1,3 @@
-find_program(LLVM_CONFIG NAMES llvm-config-22 llvm-config PATHS /usr/lib/llvm-22/bin)
-if(LLVM_CONFIG)
-  execute_process(COMMAND "${LLVM_CONFIG}" --version OUTPUT_VARIABLE llvm_version)
-endif()
-if(NOT llvm_version MATCHES "^22\\.")
-  message(FATAL_ERROR "tgc needs LLVM 22. Install llvm-22-dev, or set LLVM_CONFIG to its llvm-config.")
-endif()
-execute_process(COMMAND "${LLVM_CONFIG}" --includedir OUTPUT_VARIABLE llvm_headers OUTPUT_STRIP_TRAILING_WHITESPACE)
 execute_process(
   COMMAND "${LLVM_CONFIG}" --link-static --libfiles nvptxcodegen x86codegen passes linker bitreader
   OUTPUT_VARIABLE llvm_archives OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
@@ -15,4 +7,5 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
 add_library(tgc_backend STATIC ${sources})
 target_include_directories(tgc_backend SYSTEM PRIVATE "${llvm_headers}")
 # LLVM is linked statically, so that tgc runs where it isn't installed.
-target_link_libraries(tgc_backend PUBLIC tgc_ir PRIVATE ${llvm_archives} libz.a libzstd.a stdc++ Threads::Threads)
+target_link_libraries(tgc_backend PUBLIC tgc_ir PRIVATE ${llvm_archives} "${TGC_ZLIB}" "${TGC_ZSTD}" stdc++
+                      Threads::Threads)

@@ -8,9 +8,11 @@ write_basic_package_version_file("${version_file}" COMPATIBILITY AnyNewerVersion
 install(TARGETS tgc EXPORT tgc-targets)
 install(EXPORT tgc-targets NAMESPACE tgc:: DESTINATION "${config_folder}")
 install(FILES cmake/tgc-config.cmake cmake/tgc-add-model.cmake "${version_file}" DESTINATION "${config_folder}")
+install(FILES README.md DESTINATION "${CMAKE_INSTALL_DOCDIR}")
 install(DIRECTORY docs editors examples DESTINATION "${CMAKE_INSTALL_DOCDIR}" PATTERN __pycache__ EXCLUDE)
 
 set(CPACK_GENERATOR DEB)
+set(CPACK_PACKAGE_DIRECTORY "${PROJECT_BINARY_DIR}")
 set(CPACK_STRIP_FILES ON)
 set(CPACK_PACKAGE_CONTACT "The tgc developers")
 set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "Ahead-of-time tensor compiler for NVIDIA GPUs and x86-64")

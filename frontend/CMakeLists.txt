@@ -1,6 +1,3 @@
-find_package(BISON 3.6 REQUIRED)
-find_package(FLEX 2.6 REQUIRED)
-
 set(generated "${CMAKE_CURRENT_BINARY_DIR}/generated")
 file(MAKE_DIRECTORY "${generated}")
 bison_target(parser syntax/parser.y "${generated}/parser.c" DEFINES_FILE "${generated}/parser.h"

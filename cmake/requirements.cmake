@@ -1,0 +1,40 @@
+# Finds what the build needs, and names all that is missing at once.
+set(missing "")
+macro(tg_require found package)
+  if(NOT ${found})
+    list(APPEND missing ${package})
+  endif()
+endmacro()
+
+find_package(Threads REQUIRED)
+find_package(BISON 3.6 QUIET)
+tg_require(BISON_FOUND bison)
+find_package(FLEX 2.6 QUIET)
+tg_require(FLEX_FOUND flex)
+find_library(TGC_JANSSON libjansson.a)
+tg_require(TGC_JANSSON libjansson-dev)
+find_library(TGC_ZLIB libz.a)
+tg_require(TGC_ZLIB zlib1g-dev)
+find_library(TGC_ZSTD libzstd.a)
+tg_require(TGC_ZSTD libzstd-dev)
+find_path(TGC_DLPACK dlpack/dlpack.h)
+tg_require(TGC_DLPACK libdlpack-dev)
+
+# llvm-config also comes without the libraries, in llvm-22.
+find_program(LLVM_CONFIG NAMES llvm-config-22 llvm-config PATHS /usr/lib/llvm-22/bin)
+if(LLVM_CONFIG)
+  execute_process(COMMAND "${LLVM_CONFIG}" --version OUTPUT_VARIABLE llvm_version)
+  execute_process(COMMAND "${LLVM_CONFIG}" --includedir OUTPUT_VARIABLE llvm_headers OUTPUT_STRIP_TRAILING_WHITESPACE)
+endif()
+if(NOT llvm_version MATCHES "^22\\." OR NOT EXISTS "${llvm_headers}/llvm-c/Core.h")
+  list(APPEND missing llvm-22-dev)
+  unset(LLVM_CONFIG CACHE)
+endif()
+
+if(missing)
+  list(JOIN missing " " missing)
+  message(FATAL_ERROR "Building tgc needs these packages, by their names in Debian and Ubuntu:\n  ${missing}\n"
+                      "In a checkout, `scripts/install-packages build` installs them. "
+                      "LLVM_CONFIG can name the llvm-config of an LLVM 22 that is elsewhere.")
+endif()
+include_directories(SYSTEM "${TGC_DLPACK}")

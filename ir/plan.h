@@ -32,6 +32,8 @@ typedef enum {
     KERNEL_CHAIN
 } KernelKind;
 
+enum { MAX_RUN_ROWS = 128 };
+
 /* Element `index` of the argument becomes `value`, at each point where `mask` is 1. */
 typedef struct {
     int argument;
@@ -40,6 +42,9 @@ typedef struct {
     Prim combiner;     /* PRIM_COPY, or how the value joins what is there, atomically */
     bool is_by_row;    /* a reduction's store that happens once for each row */
     bool is_scattered; /* it changes some elements of a tensor that is already there */
+    /* Unless 0, the combiner joins the values of each run of this many rows, the last perhaps fewer, and the
+     * total is stored as it is. The index then names a run and a column. */
+    int run;
 } Store;
 
 typedef struct {

@@ -115,6 +115,8 @@ static void print_kernel(Printer *printer, const Kernel *kernel)
         text_printf(text, "    a%d[%s] %s= %s", store->argument, index_text(printer, store->index),
                     store->combiner == PRIM_COPY ? "" : prim_info(store->combiner)->name,
                     (const char *)map_get(&printer->names, store->value));
+        if (store->run)
+            text_printf(text, " over runs of %d rows", store->run);
         print_mask(printer, store->mask);
     }
     text_puts(text, "}\n\n");

@@ -1,7 +1,7 @@
 /* Does a long reduction with few results in two stages, since one would leave most of the device idle.
  *
- * The first stage reduces equal, aligned pieces, the last of them padded. Their number depends only on the
- * bounds of the sizes, so the order of a sum is the same on every device. */
+ * The first stage reduces equal, aligned pieces, the last of them padded. They depend only on the sizes and
+ * their bounds, so the order of a sum is the same on every device. */
 #include "passes/fusion/indexing.h"
 #include "passes/match.h"
 #include "passes/passes.h"
@@ -13,12 +13,14 @@ enum {
     WANTED_BLOCKS = 8,       /* for each processor */
     LONG_WORK = 1 << 16,     /* the elements of a block that take longer than another launch */
     LEAST_WORK = 1 << 13,
-    PIECE_ALIGNMENT = 8
+    PIECE_ALIGNMENT = 8,
+    RUN_ALIGNMENT = 8,
+    DYNAMIC_RUN = 16
 };
 
 typedef struct {
     Axes kept, reduced; /* the reduced ones in the order of memory */
-    Expr length;
+    Expr results, length;
     bool is_across; /* the axis that is innermost in memory is kept */
 } Reduction;
 
@@ -29,6 +31,7 @@ static Reduction describe(Context *ctx, const Node *node)
     type_order(ctx, &type, 1, order.at);
     Reduction reduction = {.kept = axes_filter(&all, &reduced, false),
                            .reduced = axes_filter(&order, &reduced, true),
+                           .results = shape_elements(ctx, &node->results[0]->type->shape),
                            .length = axes_elements(ctx, &reduced, &type->shape)};
     for (int i = 0; i < order.count; i++)
         if (type->shape.at[order.at[i]]->max > 1)
@@ -37,8 +40,9 @@ static Reduction describe(Context *ctx, const Node *node)
 }
 
 /* A power of two; 1 for no split. */
-static int64_t choose_pieces(const Target *target, const Reduction *reduction, int64_t rows)
+static int64_t choose_pieces(const Target *target, const Reduction *reduction)
 {
+    int64_t rows = reduction->results->max;
     if (rows < 1)
         return 1;
     int64_t width = !reduction->is_across ? 1 : rows < ROWS_SIDE_BY_SIDE ? rows : ROWS_SIDE_BY_SIDE;
@@ -72,28 +76,74 @@ static Tensor *reduce_last(Graph *graph, Prim prim, Tensor *x)
     return SIMPLE(graph, prim, arg_tensor(x), arg_axes(graph->ctx, &last, 1));
 }
 
+/* The numbers of rows and columns of each reduction along rows. */
+static Map *find_row_reductions(const Graph *graph)
+{
+    Context *ctx = graph->ctx;
+    Map *found = NEW(&ctx->arena, Map);
+    VEC_EACH (node, graph->nodes) {
+        if (!node_is(*node, FAMILY_REDUCE))
+            continue;
+        Reduction reduction = describe(ctx, *node);
+        Expr sizes[] = {reduction.results, reduction.length};
+        if (!reduction.is_across)
+            map_put_bytes(&ctx->arena, found, (const void *)sizes, sizeof sizes, *node);
+    }
+    return found;
+}
+
+/* The rows of a piece, if a reduction along the same matrix's rows may take the first stage over; else 0. */
+static int64_t choose_run(Rewriter *r, const Reduction *reduction)
+{
+    const Target *target = r->data;
+    if (!r->state)
+        r->state = find_row_reductions(r->from);
+    Expr sizes[] = {reduction->length, reduction->results};
+    if (!target->is_gpu || !reduction->is_across ||
+        !map_get_bytes(r->state, (const void *)sizes, sizeof sizes))
+        return 0;
+    if (!expr_is_constant(reduction->length))
+        return DYNAMIC_RUN;
+    int64_t wave = (int64_t)RUN_ALIGNMENT * BUSY_BLOCKS * target->processors;
+    int64_t run = (reduction->length->constant + wave - 1) / wave * RUN_ALIGNMENT;
+    return run < MAX_RUN_ROWS ? run : MAX_RUN_ROWS;
+}
+
+/* The first stage, which leaves the pieces on the last axis. NULL if the reduction is better left whole. */
+static Tensor *reduce_pieces(Rewriter *r, Prim prim, Tensor *x, const Reduction *reduction, int64_t run)
+{
+    Context *ctx = r->ctx;
+    int64_t count = choose_pieces(r->data, reduction), alignment = reduction->is_across ? 1 : PIECE_ALIGNMENT;
+    int axis = reduction->kept.count;
+    if (count == 1 || axis + 2 > MAX_RANK)
+        return NULL;
+    Expr share = expr_ceil_div(ctx, reduction->length, expr_int(ctx, count * alignment));
+    Expr piece = run ? expr_int(ctx, run) : expr_scale(ctx, share, alignment);
+    Expr pieces = run ? expr_ceil_div(ctx, reduction->length, piece) : expr_int(ctx, count);
+    Expr covered = expr_mul(ctx, piece, pieces);
+    if (!expr_proves_less_equal(ctx, reduction->length, covered))
+        return NULL;
+    Tensor *rows = as_rows(r->to, x, reduction);
+    rows = pad_last(r->to, rows, covered, number_identity(prim_combiner(prim), rows->type->dtype));
+    Shape shape = rows->type->shape;
+    shape.at[axis] = pieces;
+    shape.at[shape.rank++] = piece;
+    return reduce_last(r->to, prim, reshape_to(r->to, rows, &shape));
+}
+
 /* NULL if it is better left whole. */
 static Tensor *split(Rewriter *r, const Node *node)
 {
-    Context *ctx = r->ctx;
-    Reduction reduction = describe(ctx, node);
-    int64_t pieces =
-        choose_pieces(r->data, &reduction, shape_elements(ctx, &node->results[0]->type->shape)->max);
+    Reduction reduction = describe(r->ctx, node);
+    int64_t run = choose_run(r, &reduction);
+    Tensor *pieces = reduce_pieces(r, node->prim, rewrite_get(r, node->operands[0]), &reduction, run);
+    if (!pieces)
+        return NULL;
+    /* The runs may be so many as to need two stages of their own. */
     int axis = reduction.kept.count;
-    if (pieces == 1 || axis + 2 > MAX_RANK)
-        return NULL;
-    int64_t alignment = reduction.is_across ? 1 : PIECE_ALIGNMENT;
-    Expr piece =
-        expr_scale(ctx, expr_ceil_div(ctx, reduction.length, expr_int(ctx, pieces * alignment)), alignment);
-    Expr covered = expr_scale(ctx, piece, pieces);
-    if (!expr_proves_less_equal(ctx, reduction.length, covered))
-        return NULL;
-    Tensor *rows = as_rows(r->to, rewrite_get(r, node->operands[0]), &reduction);
-    rows = pad_last(r->to, rows, covered, number_identity(prim_combiner(node->prim), rows->type->dtype));
-    Shape shape = rows->type->shape;
-    shape.at[axis] = expr_int(ctx, pieces);
-    shape.at[shape.rank++] = piece;
-    return reduce_last(r->to, node->prim, reduce_last(r->to, node->prim, reshape_to(r->to, rows, &shape)));
+    Reduction rest = {axes_all(axis), {1, {axis}}, reduction.results, size_from_end(pieces, 1), true};
+    Tensor *fewer = run ? reduce_pieces(r, node->prim, pieces, &rest, 0) : NULL;
+    return reduce_last(r->to, node->prim, fewer ? fewer : pieces);
 }
 
 static void copy_or_split(Rewriter *r, const Node *node)

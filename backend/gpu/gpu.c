@@ -5,6 +5,14 @@ static void lower_pointwise(Lowering *lowering)
     (scatter_needs_order(lowering) ? gpu_ordered_scatter : gpu_pointwise)(lowering);
 }
 
+static void lower_reduce(Lowering *lowering)
+{
+    bool has_runs = false;
+    VEC_EACH (store, lowering->kernel->stores)
+        has_runs |= store->run != 0;
+    (has_runs ? gpu_reduce_runs : gpu_reduce)(lowering);
+}
+
 static void lower_matmul(Lowering *lowering)
 {
     if (!gpu_wgmma_matmul(lowering))
@@ -29,7 +37,7 @@ static void lower_chain(Lowering *lowering)
 void gpu_lower(Lowering *lowering)
 {
     static void (*const SKELETONS[])(Lowering *) = {[KERNEL_POINTWISE] = lower_pointwise,
-                                                    [KERNEL_REDUCE] = gpu_reduce,
+                                                    [KERNEL_REDUCE] = lower_reduce,
                                                     [KERNEL_SCAN] = gpu_scan,
                                                     [KERNEL_SORT] = gpu_sort,
                                                     [KERNEL_MATMUL] = lower_matmul,

@@ -8,6 +8,7 @@ void gpu_lower(Lowering *lowering);
 
 void gpu_pointwise(Lowering *lowering);
 void gpu_reduce(Lowering *lowering);
+void gpu_reduce_runs(Lowering *lowering);
 void gpu_scan(Lowering *lowering);
 void gpu_sort(Lowering *lowering);
 

@@ -1,9 +1,10 @@
 /* Reductions over rows: a pass for each level of them, and then one for the stores. */
+#include "backend/gpu/reduce.h"
+
 #include <math.h>
 
 #include "backend/gpu/device.h"
 #include "backend/gpu/gpu.h"
-#include "backend/gpu/sweep.h"
 #include "backend/gpu/team.h"
 
 /* One reduction in one of the thread's rows. */
@@ -205,27 +206,36 @@ static void start_early(Sweep *sweep, ScalarList reduces)
     }
 }
 
+void reduce_rows(Sweep *sweep)
+{
+    Emitter *e = sweep->e;
+    ReduceShape shape = sweep->shape;
+    ScalarList reduces = kernel_find(e->ctx, e->kernel, SCALAR_REDUCE);
+    Team team = team_begin(e, shape.team, shape.along_rows ? shape.teams : 1, reduces.count * shape.repeats);
+    for (int level = 1; level <= reduces.count; level++)
+        run_level(sweep, &team, reduces, level);
+}
+
+void reduce_store_rows(Sweep *sweep)
+{
+    Emitter *e = sweep->e;
+    bool stores_points = false;
+    VEC_EACH (store, e->kernel->stores)
+        stores_points |= !store->is_by_row;
+    if (stores_points)
+        sweep_run(sweep, store_points, sweep);
+    GEN_IF (e->g, gen_is_zero(e->g, emit_index(e, sweep->member)))
+        emit_stores(e, sweep->rows, sweep->shape.repeats, STORES_BY_ROW);
+}
+
 static void lower_shape(Lowering *lowering, ReduceShape shape, Expr applies)
 {
     Context *ctx = lowering->ctx;
-    const Kernel *kernel = lowering->kernel;
     Sweep sweep = sweep_begin(lowering, shape);
-    Emitter *e = sweep.e;
-    ScalarList reduces = kernel_find(ctx, kernel, SCALAR_REDUCE);
-    start_early(&sweep, reduces);
-    Team team = team_begin(e, sweep.shape.team, sweep.shape.along_rows ? sweep.shape.teams : 1,
-                           reduces.count * sweep.shape.repeats);
-    for (int level = 1; level <= reduces.count; level++)
-        run_level(&sweep, &team, reduces, level);
-    bool stores_points = false;
-    VEC_EACH (store, kernel->stores)
-        stores_points |= !store->is_by_row;
-    if (stores_points)
-        sweep_run(&sweep, store_points, &sweep);
-    GEN_IF (e->g, gen_is_zero(e->g, emit_index(e, sweep.member)))
-        emit_stores(e, sweep.rows, sweep.shape.repeats, STORES_BY_ROW);
-
-    launch_end(e, expr_mul(ctx, applies, sweep.blocks));
+    start_early(&sweep, kernel_find(ctx, lowering->kernel, SCALAR_REDUCE));
+    reduce_rows(&sweep);
+    reduce_store_rows(&sweep);
+    launch_end(sweep.e, expr_mul(ctx, applies, sweep.blocks));
 }
 
 void gpu_reduce(Lowering *lowering)

@@ -7,24 +7,13 @@ static Value is_below(Emitter *e, Expr position, Expr limit)
     return emit_condition(e, expr_less(e->ctx, position, limit));
 }
 
-static void place_rows(Sweep *sweep)
+static void place_rows(Sweep *sweep, Expr vectors, int width)
 {
     Emitter *e = sweep->e;
     Context *ctx = e->ctx;
     ReduceShape shape = sweep->shape;
-    int width = shape.along_rows ? shape.width : 1;
-    Expr vectors = expr_div(ctx, e->kernel->extents[ROLE_ROW], expr_int(ctx, width));
-    Expr groups = expr_ceil_div(ctx, vectors, expr_int(ctx, shape.teams * shape.repeats));
-    sweep->blocks = expr_scale(ctx, groups, shape.cluster);
-
-    Expr thread = emit_leaf(e, gpu_thread(e->g), expr_int(ctx, e->launch->threads));
-    Expr block = emit_leaf(e, gpu_block(e->g), sweep->blocks), cluster = expr_int(ctx, shape.cluster);
-    Expr inner = expr_int(ctx, shape.along_rows ? shape.teams : shape.team);
-    Expr low = expr_mod(ctx, thread, inner), high = expr_div(ctx, thread, inner);
-    sweep->member = expr_add(ctx, expr_scale(ctx, expr_mod(ctx, block, cluster), shape.team),
-                             shape.along_rows ? high : low);
-    Expr team = expr_add(ctx, expr_scale(ctx, expr_div(ctx, block, cluster), shape.teams),
-                         shape.along_rows ? low : high);
+    Expr group = expr_div(ctx, sweep->block, expr_int(ctx, shape.cluster));
+    Expr team = expr_add(ctx, expr_scale(ctx, group, shape.teams), sweep->team);
     for (int i = 0; i < shape.repeats; i++) {
         Expr vector = expr_offset(ctx, expr_scale(ctx, team, shape.repeats), i);
         sweep->rows[i] = point_along(e, point_origin(e), ROLE_ROW, expr_scale(ctx, vector, width), width,
@@ -90,11 +79,39 @@ static Point *place_columns(Sweep *sweep, Expr round)
     return points;
 }
 
+Sweep sweep_begin_unplaced(Lowering *lowering, ReduceShape shape, Expr blocks)
+{
+    Context *ctx = lowering->ctx;
+    Emitter *e = launch_begin(lowering, shape.team * shape.teams);
+    e->launch->cluster = shape.cluster;
+    Expr thread = emit_leaf(e, gpu_thread(e->g), expr_int(ctx, e->launch->threads));
+    Expr block = emit_leaf(e, gpu_block(e->g), blocks);
+    Expr inner = expr_int(ctx, shape.along_rows ? shape.teams : shape.team);
+    Expr low = expr_mod(ctx, thread, inner), high = expr_div(ctx, thread, inner);
+    Expr first = expr_scale(ctx, expr_mod(ctx, block, expr_int(ctx, shape.cluster)), shape.team);
+    return (Sweep){e,
+                   shape,
+                   blocks,
+                   block,
+                   .team = shape.along_rows ? low : high,
+                   .member = expr_add(ctx, first, shape.along_rows ? high : low)};
+}
+
+void sweep_move(Sweep *sweep, Expr row, Expr inside)
+{
+    Emitter *e = sweep->e;
+    sweep->rows[0] = point_at(point_origin(e), ROLE_ROW, row, emit_condition(e, inside));
+    sweep->held = place_columns(sweep, expr_int(e->ctx, 0));
+}
+
 Sweep sweep_begin(Lowering *lowering, ReduceShape shape)
 {
-    Sweep sweep = {.e = launch_begin(lowering, shape.team * shape.teams), .shape = shape};
-    sweep.e->launch->cluster = shape.cluster;
-    place_rows(&sweep);
+    Context *ctx = lowering->ctx;
+    int width = shape.along_rows ? shape.width : 1;
+    Expr vectors = expr_div(ctx, lowering->kernel->extents[ROLE_ROW], expr_int(ctx, width));
+    Expr groups = expr_ceil_div(ctx, vectors, expr_int(ctx, shape.teams * shape.repeats));
+    Sweep sweep = sweep_begin_unplaced(lowering, shape, expr_scale(ctx, groups, shape.cluster));
+    place_rows(&sweep, vectors, width);
     if (shape.ragged)
         place_ragged_row(&sweep);
     if (shape.is_resident)

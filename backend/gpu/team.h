@@ -18,7 +18,8 @@ typedef struct {
     Value value;
 } Partial;
 
-/* Every thread of the block calls these, outside any loop. */
+/* Every thread of the block calls these. A cluster may not do so in a loop, and a block that does
+ * synchronizes between rounds. */
 Team team_begin(Emitter *e, int size, int stride, int values);
 
 /* Each thread gets its team's totals. */

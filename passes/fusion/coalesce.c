@@ -58,7 +58,7 @@ static bool reads_where_it_writes(const Coalescer *coalescer, Use read, Use writ
     VEC_EACH (store, kernel->stores) {
         bool is_own = store->argument == write.argument;
         has_point_stores |= !store->is_by_row;
-        if (is_own && (written || store->is_scattered || !expr_is(store->mask, 1)))
+        if (is_own && (written || store->is_scattered || store->run || !expr_is(store->mask, 1)))
             return false;
         written = is_own ? store->index : written;
     }

@@ -22,8 +22,13 @@ static Text kernel_key(Context *ctx, const Kernel *kernel)
         append_words(&key, words, COUNT_OF(words));
     }
     VEC_EACH (store, kernel->stores) {
-        uintptr_t words[] = {store->argument,         (uintptr_t)store->index, (uintptr_t)store->mask,
-                             (uintptr_t)store->value, store->combiner,         store->is_by_row};
+        uintptr_t words[] = {store->argument,
+                             (uintptr_t)store->index,
+                             (uintptr_t)store->mask,
+                             (uintptr_t)store->value,
+                             store->combiner,
+                             store->is_by_row,
+                             store->run};
         append_words(&key, words, COUNT_OF(words));
     }
     return key;

@@ -138,6 +138,13 @@ static Scalar define_along_rows(Drafter *drafter, const Domain *lane, const Tens
                                                   .roles = ROLE_BIT(ROLE_ROW) | ROLE_BIT(ROLE_COLUMN)});
 }
 
+/* For an element that the kernel does not have at the point that needs it. */
+static Scalar refuse(Drafter *drafter, const Tensor *tensor)
+{
+    drafter->has_failed = true;
+    return scalar_constant(drafter->inliner.ctx, tensor->type->dtype, (Number){0});
+}
+
 static Scalar fetch_member(Drafter *drafter, const Tensor *tensor, const Index *index, Expr mask)
 {
     const Node *node = tensor->node;
@@ -153,8 +160,7 @@ static Scalar fetch_member(Drafter *drafter, const Tensor *tensor, const Index *
         return node_is(node, FAMILY_CONTRACT) ? define_contraction(drafter, node, index, ROLE_COLUMN)
                                               : define_along_rows(drafter, lane, tensor);
     }
-    drafter->has_failed = true;
-    return scalar_constant(drafter->inliner.ctx, tensor->type->dtype, (Number){0});
+    return refuse(drafter, tensor);
 }
 
 static Scalar fetch(Inliner *inliner, const Tensor *tensor, const Index *index, Expr mask)
@@ -165,6 +171,9 @@ static Scalar fetch(Inliner *inliner, const Tensor *tensor, const Index *index, 
         return node_is_collective(node) ? define_contraction(drafter, node, index, ROLE_KEY) : NULL;
     if (tensors_hold(drafter->group->members, tensor))
         return fetch_member(drafter, tensor, index, mask);
+    VEC_EACH (follower, drafter->group->followers)
+        if (follower->run && tensors_hold(follower->group->members, tensor))
+            return refuse(drafter, tensor);
     if (tensors_hold(drafter->group->repeated, tensor) || group_is_followed_by(drafter->group, tensor))
         return node_is_collective(node) ? repeat_reduction(drafter, node) : NULL;
     const Type *layout = drafter->anchors->layout[tensor->id];
@@ -208,6 +217,33 @@ static void add_follower(Drafter *drafter, const Follower *follower, Expr row, c
                       (Place){.index = place_in(&domain, *member)->index, .is_by_row = true}, mask);
 }
 
+/* The reduction's operand has the axes [columns..., runs, rows in a run]. */
+static void add_run_store(Drafter *drafter, const Tensor *totals, int run)
+{
+    Context *ctx = drafter->inliner.ctx;
+    const Node *node = totals->node;
+    const Shape *shape = &node->operands[0]->type->shape;
+    Axes columns = axes_all(shape->rank - 2);
+    Index index = {0};
+    index_unflatten(ctx, role_var(drafter, ROLE_COLUMN), shape, &columns, &index);
+    index_unflatten(ctx, role_var(drafter, ROLE_ROW), shape, &(Axes){2, {shape->rank - 2, shape->rank - 1}},
+                    &index);
+    Store store = {.mask = expr_int(ctx, 1), .combiner = prim_combiner(node->prim), .run = run};
+    store.value = everywhere(drafter, node->operands[0], &index);
+    inline_note_source(&drafter->inliner, node);
+    index.rank--;
+    store.index = index_offset(ctx, &index, &drafter->anchors->layout[totals->id]->strides);
+    VEC_PUSH(&ctx->arena, drafter->draft->kernel.stores, store);
+    VEC_PUSH(&ctx->arena, drafter->stored, totals);
+}
+
+static void add_runs(Drafter *drafter, const Follower *follower, const bool *is_stored)
+{
+    VEC_EACH (member, follower->group->members)
+        if (!is_stored || is_stored[(*member)->id])
+            add_run_store(drafter, *member, follower->run);
+}
+
 static void add_lane(Drafter *drafter, int lane, const bool *is_stored)
 {
     const Group *group = drafter->group;
@@ -217,8 +253,12 @@ static void add_lane(Drafter *drafter, int lane, const bool *is_stored)
             add_store(drafter, *member, *place_in(&drafter->lanes[lane], *member), always);
     if (group->copied)
         add_store(drafter, group->copied, *place_in(&drafter->lanes[lane], group->copied), always);
-    VEC_EACH (follower, group->followers)
-        add_follower(drafter, follower, drafter->rows[lane], is_stored);
+    VEC_EACH (follower, group->followers) {
+        if (follower->run)
+            add_runs(drafter, follower, is_stored);
+        else
+            add_follower(drafter, follower, drafter->rows[lane], is_stored);
+    }
 }
 
 static bool place_lanes(Drafter *drafter)

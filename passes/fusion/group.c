@@ -120,6 +120,8 @@ GroupList groups_form(const Anchors *anchors, const Graph *graph, const Unit *un
             add_anchor(&grouper, *node);
     if (!unit->no_fusion) {
         grouper_gather_small(&grouper);
+        if (unit->target.is_gpu)
+            grouper_gather_runs(&grouper);
         grouper_bundle(&grouper);
     }
     return in_running_order(&grouper);

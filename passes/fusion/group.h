@@ -10,10 +10,12 @@ typedef VEC(const Tensor *) TensorList;
 
 typedef struct Group Group;
 
-/* A group without a skeleton whose point p is computed along with row start + p of a reduction. */
+/* A group without a skeleton whose point p is computed along with row start + p of a reduction. Or, with
+ * `run`, one of reductions that each join that many neighbouring rows of the kernel. */
 typedef struct {
     const Group *group;
     int64_t start;
+    int run;
 } Follower;
 
 struct Group {

@@ -39,7 +39,7 @@ int grouper_last_old_use(const Grouper *grouper, const Group *group)
     return last;
 }
 
-static bool can_rise(const Grouper *grouper, const Group *late, const Group *early)
+bool grouper_can_rise(const Grouper *grouper, const Group *late, const Group *early)
 {
     VEC_EACH (read, late->reads) {
         const Group *source = grouper->group_of[(*read)->id];
@@ -215,7 +215,7 @@ const char *grouper_merge(Grouper *grouper, Group *a, Group *b)
     const char *conflict = skeleton_conflict(grouper, early, late);
     if (conflict)
         return conflict;
-    Group *home = can_rise(grouper, late, early) ? early
+    Group *home = grouper_can_rise(grouper, late, early) ? early
                   : grouper_can_sink(grouper, early, late->position) && !is_awaited(grouper, early, late)
                       ? late
                       : NULL;

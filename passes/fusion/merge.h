@@ -22,6 +22,9 @@ Group *grouper_add(Grouper *grouper, const Node *node);
 /* Returns why the two stay apart, or NULL when they have become one. */
 const char *grouper_merge(Grouper *grouper, Group *a, Group *b);
 
+/* Whether `late` may run where `early` does. */
+bool grouper_can_rise(const Grouper *grouper, const Group *late, const Group *early);
+
 /* Whether the group may as well run just before the one at `position`. */
 bool grouper_can_sink(const Grouper *grouper, const Group *early, int position);
 
@@ -31,6 +34,9 @@ int grouper_last_old_use(const Grouper *grouper, const Group *group);
 
 /* Moves the small steps on either side of a reduction with many rows into it. */
 void grouper_gather_small(Grouper *grouper);
+
+/* Moves the first stage of each reduction down columns into a kernel that has its elements at hand. */
+void grouper_gather_runs(Grouper *grouper);
 
 /* Puts unrelated groups that are too short to be worth a launch each side by side. */
 void grouper_bundle(Grouper *grouper);

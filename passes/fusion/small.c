@@ -111,7 +111,7 @@ static bool follow(Grouper *grouper, const Group *follower)
     Group trial = *host;
     if (!trial.pair_distance)
         trial.pair_distance = probe.last - probe.first;
-    VEC_PUSH(&grouper->ctx->arena, trial.followers, (Follower){follower, probe.first});
+    VEC_PUSH(&grouper->ctx->arena, trial.followers, (Follower){follower, .start = probe.first});
     Draft draft;
     if ((trial.pair_distance && rows % (2 * trial.pair_distance)) ||
         !group_draft(grouper->anchors, &trial, NULL, &draft))

@@ -74,3 +74,17 @@ def test_rows_that_are_short_clustered_or_of_any_length(target, tmp_path):
         rounded("x.sum(dim=1), x - x.amax(dim=1, keepdim=True)", x=small("f32", 17_001, 33)),
     ]
     report(Batch(cases).faults(tmp_path, target))
+
+
+@pytest.mark.parametrize("target", GPUS)
+def test_rows_whose_columns_are_totalled_in_the_same_pass(target, tmp_path):
+    lowered = "(x - x.amax(dim=1, keepdim=True))"
+    both = f"{lowered}, {lowered}.sum(dim=0), (x * y).sum(dim=0), (x * y).sum(dim=1)"
+    shapes = [(520, 768), (2200, 132), (23_000, 3), (515, 2051), (Dim(0, 100_000, (0, 1, 33, 700)), 40)]
+    cases = [rounded(both, x=small("f32", *shape), y=small("bf16", *shape)) for shape in shapes]
+    cases.append(rounded(f"{lowered}, x.amin(dim=0), (x > 7).any(dim=0)", x=small("i32", 601, 200)))
+    cases.append(rounded("x.sum(dim=2), x.sum(dim=(0, 1))", x=small("f64", 3, 201, 136)))
+    report(Batch(cases).faults(tmp_path, target))
+    words = ["tgc", "dump", tmp_path / "program.tg", "--target", "cuda-sim", "--stage", "plan"]
+    plan = subprocess.run(words, capture_output=True, text=True, check=True).stdout
+    assert sum("over runs" in kernel for kernel in plan.split("\nkernel ")) == len(cases)

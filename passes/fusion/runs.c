@@ -1,0 +1,129 @@
+/* A sum down the columns of a matrix starts with the totals of runs of its rows. This moves that stage into a
+ * kernel that has the same elements at hand, row by row. So one pass over its inputs gives all the gradients
+ * of a norm, and that of the bias before it. */
+#include "passes/fusion/merge.h"
+#include "passes/match.h"
+
+/* Of a row's loads and running totals, which a block keeps in registers. */
+enum { MAX_HELD_ELEMENTS = 40 << 10 };
+
+/* Whether the tensor, with its last two axes merged, has nothing but the combiner's identity after `rows`. */
+static bool ends_after(Context *ctx, const Node *reduction, Expr rows)
+{
+    Tensor *runs = reduction->operands[0];
+    Expr covered = expr_mul(ctx, size_from_end(runs, 2), size_from_end(runs, 1));
+    if (covered == rows)
+        return true;
+    const Node *pad = before_reshapes(ctx, runs)->node;
+    if (pad->prim != PRIM_PAD || size_from_end(pad->results[0], 1) != covered ||
+        size_from_end(pad->operands[0], 1) != rows ||
+        !expr_is(pad->args[1].items[pad->args[1].count - 1].size, 0))
+        return false;
+    DType dtype = runs->type->dtype;
+    return arg_as_number(pad->args[3], dtype).i == number_identity(prim_combiner(reduction->prim), dtype).i;
+}
+
+/* The rows in a run, if the node reduces a [columns..., runs, rows in a run] form of the domain; else 0. */
+static int run_length(Context *ctx, const Node *node, const Expr *extents)
+{
+    if (!node_is(node, FAMILY_REDUCE))
+        return 0;
+    const Shape *shape = &node->operands[0]->type->shape;
+    Axes reduced = axes_of_arg(node->args[1]);
+    if (shape->rank < 3 || reduced.count != 1 || reduced.at[0] != shape->rank - 1)
+        return 0;
+    Axes columns = axes_all(shape->rank - 2);
+    Expr length = shape->at[shape->rank - 1];
+    bool matches = expr_is_constant(length) && length->constant > 1 && length->constant <= MAX_RUN_ROWS &&
+                   axes_elements(ctx, &columns, shape) == extents[ROLE_COLUMN] &&
+                   shape->at[shape->rank - 2] == expr_ceil_div(ctx, extents[ROLE_ROW], length) &&
+                   ends_after(ctx, node, extents[ROLE_ROW]);
+    return matches ? (int)length->constant : 0;
+}
+
+/* That of all the group's members, and of the host's other runs. */
+static int common_run_length(Context *ctx, const Group *group, const Group *host, const Expr *extents)
+{
+    int length = run_length(ctx, group->members.items[0]->node, extents);
+    VEC_EACH (member, group->members)
+        if (run_length(ctx, (*member)->node, extents) != length)
+            return 0;
+    VEC_EACH (follower, host->followers)
+        if (follower->run != length)
+            return 0;
+    return length;
+}
+
+static int count_full_loads(const Kernel *kernel)
+{
+    const uint64_t both = ROLE_BIT(ROLE_ROW) | ROLE_BIT(ROLE_COLUMN);
+    int count = 0;
+    VEC_EACH (s, kernel->scalars)
+        count += (*s)->kind == SCALAR_LOAD && ((*s)->roles & both) == both;
+    return count;
+}
+
+static bool holds_its_rows(const Kernel *kernel)
+{
+    Expr columns = kernel->extents[ROLE_COLUMN];
+    int held = count_full_loads(kernel);
+    VEC_EACH (store, kernel->stores)
+        held += store->run != 0;
+    return expr_is_constant(columns) && columns->constant <= MAX_HELD_ELEMENTS / held;
+}
+
+static bool join(Grouper *grouper, const Group *group, Group *host)
+{
+    Arena *arena = &grouper->ctx->arena;
+    const Node *skeleton = group_collective(host);
+    Domain domain;
+    if (host == group || !skeleton || !node_is(skeleton, FAMILY_REDUCE) || host->repeated.count ||
+        !group_domain(grouper->anchors, host, NULL, &domain))
+        return false;
+    int length = common_run_length(grouper->ctx, group, host, domain.extents);
+    bool host_rises = host->position > group->position;
+    if (!length ||
+        !(host_rises ? grouper_can_rise(grouper, host, group) : grouper_can_rise(grouper, group, host)))
+        return false;
+    Group trial = *host;
+    VEC_PUSH(arena, trial.followers, (Follower){group, .run = length});
+    Draft before, after;
+    if (!group_draft(grouper->anchors, host, NULL, &before) ||
+        !group_draft(grouper->anchors, &trial, NULL, &after) ||
+        count_full_loads(&after.kernel) > count_full_loads(&before.kernel) || !holds_its_rows(&after.kernel))
+        return false;
+    VEC_EACH (read, group->reads)
+        if (!tensors_hold(trial.reads, *read) && !tensors_hold(trial.members, *read))
+            VEC_PUSH(arena, trial.reads, *read);
+    grouper->groups.items[group->position] = grouper->groups.items[host->position] = NULL;
+    trial.position = host_rises ? group->position : host->position;
+    *host = trial;
+    grouper->groups.items[host->position] = host;
+    VEC_EACH (member, group->members)
+        grouper->group_of[(*member)->id] = host;
+    return true;
+}
+
+/* Tries the kernels that make or read what the group reads. */
+static void find_host(Grouper *grouper, const Group *group)
+{
+    Expr points = shape_elements(grouper->ctx, &group->members.items[0]->type->shape);
+    VEC_EACH (read, group->reads) {
+        if (shape_elements(grouper->ctx, &(*read)->type->shape)->max <= points->max)
+            continue;
+        Group *source = grouper->group_of[(*read)->id];
+        if (source && join(grouper, group, source))
+            return;
+        VEC_EACH (reader, grouper->readers[(*read)->id])
+            if (join(grouper, group, grouper->group_of[(*reader)->id]))
+                return;
+    }
+}
+
+void grouper_gather_runs(Grouper *grouper)
+{
+    VEC_EACH (group, grouper->groups)
+        if (*group && !(*group)->followers.count && !(*group)->repeated.count &&
+            node_is((*group)->members.items[0]->node, FAMILY_REDUCE))
+            find_host(grouper, *group);
+}

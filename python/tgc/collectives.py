@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.fx import Node
 from .errors import UnsupportedError
 from .nodes import named_arguments, value_of
 from .sizes import expression
-from .syntax import literal_text
+from .syntax import list_text, literal_text
 
 if TYPE_CHECKING:
     from .printer import Printer
@@ -38,20 +39,25 @@ def _reduction(given: dict[str, Any]) -> str:
     return literal_text(REDUCTIONS[name])
 
 
+def _for_each(printer: Printer, given: dict[str, Any], call: Callable[[str], str]) -> str:
+    """A coalesced collective takes a list and gives one. The compiler groups the small ones itself."""
+    if "inputs" in given:
+        return list_text(call(printer.argument(operand)) for operand in given["inputs"])
+    return call(printer.argument(given["input"]))
+
+
 def _all_reduce(printer: Printer, node: Node) -> str:
     given = _arguments(printer, node)
-    return f"all_reduce({printer.argument(given['input'])}, op={_reduction(given)})"
+    return _for_each(printer, given, lambda x: f"all_reduce({x}, op={_reduction(given)})")
 
 
 def _reduce_scatter(printer: Printer, node: Node) -> str:
     given = _arguments(printer, node)
-    return f"reduce_scatter({printer.argument(given['input'])}, op={_reduction(given)})"
+    return _for_each(printer, given, lambda x: f"reduce_scatter({x}, op={_reduction(given)})")
 
 
 def _all_gather(printer: Printer, node: Node) -> str:
-    operand = _arguments(printer, node)["input"]
-    text = printer.argument(operand)
-    return f"all_gather({text})" if value_of(operand).ndim else f"all_gather(aten.unsqueeze({text}, 0))"
+    return _for_each(printer, _arguments(printer, node), lambda x: f"all_gather({x})")
 
 
 def _broadcast(printer: Printer, node: Node) -> str:
@@ -78,6 +84,9 @@ def _rules() -> dict:
         operators.all_reduce.default: _all_reduce,
         operators.reduce_scatter_tensor.default: _reduce_scatter,
         operators.all_gather_into_tensor.default: _all_gather,
+        operators.all_reduce_coalesced.default: _all_reduce,
+        operators.reduce_scatter_tensor_coalesced.default: _reduce_scatter,
+        operators.all_gather_into_tensor_coalesced.default: _all_gather,
         operators.broadcast.default: _broadcast,
         operators.all_to_all_single.default: _all_to_all,
         operators.wait_tensor.default: _wait,

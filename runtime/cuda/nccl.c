@@ -12,7 +12,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { SUCCESS = 0, IN_PROGRESS = 7, CONFIG_VERSION = 21400, BYTES = 1, POLLS_PER_WATCH = 64 };
+enum {
+    SUCCESS = 0,
+    IN_PROGRESS = 7,
+    CONFIG_VERSION = 21400,
+    ID_BYTES = 128,
+    BYTES = 1,
+    POLLS_PER_WATCH = 64
+};
 
 static const unsigned CONFIG_MAGIC = 0xcafebeef;
 
@@ -21,7 +28,7 @@ static const int TYPES[TG_DTYPE_COUNT] = {[TG_DTYPE_I8] = 0,  [TG_DTYPE_U8] = 1,
                                           [TG_DTYPE_F64] = 8, [TG_DTYPE_BF16] = 9};
 
 typedef struct {
-    char bytes[TG_PAYLOAD_BYTES];
+    char bytes[ID_BYTES];
 } UniqueId;
 
 typedef struct {
@@ -163,7 +170,7 @@ TgStatus tg_nccl_connect(TgDevice *device, TgError *error)
     UniqueId id = {{0}};
     if (device->rank == 0)
         TG_TRY(check(device, nccl->ncclGetUniqueId(&id), error));
-    TG_TRY(tg_world_agree(device->world, "starts NCCL", &id, sizeof id, error));
+    TG_TRY(tg_world_follow(device->world, "starts NCCL", &id, sizeof id, error));
     Config config = {sizeof config, CONFIG_MAGIC, CONFIG_VERSION, false, INT_MIN};
     TG_TRY(
         check(device,
@@ -176,7 +183,7 @@ void tg_nccl_disconnect(TgDevice *device)
 {
     Nccl *nccl = device->link;
     if (nccl && nccl->comm &&
-        abort_unless_ok(device, tg_world_agree(device->world, "has finished", NULL, 0, NULL)) == TG_OK &&
+        abort_unless_ok(device, tg_world_agree(device->world, "has finished", NULL)) == TG_OK &&
         settle(device, nccl->ncclCommFinalize(nccl->comm), NULL) == TG_OK)
         nccl->ncclCommDestroy(nccl->comm);
     if (nccl && nccl->has_aborter)

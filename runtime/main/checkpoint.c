@@ -60,7 +60,7 @@ static TgStatus save(const TgJob *job, TgItem *items, TgError *error)
     const TgContext *context = job->context;
     bool writes = tg_job_writes(job, job->options.save_state);
     if (context->device->world)
-        TG_TRY(tg_world_agree(context->device->world, "saves its state", NULL, 0, error));
+        TG_TRY(tg_world_agree(context->device->world, "saves its state", error));
     for (uint32_t i = 0; i < context->state_count; i++) {
         const TgBuffer *buffer = tg_buffer(job->image, context->states[i]);
         items[i] = (TgItem){tg_string(job->image, buffer->name), tg_whole_tensor(job->image, buffer, NULL)};

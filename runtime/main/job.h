@@ -45,7 +45,7 @@ bool tg_job_writes(const TgJob *job, const char *word);
 void tg_describe(const TgImage *image);
 
 /* Carries out any --nproc. It returns in each rank, and in the launcher once they have ended. */
-TgStatus tg_job_spawn(const TgJob *job, int argc, char **argv, bool *is_rank, TgError *error);
+TgStatus tg_job_spawn(const TgJob *job, bool *is_rank, TgError *error);
 
 /* Reads the files of the inputs, and settles every dim. Touches no device. */
 TgStatus tg_job_read_inputs(TgJob *job, TgError *error);

@@ -55,9 +55,6 @@ static TgStatus check_usage(TgJob *job, const TgHooks *hooks, TgError *error)
     if (options->check_nan && hooks && hooks->execute)
         return TG_FAIL(error, TG_ERROR_ARGUMENT,
                        "--interpret runs no kernels, so --check-nan has none to name");
-    if (options->nproc > 1 && hooks)
-        return TG_FAIL(error, TG_ERROR_ARGUMENT,
-                       "--nproc starts a built program; start --verify and --interpret with mpirun");
     return choose_entry(job, error);
 }
 
@@ -128,7 +125,7 @@ static int execute(TgJob *job, const TgHooks *hooks, int argc, char **argv, TgEr
     else {
         TgHooks watchful = tg_nan_hooks(hooks);
         bool is_rank = false;
-        status = tg_job_spawn(job, argc, argv, &is_rank, error);
+        status = tg_job_spawn(job, &is_rank, error);
         if (is_rank)
             status = run(job, job->options.check_nan ? &watchful : hooks, error);
     }

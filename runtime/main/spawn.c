@@ -5,8 +5,8 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <sched.h>
 #include <signal.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -14,51 +14,24 @@
 #include <unistd.h>
 
 /* After one rank has failed, the others get this long to say why and end by themselves. */
-enum { GRACE_SECONDS = 5, POLL_MICROSECONDS = 10000, NUMBER_BYTES = 24 };
+enum { GRACE_SECONDS = 5, POLL_MICROSECONDS = 10000 };
 
-/* Each keeps a value that the user has set. */
-static const char *const SETTINGS[][2] = {
-    {"NCCL_SOCKET_IFNAME", "=lo"},
-    {"NCCL_IB_DISABLE", "1"},
-    {"OMPI_MCA_pml", "ob1"},
-    {"OMPI_MCA_btl", "^tcp,openib,ofi,uct,usnic"},
-    {"OMPI_MCA_oob_tcp_if_include", "lo"},
-    {"OMPI_MCA_rmaps_base_oversubscribe", "1"},
-    {"PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"},
-    {"OMPI_MCA_hwloc_base_binding_policy", "none"},
-    {"OMPI_ALLOW_RUN_AS_ROOT", "1"},
-    {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
-    {"HYDRA_IFACE", "lo"},
-    {"UCX_TLS", "self,sm"},
-};
-
-static void set_number(const char *name, int64_t value)
+/* NCCL would listen on the machine's network, or wherever settings that are meant for a cluster say. */
+static void keep_nccl_on_loopback(void)
 {
-    char text[NUMBER_BYTES];
-    snprintf(text, sizeof text, "%" PRId64, value);
-    setenv(name, text, true);
+    setenv("NCCL_SOCKET_IFNAME", "=lo", true);
+    setenv("NCCL_NET", "Socket", true);
+    setenv("NCCL_IB_DISABLE", "1", true);
+    setenv("NCCL_OOB_NET_ENABLE", "0", true);
+    unsetenv("NCCL_COMM_ID");
+    unsetenv("NCCL_RAS_ADDR");
 }
 
-/* Only MPI's own launcher can start its ranks. */
-static TgStatus become_mpirun(int ranks, int argc, char **argv, TgError *error)
+static void share_processors(int ranks)
 {
-    char self[PATH_MAX], count[NUMBER_BYTES];
-    if (!realpath("/proc/self/exe", self))
-        return TG_FAIL(error, TG_ERROR_FILE, "cannot find this program's own file: %s", strerror(errno));
-    snprintf(count, sizeof count, "%d", ranks);
-    char *start[] = {"mpirun", "-n", count, self};
-    char **words = calloc(sizeof start / sizeof *start + (size_t)argc, sizeof *words);
-    if (!words)
-        return TG_NO_MEMORY(error);
-    memcpy(mempcpy(words, start, sizeof start), argv + 1, ((size_t)argc - 1) * sizeof *argv);
-    unsetenv("RANK");
-    execvp(words[0], words);
-    tg_say(
-        error,
-        "this program's collectives need MPI, whose mpirun can't be started (%s); install Open MPI or MPICH",
-        strerror(errno));
-    free(words);
-    return TG_ERROR_DEVICE;
+    cpu_set_t allowed;
+    if (!getenv("TG_NUM_THREADS") && sched_getaffinity(0, sizeof allowed, &allowed) == 0)
+        tg_set_variable("TG_NUM_THREADS", CPU_COUNT(&allowed) > ranks ? CPU_COUNT(&allowed) / ranks : 1);
 }
 
 static void note_end(pid_t *children, int ranks, pid_t child, int how, int *failed_rank, TgError *error)
@@ -102,11 +75,11 @@ static TgStatus fork_ranks(int ranks, bool *is_rank, TgError *error)
     pid_t *children = calloc((size_t)ranks + 1, sizeof *children);
     if (!children)
         return TG_NO_MEMORY(error);
-    set_number("TG_WORLD_SIZE", ranks);
+    tg_set_variable("TG_WORLD_SIZE", ranks);
     signal(SIGCHLD, SIG_DFL);
     int failed_rank = TG_NONE;
     for (int rank = 0; rank < ranks && failed_rank == TG_NONE && !*is_rank; rank++) {
-        set_number("TG_RANK", rank);
+        tg_set_variable("TG_RANK", rank);
         children[rank] = fork();
         *is_rank = children[rank] == 0;
         if (children[rank] < 0) {
@@ -121,7 +94,7 @@ static TgStatus fork_ranks(int ranks, bool *is_rank, TgError *error)
     return status;
 }
 
-TgStatus tg_job_spawn(const TgJob *job, int argc, char **argv, bool *is_rank, TgError *error)
+TgStatus tg_job_spawn(const TgJob *job, bool *is_rank, TgError *error)
 {
     int ranks = tg_world_size(job->image);
     if (job->options.nproc && job->options.nproc != ranks)
@@ -129,12 +102,11 @@ TgStatus tg_job_spawn(const TgJob *job, int argc, char **argv, bool *is_rank, Tg
                        "this program was built for %d rank%s; for --nproc %" PRId64
                        ", build it with --world-size %" PRId64,
                        ranks, ranks > 1 ? "s" : "", job->options.nproc, job->options.nproc);
-    *is_rank = job->options.nproc <= 1 || getenv("TG_JOB");
+    *is_rank = job->options.nproc <= 1;
     if (*is_rank)
         return TG_OK;
-    set_number("TG_JOB", getpid());
-    for (size_t i = 0; i < sizeof SETTINGS / sizeof *SETTINGS; i++)
-        setenv(SETTINGS[i][0], SETTINGS[i][1], false);
-    return job->image->target == TG_TARGET_CUDA ? fork_ranks(ranks, is_rank, error)
-                                                : become_mpirun(ranks, argc, argv, error);
+    tg_set_variable("TG_JOB", getpid());
+    keep_nccl_on_loopback();
+    share_processors(ranks);
+    return fork_ranks(ranks, is_rank, error);
 }

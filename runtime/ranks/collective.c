@@ -65,7 +65,7 @@ TgStatus tg_context_agree(TgContext *context, TgError *error)
         tg_say_more(&intent, "%s %s = %" PRId64, i ? "," : " with",
                     tg_string(image, tg_dim(image, dim)->name), tg_context_dim(context, dim));
     }
-    return tg_world_agree(context->device->world, intent.message, NULL, 0, error);
+    return tg_world_agree(context->device->world, intent.message, error);
 }
 
 /* The plan decides what ranks exchange. Their processors, and so their kernels, may differ. */

@@ -5,13 +5,14 @@
 #include "runtime/host.h"
 #include "runtime/mix.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 /* Without a port from the user, a job takes one of these, which lie below Linux's ephemeral ports. */
-enum { MOST_RANKS = 1 << 16, FIRST_PORT = 20000, PORTS = 9000, LAST_PORT = 65535, JOB_VARIABLES = 3 };
+enum { MOST_RANKS = 1 << 16, FIRST_PORT = 20000, PORTS = 9000, LAST_PORT = 65535, JOB_VARIABLES = 2 };
 
 /* A launcher that may run inside another comes before it. Slurm counts machines in place of local ranks. */
 static const struct {
@@ -27,8 +28,8 @@ static const struct {
                      "OMPI_COMM_WORLD_SIZE",
                      "OMPI_COMM_WORLD_LOCAL_RANK",
                      "OMPI_COMM_WORLD_LOCAL_SIZE",
-                     {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "TG_JOB"}},
-    [TG_MPICH] = {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", {"TG_JOB"}},
+                     {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}},
+    [TG_MPICH] = {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", {NULL}},
     [TG_SLURM] = {"SLURM_PROCID",
                   "SLURM_STEP_NUM_TASKS",
                   "SLURM_LOCALID",
@@ -93,6 +94,20 @@ TgStatus tg_find_membership(int world_size, TgMembership *membership, TgError *e
             "this program was built for %d ranks, but %d were started; build it with --world-size %d",
             world_size, membership->size, membership->size);
     return TG_OK;
+}
+
+/* srun speaks to MPI if its --mpi is not `none`. */
+bool tg_launcher_serves_mpi(TgLauncher launcher)
+{
+    return launcher == TG_OPEN_MPI || launcher == TG_MPICH ||
+           (launcher == TG_SLURM && (getenv("PMIX_RANK") || getenv("PMI_RANK")));
+}
+
+void tg_set_variable(const char *name, int64_t value)
+{
+    char text[sizeof "-9223372036854775808"];
+    snprintf(text, sizeof text, "%" PRId64, value);
+    setenv(name, text, true);
 }
 
 /* The first of a list such as "node[03-05,09],other". */

@@ -20,6 +20,11 @@ typedef struct {
 /* Fails unless the launcher started `world_size` ranks. A program for one rank runs under any, or none. */
 TgStatus tg_find_membership(int world_size, TgMembership *membership, TgError *error);
 
+/* Whether MPI_Init learns of the other ranks from the launcher. */
+bool tg_launcher_serves_mpi(TgLauncher launcher);
+
+void tg_set_variable(const char *name, int64_t value);
+
 /* Where rank 0 listens when the ranks are on several machines. */
 TgStatus tg_find_rendezvous(const TgMembership *membership, char host[TG_HOST_BYTES], int *port,
                             TgError *error);

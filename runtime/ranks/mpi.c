@@ -5,13 +5,22 @@
 #include "runtime/error.h"
 #include "runtime/host.h"
 #include "runtime/library.h"
+#include "runtime/ranks/pmix.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-enum { SCRATCH_BYTES = 4 << 20, THREAD_SERIALIZED = 2, STATUS_WORDS = 8, TESTS_PER_WATCH = 256 };
+enum {
+    SCRATCH_BYTES = 4 << 20,
+    THREAD_SERIALIZED = 2,
+    STATUS_WORDS = 8,
+    TESTS_PER_WATCH = 256,
+    POLL_MICROSECONDS = 1000
+};
 
 /* MPICH's handles, as its ABI fixes them. Open MPI's are the addresses of objects. */
 enum { MPICH_WORLD = 0x44000000, MPICH_BYTE = 0x4c00010d, MPICH_ERRORS_RETURN = 0x54000001 };
@@ -40,8 +49,12 @@ typedef uintptr_t Handle;
 typedef struct {
 #define DECLARE(name, parameters) int(*name) parameters;
     FUNCTIONS(DECLARE)
+    void *library;
+    TgPmixServer server;
     Handle comm, byte;
-    bool has_initialized;
+    int size;
+    bool initializes; /* the application has not */
+    bool is_starting; /* a thread may still be inside MPI_Init, and use all this */
     char sent[SCRATCH_BYTES], received[SCRATCH_BYTES];
 } Mpi;
 
@@ -49,77 +62,126 @@ typedef struct {
 static const TgImport IMPORTS[] = {FUNCTIONS(DESCRIBE)};
 
 /* Its plug-ins look for its symbols among the global ones, and it is never unloaded. */
-static TgStatus load(Mpi *mpi, TgLauncher launcher, void **library, TgError *error)
+static TgStatus load(Mpi *mpi, TgLauncher launcher, TgError *error)
 {
     static const char *const NAMES[] = {"libmpi.so.40", "libmpich.so.12", "libmpi.so.12"};
     const char *chosen = getenv("TG_MPI_LIBRARY");
     size_t end = chosen || launcher == TG_OPEN_MPI ? 1 : sizeof NAMES / sizeof *NAMES;
-    *library = NULL;
-    for (size_t i = !chosen && launcher == TG_MPICH; i < end && !*library; i++)
-        *library = dlopen(chosen ? chosen : NAMES[i], RTLD_NOW | RTLD_GLOBAL | RTLD_NODELETE);
-    if (!*library)
+    for (size_t i = !chosen && launcher == TG_MPICH; i < end && !mpi->library; i++)
+        mpi->library = dlopen(chosen ? chosen : NAMES[i], RTLD_NOW | RTLD_GLOBAL | RTLD_NODELETE);
+    if (!mpi->library)
         return TG_FAIL(error, TG_ERROR_DEVICE,
                        "this program's collectives need MPI, which can't be loaded (%s); install Open MPI or "
                        "MPICH, or set TG_MPI_LIBRARY",
                        dlerror());
-    const char *lacking = tg_import(*library, IMPORTS, sizeof IMPORTS / sizeof *IMPORTS, mpi);
+    const char *lacking = tg_import(mpi->library, IMPORTS, sizeof IMPORTS / sizeof *IMPORTS, mpi);
     return lacking ? TG_FAIL(error, TG_ERROR_DEVICE, "the MPI library lacks %s; MPI 3 or later is needed",
                              lacking)
                    : TG_OK;
 }
 
-static Handle handle_of(void *library, const char *open_mpi_object, Handle mpich_value)
+static Handle handle_of(const Mpi *mpi, const char *open_mpi_object, Handle mpich_value)
 {
-    void *object = dlsym(library, open_mpi_object);
+    void *object = dlsym(mpi->library, open_mpi_object);
     return object ? (Handle)object : mpich_value;
+}
+
+static Handle everyone(const Mpi *mpi)
+{
+    return handle_of(mpi, "ompi_mpi_comm_world", MPICH_WORLD);
+}
+
+/* Sets `size` and `comm`, as far as it gets. */
+static void *make_communicator(void *data)
+{
+    Mpi *mpi = data;
+    int provided;
+    Handle comm = 0, errors_return = handle_of(mpi, "ompi_mpi_errors_return", MPICH_ERRORS_RETURN);
+    if ((!mpi->initializes || mpi->Init_thread(NULL, NULL, THREAD_SERIALIZED, &provided) == 0) &&
+        mpi->Comm_size(everyone(mpi), &mpi->size) == 0 && mpi->Comm_dup(everyone(mpi), &comm) == 0 &&
+        mpi->Comm_set_errhandler(comm, errors_return) == 0)
+        mpi->comm = comm;
+    return NULL;
+}
+
+/* MPI_Init waits for all ranks, and nothing interrupts it. So another thread calls it. */
+static TgStatus initialize(Mpi *mpi, TgWorld *world, TgError *error)
+{
+    pthread_t starter;
+    mpi->is_starting = pthread_create(&starter, NULL, make_communicator, mpi) == 0;
+    if (!mpi->is_starting)
+        return TG_FAIL(error, TG_ERROR_DEVICE, "cannot make a thread to start MPI");
+    for (double start = tg_host_seconds(); pthread_tryjoin_np(starter, NULL) != 0;
+         usleep(POLL_MICROSECONDS)) {
+        TgStatus status = tg_world_watch(world, start, error);
+        if (status != TG_OK) {
+            pthread_detach(starter);
+            return status;
+        }
+    }
+    mpi->is_starting = false;
+    return TG_OK;
+}
+
+static TgStatus introduce_ranks(Mpi *mpi, TgWorld *world, TgError *error)
+{
+    if (tg_launcher_serves_mpi(world->self.launcher))
+        return TG_OK;
+    if (everyone(mpi) == MPICH_WORLD)
+        return TG_FAIL(error, TG_ERROR_DEVICE,
+                       "MPICH needs its ranks started by mpirun or by srun --mpi=pmi2; for other launchers, "
+                       "install Open MPI");
+    return tg_pmix_start(world, mpi->library, &mpi->server, error);
 }
 
 TgStatus tg_mpi_connect(TgDevice *device, TgError *error)
 {
     TgWorld *world = device->world;
-    if (world->self.launcher == TG_TORCHRUN)
-        return TG_FAIL(error, TG_ERROR_DEVICE,
-                       "collectives on the host go through MPI, whose ranks torchrun can't start; use "
-                       "--nproc, mpirun or srun");
     Mpi *mpi = device->link = calloc(1, sizeof *mpi);
     if (!mpi)
         return TG_NO_MEMORY(error);
-    void *library;
-    TG_TRY(load(mpi, world->self.launcher, &library, error));
-    TG_TRY(tg_world_agree(world, "starts MPI", NULL, 0, error));
-    int is_initialized = 0, is_finalized = 0, provided, size = 0;
+    TG_TRY(load(mpi, world->self.launcher, error));
+    TG_TRY(tg_world_agree(world, "starts MPI", error));
+    int is_initialized = 0, is_finalized = 0;
     mpi->Initialized(&is_initialized);
     mpi->Finalized(&is_finalized);
     if (is_finalized)
         return TG_FAIL(error, TG_ERROR_DEVICE,
                        "MPI has been finalized; to load models one after another, call MPI_Init first");
-    if (!is_initialized && mpi->Init_thread(NULL, NULL, THREAD_SERIALIZED, &provided) != 0)
-        return TG_FAIL(error, TG_ERROR_DEVICE, "MPI_Init_thread failed");
-    mpi->has_initialized = !is_initialized;
-    Handle everyone = handle_of(library, "ompi_mpi_comm_world", MPICH_WORLD);
-    mpi->byte = handle_of(library, "ompi_mpi_byte", MPICH_BYTE);
-    mpi->Comm_size(everyone, &size);
-    if (size != world->self.size)
+    mpi->initializes = !is_initialized;
+    mpi->byte = handle_of(mpi, "ompi_mpi_byte", MPICH_BYTE);
+    if (is_initialized) {
+        make_communicator(mpi);
+    } else {
+        TG_TRY(introduce_ranks(mpi, world, error));
+        TG_TRY(initialize(mpi, world, error));
+    }
+    if (!mpi->comm)
+        return TG_FAIL(error, TG_ERROR_DEVICE, "MPI can't start, or can't make a communicator");
+    if (mpi->size != world->self.size)
         return TG_FAIL(error, TG_ERROR_DEVICE,
                        "MPI sees %d of the %d ranks: the library is not the launcher's; set TG_MPI_LIBRARY",
-                       size, world->self.size);
-    if (mpi->Comm_dup(everyone, &mpi->comm) != 0 ||
-        mpi->Comm_set_errhandler(mpi->comm,
-                                 handle_of(library, "ompi_mpi_errors_return", MPICH_ERRORS_RETURN)) != 0)
-        return TG_FAIL(error, TG_ERROR_DEVICE, "MPI can't make a communicator");
+                       mpi->size, world->self.size);
     return TG_OK;
 }
 
-/* Both calls wait for all ranks, so they are made only when all are sure to come. */
+/* MPI's last calls wait for all ranks, so they are made only when all are sure to come. */
 void tg_mpi_disconnect(TgDevice *device)
 {
     Mpi *mpi = device->link;
-    if (mpi && mpi->comm && tg_world_agree(device->world, "has finished", NULL, 0, NULL) == TG_OK) {
+    if (!mpi)
+        return;
+    bool is_orderly =
+        !mpi->is_starting && mpi->comm && tg_world_agree(device->world, "has finished", NULL) == TG_OK;
+    if (is_orderly) {
         mpi->Comm_free(&mpi->comm);
-        if (mpi->has_initialized)
+        if (mpi->initializes)
             mpi->Finalize();
+        is_orderly = tg_world_agree(device->world, "has left MPI", NULL) == TG_OK;
     }
-    free(mpi);
+    tg_pmix_stop(&mpi->server, !is_orderly);
+    if (!mpi->is_starting)
+        free(mpi);
 }
 
 static TgStatus complete(TgDevice *device, int result, Handle *request, TgError *error)

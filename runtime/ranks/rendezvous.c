@@ -1,8 +1,8 @@
-/* Connects each rank to rank 0: by a Unix socket if all are on one machine, else by TCP. */
-#include "runtime/ranks/world.h"
+#include "runtime/ranks/rendezvous.h"
 
 #include "runtime/error.h"
 #include "runtime/host.h"
+#include "runtime/ranks/message.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -138,7 +138,7 @@ static TgStatus call_first_rank(TgWorld *world, const Address *address, double d
         int own = socket(address->any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
         if (own >= 0 && setsockopt(own, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience) == 0 &&
             connect(own, &address->any, address->length) == 0 && adopt(own, address) &&
-            tg_send_message(own, world->self.rank, &(TgMessage){0})) {
+            tg_send_text(own, world->self.rank, false, "")) {
             world->peers[0].fd = own;
             return TG_OK;
         }
@@ -151,7 +151,7 @@ static TgStatus call_first_rank(TgWorld *world, const Address *address, double d
                          address->name, world->timeout, strerror(cause));
 }
 
-TgStatus tg_world_connect(TgWorld *world, TgError *error)
+TgStatus tg_rendezvous(TgWorld *world, TgError *error)
 {
     Address address = {0};
     if (world->self.is_local)

@@ -4,56 +4,21 @@
 
 #include "runtime/error.h"
 #include "runtime/host.h"
+#include "runtime/ranks/message.h"
+#include "runtime/ranks/rendezvous.h"
 
 #include <errno.h>
 #include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 /* The others wait a little longer than rank 0, which can tell them who is late. */
 enum { DEFAULT_TIMEOUT_SECONDS = 600, MOST_TIMEOUT_SECONDS = 1000000, GRACE_SECONDS = 2 };
 
-int tg_milliseconds_until(double deadline)
-{
-    double left = deadline - tg_host_seconds();
-    return left > 0 ? (int)(1e3 * left) + 1 : 0;
-}
-
-bool tg_send_message(int socket, int rank, TgMessage *message)
-{
-    message->format = TG_MESSAGE_FORMAT;
-    message->rank = rank;
-    for (size_t done = 0; done < sizeof *message;) {
-        ssize_t sent = send(socket, (const char *)message + done, sizeof *message - done, MSG_NOSIGNAL);
-        if (sent < 0 && errno != EINTR)
-            return false;
-        done += sent > 0 ? (size_t)sent : 0;
-    }
-    return true;
-}
-
-bool tg_receive_message(int socket, double deadline, TgMessage *message)
-{
-    for (size_t done = 0; done < sizeof *message;) {
-        if (poll(&(struct pollfd){.fd = socket, .events = POLLIN}, 1, tg_milliseconds_until(deadline)) == 0)
-            return false;
-        ssize_t got = recv(socket, (char *)message + done, sizeof *message - done, MSG_DONTWAIT);
-        if (got == 0 || (got < 0 && errno != EINTR && errno != EAGAIN))
-            return false;
-        done += got > 0 ? (size_t)got : 0;
-    }
-    message->text[sizeof message->text - 1] = '\0';
-    return message->format == TG_MESSAGE_FORMAT;
-}
-
-static void hang_up(TgWorld *world, TgMessage *last_word)
+void tg_world_hang_up(TgWorld *world)
 {
     for (struct pollfd *peer = world->peers; peer < world->peers + world->self.size; peer++) {
-        if (peer->fd >= 0 && last_word)
-            tg_send_message(peer->fd, world->self.rank, last_word);
         if (peer->fd >= 0)
             close(peer->fd);
         peer->fd = -1;
@@ -73,19 +38,45 @@ TgStatus tg_world_fail(TgWorld *world, TgError *error, const char *format, ...)
         tg_say_more_list(&world->failure, format, list);
         va_end(list);
         world->has_failed = true;
-        TgMessage message = {.is_failure = true};
-        memcpy(message.text, world->failure.message, sizeof message.text - 1);
-        hang_up(world, &message);
+        for (int rank = 0; rank < world->self.size; rank++)
+            if (world->peers[rank].fd >= 0)
+                tg_send_text(world->peers[rank].fd, world->self.rank, true, world->failure.message);
+        tg_world_hang_up(world);
     }
     return repeat_failure(world, error);
+}
+
+/* Returns the new bytes, or NULL without memory for them. */
+static char *extend_shared(TgWorld *world, size_t bytes)
+{
+    size_t total = world->shared_bytes + bytes;
+    if (total >= world->shared_capacity) {
+        char *grown = realloc(world->shared, 2 * total + 1);
+        if (!grown)
+            return NULL;
+        world->shared = grown;
+        world->shared_capacity = 2 * total + 1;
+    }
+    world->shared_bytes = total;
+    return world->shared + total - bytes;
+}
+
+static TgStatus lack_memory(TgWorld *world, TgError *error)
+{
+    return tg_world_fail(world, error, "rank %d is out of host memory", world->self.rank);
 }
 
 /* The peer has hung up, perhaps after saying why. */
 static TgStatus mourn(TgWorld *world, int rank, TgError *error)
 {
-    for (TgMessage message; tg_receive_message(world->peers[rank].fd, 0, &message);)
+    int socket = world->peers[rank].fd;
+    for (TgMessage message; tg_receive_message(socket, 0, &message);) {
         if (message.is_failure)
             return tg_world_fail(world, error, "%s", message.text);
+        char *skipped = extend_shared(world, message.attached_bytes);
+        if (!skipped || !tg_receive_bytes(socket, 0, skipped, message.attached_bytes))
+            break;
+    }
     return tg_world_fail(world, error, "rank %d has died or lost its connection", rank);
 }
 
@@ -105,51 +96,73 @@ static TgStatus listen_to(TgWorld *world, int awaited, double deadline, TgError 
     return TG_OK;
 }
 
-static TgStatus hear(TgWorld *world, int rank, double deadline, const char *intent, TgMessage *message,
-                     TgError *error)
+/* Adds what the rank attaches to the world's `shared`. */
+static TgStatus hear(TgWorld *world, int rank, double deadline, const char *intent, TgError *error)
 {
+    int socket = world->peers[rank].fd;
     TG_TRY(listen_to(world, rank, deadline, error));
     if (!world->peers[rank].revents)
         return tg_world_fail(world, error,
                              "rank %d %s, but rank %d did not follow within %" PRId64 " s (TG_TIMEOUT)",
                              world->self.rank, intent, rank, world->timeout);
-    if (!tg_receive_message(world->peers[rank].fd, deadline, message))
+    TgMessage message;
+    if (!tg_receive_message(socket, deadline, &message))
         return mourn(world, rank, error);
-    return message->is_failure ? tg_world_fail(world, error, "%s", message->text) : TG_OK;
+    if (message.is_failure)
+        return tg_world_fail(world, error, "%s", message.text);
+    if (strcmp(message.text, intent) != 0)
+        return tg_world_fail(world, error, "the ranks disagree: rank %d %s, but rank %d %s", world->self.rank,
+                             intent, rank, message.text);
+    char *attachment = extend_shared(world, message.attached_bytes);
+    if (!attachment)
+        return lack_memory(world, error);
+    return tg_receive_bytes(socket, deadline, attachment, message.attached_bytes) ? TG_OK
+                                                                                  : mourn(world, rank, error);
 }
 
-static TgStatus preside(TgWorld *world, TgMessage *own, double deadline, TgError *error)
+static TgStatus preside(TgWorld *world, TgMessage *own, const void *data, double deadline, TgError *error)
 {
-    for (int rank = 1; rank < world->self.size; rank++) {
-        TgMessage other;
-        TG_TRY(hear(world, rank, deadline, own->text, &other, error));
-        if (strcmp(other.text, own->text) != 0)
-            return tg_world_fail(world, error, "the ranks disagree: rank 0 %s, but rank %d %s", own->text,
-                                 rank, other.text);
-    }
+    char *first = extend_shared(world, own->attached_bytes);
+    if (!first)
+        return lack_memory(world, error);
+    if (own->attached_bytes)
+        memcpy(first, data, own->attached_bytes);
     for (int rank = 1; rank < world->self.size; rank++)
-        if (!tg_send_message(world->peers[rank].fd, 0, own))
+        TG_TRY(hear(world, rank, deadline, own->text, error));
+    own->attached_bytes = world->shared_bytes;
+    for (int rank = 1; rank < world->self.size; rank++)
+        if (!tg_send_message(world->peers[rank].fd, 0, own, world->shared))
             return mourn(world, rank, error);
     return TG_OK;
 }
 
-TgStatus tg_world_agree(TgWorld *world, const char *intent, void *payload, size_t bytes, TgError *error)
+TgStatus tg_world_share(TgWorld *world, const char *intent, const void *data, size_t bytes, TgError *error)
 {
     if (world->has_failed)
         return repeat_failure(world, error);
-    TgMessage message = {0};
-    snprintf(message.text, sizeof message.text, "%s", intent);
+    TgMessage message = {.attached_bytes = bytes};
+    memcpy(message.text, intent, strnlen(intent, sizeof message.text - 1));
     double deadline = tg_host_seconds() + (double)world->timeout;
-    if (world->self.rank == 0) {
-        if (bytes)
-            memcpy(message.payload, payload, bytes);
-        return preside(world, &message, deadline, error);
-    }
-    if (!tg_send_message(world->peers[0].fd, world->self.rank, &message))
+    world->shared_bytes = 0;
+    if (world->self.rank == 0)
+        return preside(world, &message, data, deadline, error);
+    if (!tg_send_message(world->peers[0].fd, world->self.rank, &message, data))
         return mourn(world, 0, error);
-    TG_TRY(hear(world, 0, deadline + GRACE_SECONDS, intent, &message, error));
-    if (bytes)
-        memcpy(payload, message.payload, bytes);
+    return hear(world, 0, deadline + GRACE_SECONDS, message.text, error);
+}
+
+TgStatus tg_world_agree(TgWorld *world, const char *intent, TgError *error)
+{
+    return tg_world_share(world, intent, NULL, 0, error);
+}
+
+TgStatus tg_world_follow(TgWorld *world, const char *intent, void *data, size_t bytes, TgError *error)
+{
+    TG_TRY(tg_world_share(world, intent, data, world->self.rank == 0 ? bytes : 0, error));
+    if (world->shared_bytes != bytes)
+        return tg_world_fail(world, error, "rank %d %s, but got %zu bytes for %zu", world->self.rank, intent,
+                             world->shared_bytes, bytes);
+    memcpy(data, world->shared, bytes);
     return TG_OK;
 }
 
@@ -166,11 +179,17 @@ TgStatus tg_world_watch(TgWorld *world, double start, TgError *error)
                          world->self.rank, world->timeout);
 }
 
+static void free_world(TgWorld *world)
+{
+    tg_world_hang_up(world);
+    free(world->shared);
+    free(world);
+}
+
 void tg_world_close(TgWorld *world)
 {
-    tg_world_agree(world, "has finished", NULL, 0, NULL);
-    hang_up(world, NULL);
-    free(world);
+    tg_world_agree(world, "has finished", NULL);
+    free_world(world);
 }
 
 TgStatus tg_world_open(const TgMembership *self, uint64_t build, TgWorld **world, TgError *error)
@@ -186,14 +205,12 @@ TgStatus tg_world_open(const TgMembership *self, uint64_t build, TgWorld **world
         opened->peers[rank].fd = -1;
     TgError intent;
     tg_say(&intent, "runs build %016" PRIx64 " for %d ranks", build, self->size);
-    TgStatus status = tg_world_connect(opened, error);
+    TgStatus status = tg_rendezvous(opened, error);
     if (status == TG_OK)
-        status = tg_world_agree(opened, intent.message, NULL, 0, error);
-    if (status == TG_OK) {
+        status = tg_world_agree(opened, intent.message, error);
+    if (status == TG_OK)
         *world = opened;
-    } else {
-        hang_up(opened, NULL);
-        free(opened);
-    }
+    else
+        free_world(opened);
     return status;
 }

@@ -8,23 +8,13 @@
 
 #include <poll.h>
 
-enum { TG_PAYLOAD_BYTES = 128, TG_INTENT_BYTES = 880 };
-
-/* All that is ever sent. Its first field changes with its layout. */
-typedef struct {
-    uint64_t format;
-    int32_t rank, is_failure;
-    char text[TG_INTENT_BYTES];
-    char payload[TG_PAYLOAD_BYTES];
-} TgMessage;
-
-#define TG_MESSAGE_FORMAT UINT64_C(0x01736b6e61726774) /* "tgranks", then the version */
-
 typedef struct {
     TgMembership self;
     int64_t timeout; /* in seconds */
     bool has_failed;
     TgError failure;
+    char *shared; /* see tg_world_share */
+    size_t shared_bytes, shared_capacity;
     struct pollfd peers[]; /* by rank; -1 where there is no connection */
 } TgWorld;
 
@@ -34,9 +24,18 @@ TgStatus tg_world_open(const TgMembership *self, uint64_t build, TgWorld **world
 /* Waits until all ranks have finished, unless one has failed. Then frees the world. */
 void tg_world_close(TgWorld *world);
 
+/* Closes this process's connections without a word. */
+void tg_world_hang_up(TgWorld *world);
+
 /* Returns once every rank has called this with the same `intent`, a phrase such as "calls 'forward' with B =
- * 4". All get rank 0's `bytes` bytes of `payload`. */
-TgStatus tg_world_agree(TgWorld *world, const char *intent, void *payload, size_t bytes, TgError *error);
+ * 4". */
+TgStatus tg_world_agree(TgWorld *world, const char *intent, TgError *error);
+
+/* Agrees, and leaves all ranks' data in the world's `shared`, one after another, until the next agreement. */
+TgStatus tg_world_share(TgWorld *world, const char *intent, const void *data, size_t bytes, TgError *error);
+
+/* Agrees, and gives every rank the data of rank 0. */
+TgStatus tg_world_follow(TgWorld *world, const char *intent, void *data, size_t bytes, TgError *error);
 
 /* For a loop that has waited since `start` for other ranks' work: fails if one is gone or the time is up. */
 TgStatus tg_world_watch(TgWorld *world, double start, TgError *error);
@@ -45,15 +44,5 @@ TgStatus tg_world_watch(TgWorld *world, double start, TgError *error);
  */
 __attribute__((format(printf, 3, 4))) TgStatus tg_world_fail(TgWorld *world, TgError *error,
                                                              const char *format, ...);
-
-/* ---- Between world.c and rendezvous.c */
-
-TgStatus tg_world_connect(TgWorld *world, TgError *error);
-bool tg_send_message(int socket, int rank, TgMessage *message);
-
-/* False at the end of the stream, at the deadline, or for what is no message. */
-bool tg_receive_message(int socket, double deadline, TgMessage *message);
-
-int tg_milliseconds_until(double deadline);
 
 #endif

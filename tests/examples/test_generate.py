@@ -2,12 +2,12 @@
 
 import functools
 import runpy
-import shutil
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from launchers import ON_THE_HOST, THROUGH_NCCL
 from numeric.program import TARGETS, CommandError, Program, command
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
@@ -38,12 +38,12 @@ class Tiny:
         constants = runpy.run_path(str(EXAMPLES / name / "generate.py"))["constants"](self.model.config.to_dict(), 1)
         self.options = [f"-D{key}={value}" for key, value in constants.items()]
         self.source = EXAMPLES / name / ("generate.tg" if name == "gpt2" else "llama.tg")
-        self.folder = folder
+        self.folder, self.launcher = folder, []
         self.program = functools.cache(lambda target: Program(folder / target, target, self.source, *self.options))
 
     def call(self, target, entry, inputs, *arguments):
         tensors = {name: torch.as_tensor(value) for name, value in inputs.items()}
-        return self.program(target).run(tensors, entry, "--weights", self.folder, *arguments)
+        return self.program(target).run(tensors, entry, "--weights", self.folder, *arguments, launcher=self.launcher)
 
     def generate(self, target, count, *arguments, **changes):
         inputs = {"ids": PROMPT, "stop": torch.zeros(0, dtype=torch.int64), "max_new_tokens": count}
@@ -73,16 +73,15 @@ def test_greedy_tokens_are_transformers(tiny, target):
     assert tiny.generate(target, 12) == tiny.greedy(12)
 
 
-@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs MPI")
-def test_tensor_parallel_llama(tmp_path):
+@pytest.mark.parametrize("started", [*ON_THE_HOST, *THROUGH_NCCL])
+def test_tensor_parallel_llama(started, tmp_path):
     llama = Tiny("llama", tmp_path, hidden_size=96, num_attention_heads=24, num_key_value_heads=12)
-    options = llama.options
-    for ranks in ("2", "3", "4"):
-        llama.options = [*options, "--world-size", ranks]
-        llama.program.cache_clear()
-        assert llama.generate("cpu", 8, "--nproc", ranks) == llama.greedy(8)
     with pytest.raises(CommandError, match="12 key heads do not divide among 8 ranks"):
-        command("tgc", "check", llama.source, *options, "--world-size", "8")
+        command("tgc", "check", llama.source, *llama.options, "--world-size", "8")
+    llama.options += started.options
+    # A loop with collectives is no CUDA graph.
+    llama.launcher = [word for word in started.before if word != "TG_GRAPHS=2"]
+    assert llama.generate(started.target, 8, *started.after) == llama.greedy(8)
 
 
 def test_a_stop_token_or_the_limit_ends_the_text(tiny):

@@ -50,10 +50,10 @@ class Program:
         wrapper = shlex.split(os.environ.get("TGC_CUDA_WRAPPER", "")) if target == "cuda" else []
         self.words = [*wrapper, folder / "program"]
 
-    def run(self, inputs, *arguments):
+    def run(self, inputs, *arguments, launcher=()):
         output = self.folder / "output.safetensors"
         given = ["--input", save(inputs, self.folder / "input.safetensors")] if inputs else []
-        command(*self.words, *arguments, *given, "--output", output)
+        command(*launcher, *self.words, *arguments, *given, "--output", output)
         results = {name: tensor.clone() for name, tensor in load_file(output).items()}
         output.unlink()
         return results

@@ -1,10 +1,11 @@
 """A sharded program gives, on several ranks, what the interpreter gives for it on one."""
 
-import shutil
+import functools
 from pathlib import Path
 
 import pytest
 import torch
+from launchers import ON_THE_HOST, THROUGH_NCCL
 from numeric.program import INTERPRETER, Program
 
 SOURCE = Path(__file__).parent / "Inputs" / "sharded.tg"
@@ -18,15 +19,13 @@ CALLS = [
 
 
 @pytest.fixture(scope="module")
-def expected(tmp_path_factory):
-    program = Program(tmp_path_factory.mktemp("reference"), INTERPRETER, SOURCE)
-    return [program.run({}, *call, "--random", "--repeat", "2") for call in CALLS]
+def program(tmp_path_factory):
+    return functools.cache(lambda *words: Program(tmp_path_factory.mktemp("sharded"), words[0], SOURCE, *words[1:]))
 
 
-@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs MPI")
-@pytest.mark.parametrize("ranks", [2, 3, 4])
-def test_ranks_agree_with_one(ranks, expected, tmp_path):
-    program = Program(tmp_path, "cpu", SOURCE, "--world-size", str(ranks))
-    for call, results in zip(CALLS, expected, strict=True):
-        found = program.run({}, *call, "--random", "--repeat", "2", "--nproc", str(ranks))
-        torch.testing.assert_close(found, results, rtol=1e-4, atol=1e-4, msg=lambda text, call=call: f"{call}: {text}")
+@pytest.mark.parametrize("call", CALLS, ids=[call[0] for call in CALLS])
+@pytest.mark.parametrize("started", [*ON_THE_HOST, *THROUGH_NCCL])
+def test_ranks_agree_with_one(started, call, program):
+    words = [*call, "--random", "--repeat", "3"]
+    found = program(started.target, *started.options).run({}, *words, *started.after, launcher=started.before)
+    torch.testing.assert_close(found, program(INTERPRETER).run({}, *words), rtol=1e-4, atol=1e-4)

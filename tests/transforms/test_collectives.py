@@ -1,9 +1,7 @@
 """On two ranks, each collective batches as a loop would, and its derivatives agree with finite differences."""
 
-import shutil
-
-import pytest
 import torch
+from launchers import needs_mpi
 from numeric.program import command, save
 from safetensors.torch import load_file
 
@@ -29,7 +27,7 @@ export def main(x: f64[2, 4], v: f64[2, 4]) { return [pairs(f, x, v) for f in CO
 PAIRS = 24
 
 
-@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs MPI")
+@needs_mpi
 def test_batching_and_derivatives(tmp_path):
     torch.manual_seed(0)
     (tmp_path / "program.tg").write_text(SOURCE)

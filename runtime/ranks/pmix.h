@@ -1,0 +1,21 @@
+/* Open MPI's ranks find each other through a PMIx server, which mpirun would provide. Under any other
+ * launcher a child process stands in, and listens on loopback alone. */
+#ifndef TG_RUNTIME_RANKS_PMIX_H
+#define TG_RUNTIME_RANKS_PMIX_H
+
+#include "runtime/ranks/world.h"
+
+#include <sys/types.h>
+
+typedef struct {
+    pid_t process; /* 0 if this rank has started none */
+    int lifeline;  /* the server ends when this closes */
+} TgPmixServer;
+
+/* All ranks call this before MPI_Init. It sets the variables that lead Open MPI to the server. */
+TgStatus tg_pmix_start(TgWorld *world, void *mpi_library, TgPmixServer *server, TgError *error);
+
+/* A server whose clients may remain outlasts them for a moment, so that each can say why it stops. */
+void tg_pmix_stop(TgPmixServer *server, bool may_have_clients);
+
+#endif

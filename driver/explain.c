@@ -26,9 +26,10 @@ typedef struct {
     Text text;
 } Explainer;
 
-/* Launches of one description, as the layers of a model make them. */
+/* Launches or collectives of one description, as the layers of a model make them. */
 typedef struct {
     const char *name, *description;
+    bool is_collective;
     int count;
     Strings lines; /* of the source, in any of them */
     Map has_line;
@@ -114,6 +115,12 @@ static const char *describe_step(const Explainer *self, const TgStep *launch, co
     return text_string(&text);
 }
 
+static const char *describe_collective(const Explainer *self, const TgStep *collective, const Step *step)
+{
+    return arena_printf(&self->ctx->arena, "  size       %s\n  because    %s\n",
+                        quantity(self, (double)self->sizes[collective->bytes], "B"), exchange_reason(step));
+}
+
 static void add_lines(Context *ctx, Repeated *repeated, const Step *step)
 {
     VEC_EACH (loc, step->sources) {
@@ -130,8 +137,10 @@ static void add_lines(Context *ctx, Repeated *repeated, const Step *step)
 
 static void print_repeated(Text *text, const Repeated *repeated)
 {
-    text_printf(text, "\nkernel %s, %d %s\n", repeated->name, repeated->count,
-                repeated->count == 1 ? "launch" : "launches");
+    static const char *const WORDS[][3] = {{"kernel", "launch", "launches"}, {"collective", "call", "calls"}};
+    const char *const *words = WORDS[repeated->is_collective];
+    text_printf(text, "\n%s %s, %d %s\n", words[0], repeated->name, repeated->count,
+                words[repeated->count == 1 ? 1 : 2]);
     for (int i = 0; i < repeated->lines.count && i < MOST_LINES_SHOWN; i++)
         text_printf(text, "  %s\n", repeated->lines.items[i]);
     if (repeated->lines.count > MOST_LINES_SHOWN)
@@ -146,16 +155,19 @@ static void describe_steps(Explainer *self, const TgEntry *entry, const Schedule
     Map found = {0};
     for (uint32_t i = 0; i < entry->steps.count; i++) {
         const TgStep *launch = tg_step(self->image, entry, i);
-        if (launch->kind != TG_STEP_LAUNCH || self->sizes[launch->blocks] == 0)
+        bool is_collective = tg_step_communicates(launch);
+        if ((launch->kind != TG_STEP_LAUNCH && !is_collective) || self->sizes[launch->blocks] == 0)
             continue;
-        const char *name = tg_string(self->image, tg_kernel(self->image, launch->kernel)->name);
         const Step *step = &schedule->steps.items[launch->origin];
-        const char *description = describe_step(self, launch, step);
+        const char *name = is_collective
+                               ? step->kernel->name
+                               : tg_string(self->image, tg_kernel(self->image, launch->kernel)->name);
+        const char *description = (is_collective ? describe_collective : describe_step)(self, launch, step);
         const char *key = arena_printf(arena, "%s %s", name, description);
         Repeated *repeated = map_get_string(&found, key);
         if (!repeated) {
-            repeated =
-                arena_copy(arena, &(Repeated){.name = name, .description = description}, sizeof *repeated);
+            Repeated first = {.name = name, .description = description, .is_collective = is_collective};
+            repeated = arena_copy(arena, &first, sizeof first);
             map_put_string(arena, &found, key, repeated);
             VEC_PUSH(arena, distinct, repeated);
         }
@@ -164,6 +176,28 @@ static void describe_steps(Explainer *self, const TgEntry *entry, const Schedule
     }
     VEC_EACH (each, distinct)
         print_repeated(&self->text, *each);
+}
+
+static void describe_traffic(Explainer *self, const TgEntry *entry)
+{
+    const char *heading = "\ncollectives in all\n";
+    for (int kind = TG_STEP_ALL_REDUCE; kind <= TG_STEP_ALL_TO_ALL; kind++) {
+        int count = 0;
+        double bytes = 0;
+        for (uint32_t i = 0; i < entry->steps.count; i++) {
+            const TgStep *step = tg_step(self->image, entry, i);
+            if (step->kind == kind && self->sizes[step->blocks]) {
+                count++;
+                bytes += (double)self->sizes[step->bytes];
+            }
+        }
+        if (!count)
+            continue;
+        text_printf(&self->text, "%s  %-14s %s in %d\n", heading,
+                    prim_info(PRIM_ALL_REDUCE + kind - TG_STEP_ALL_REDUCE)->name, quantity(self, bytes, "B"),
+                    count);
+        heading = "";
+    }
 }
 
 static double bytes_of(const Explainer *self, TgSpan buffers)
@@ -229,6 +263,7 @@ static void describe_entry(Explainer *self, const TgEntry *entry, const Schedule
     }
     text_puts(&self->text, "\n");
     describe_steps(self, entry, schedule);
+    describe_traffic(self, entry);
     describe_memory(self, entry, layout->workspace_bytes);
     tg_layout_cache_free(&cache);
 }

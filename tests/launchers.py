@@ -26,7 +26,7 @@ def free_port():
 
 
 def nccl_settings():
-    """PyTorch's wheels bring an NCCL, which the loader does not find by itself."""
+    """PyTorch's wheels bring an NCCL, which the loader does not find by itself. A failed capture is an error."""
     packages = Path(importlib.util.find_spec("torch").origin).parent.parent
     libraries = [f"TG_NCCL_LIBRARY={path}" for path in packages.glob("nvidia/nccl/lib/libnccl.so.2")]
     return [*libraries, "TG_GRAPHS=2"]

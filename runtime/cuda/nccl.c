@@ -87,13 +87,12 @@ static TgStatus abort_unless_ok(TgDevice *device, TgStatus status)
     return status;
 }
 
-/* A rank that has died explains an error better than NCCL does. */
 static TgStatus check(TgDevice *device, int result, TgError *error)
 {
     const Nccl *nccl = device->link;
     if (result == SUCCESS || result == IN_PROGRESS)
         return TG_OK;
-    tg_world_watch(device->world, tg_host_seconds(), NULL);
+    tg_world_await_news(device->world);
     return abort_unless_ok(device,
                            tg_world_fail(device->world, error, "NCCL failed on rank %d: %s: %s", device->rank,
                                          nccl->ncclGetErrorString(result), nccl->ncclGetLastError(NULL)));

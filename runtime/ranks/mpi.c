@@ -195,9 +195,10 @@ static TgStatus complete(TgDevice *device, int result, Handle *request, TgError 
             TG_TRY(tg_world_watch(device->world, start, error));
         sched_yield();
     }
-    return result == 0 ? TG_OK
-                       : tg_world_fail(device->world, error, "MPI failed on rank %d with error %d",
-                                       device->rank, result);
+    if (result == 0)
+        return TG_OK;
+    tg_world_await_news(device->world);
+    return tg_world_fail(device->world, error, "MPI failed on rank %d with error %d", device->rank, result);
 }
 
 /* Handles `bytes` bytes from `at` in each rank's part, which has `part_bytes`. */

@@ -14,7 +14,7 @@
 #include <unistd.h>
 
 /* The others wait a little longer than rank 0, which can tell them who is late. */
-enum { DEFAULT_TIMEOUT_SECONDS = 600, MOST_TIMEOUT_SECONDS = 1000000, GRACE_SECONDS = 2 };
+enum { DEFAULT_TIMEOUT_SECONDS = 600, MOST_TIMEOUT_SECONDS = 1000000, GRACE_SECONDS = 2, NEWS_SECONDS = 1 };
 
 void tg_world_hang_up(TgWorld *world)
 {
@@ -177,6 +177,12 @@ TgStatus tg_world_watch(TgWorld *world, double start, TgError *error)
                          "rank %d has waited %" PRId64
                          " s (TG_TIMEOUT) for a collective: another rank is stuck or stopped",
                          world->self.rank, world->timeout);
+}
+
+void tg_world_await_news(TgWorld *world)
+{
+    if (!world->has_failed)
+        listen_to(world, TG_NONE, tg_host_seconds() + NEWS_SECONDS, NULL);
 }
 
 static void free_world(TgWorld *world)

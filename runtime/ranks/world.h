@@ -40,6 +40,10 @@ TgStatus tg_world_follow(TgWorld *world, const char *intent, void *data, size_t 
 /* For a loop that has waited since `start` for other ranks' work: fails if one is gone or the time is up. */
 TgStatus tg_world_watch(TgWorld *world, double start, TgError *error);
 
+/* To be called after an error of the library that moves the tensors. Such an error may come just ahead of the
+ * news that a rank has died, which explains it better. */
+void tg_world_await_news(TgWorld *world);
+
 /* Tells the others that this rank gives up, and why. Returns TG_ERROR_DEVICE with the world's first failure.
  */
 __attribute__((format(printf, 3, 4))) TgStatus tg_world_fail(TgWorld *world, TgError *error,

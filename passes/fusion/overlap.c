@@ -1,12 +1,14 @@
 /* Lets collectives run beside the kernels. Each starts as early as its buffers allow, and is waited for only
- * by the first step that needs it. Small ones are held back to start together, which makes them one message.
+ * by the first step that needs it. Small ones are held back to start together, which makes them one message;
+ * but not one that fetches a parameter, which starts only a little ahead of its use.
  * Nothing here depends on the rank, so all ranks keep the same order. */
 #include "passes/fusion/collect.h"
 #include "passes/passes.h"
 
 enum {
     BUCKET_BYTES = 4 << 20,
-    PRODUCTS_AHEAD = 2 /* that a collective may pass if its result takes memory that was free till then */
+    SMALL_FETCH_BYTES = 64 << 10,
+    STEPS_AHEAD = 2 /* products, or users of earlier fetches, that a fetch may pass */
 };
 
 /* Steps that always run together: none governs another. */
@@ -26,6 +28,15 @@ static bool conflict(const Step *a, const Step *b)
     return false;
 }
 
+/* Whether the step conflicts with any from `first` to before `end`. */
+static bool conflicts_with(Run run, int first, int end, const Step *step)
+{
+    for (int i = first; i < end; i++)
+        if (conflict(&run.steps[i], step))
+            return true;
+    return false;
+}
+
 static void swap_with_next(Step *step)
 {
     Step first = step[0];
@@ -33,19 +44,49 @@ static void swap_with_next(Step *step)
     step[1] = first;
 }
 
-static void start_early(Run run, int position)
+/* Such as a cast of a rank's part of a parameter. */
+static bool only_prepares_parameters(const Step *step)
 {
-    const Step *exchange = &run.steps[position];
-    bool takes_memory =
-        exchange->bindings[1].buffer->kind == BUFFER_TEMPORARY &&
-        (exchange->bindings[0].buffer->kind != BUFFER_TEMPORARY || exchange->node->prim == PRIM_ALL_GATHER);
-    for (int passed = 0; position > 0 && !conflict(&run.steps[position - 1], &run.steps[position]);
-         position--) {
-        const Step *before = &run.steps[position - 1];
-        passed += before->kernel->kind >= KERNEL_MATMUL;
-        if (takes_memory && (passed > PRODUCTS_AHEAD || before->kind == STEP_EXCHANGE))
+    for (int i = 0; i < step->kernel->arguments.count; i++)
+        if ((step->bindings[i].buffer->kind == BUFFER_TEMPORARY) !=
+            step->kernel->arguments.items[i].is_written)
+            return false;
+    return step->kind == STEP_LAUNCH && step->kernel->kind < KERNEL_MATMUL;
+}
+
+/* A collective whose result takes memory that was free till then, as a gathered parameter does. */
+static bool fetches(const Step *step)
+{
+    return step->kind == STEP_EXCHANGE && step->bindings[1].buffer->kind == BUFFER_TEMPORARY &&
+           (step->bindings[0].buffer->kind != BUFFER_TEMPORARY || step->node->prim == PRIM_ALL_GATHER);
+}
+
+static bool uses_any(const Step *step, const Map *buffers)
+{
+    for (int i = 0; i < step->kernel->arguments.count; i++)
+        if (map_get(buffers, step->bindings[i].buffer))
+            return true;
+    return false;
+}
+
+/* `fetched` has the results of the earlier fetches that are not small. */
+static void start_early(Run run, int position, const Map *fetched)
+{
+    bool is_fetch = fetches(&run.steps[position]);
+    for (int first = position, end = position + 1, products = 0, users = 0; first > 0; first--) {
+        const Step *before = &run.steps[first - 1];
+        if (conflicts_with(run, first, end, before)) {
+            if (is_fetch && only_prepares_parameters(before))
+                continue;
             return;
-        swap_with_next(&run.steps[position - 1]);
+        }
+        products += before->kernel->kind >= KERNEL_MATMUL;
+        users += uses_any(before, fetched);
+        if (is_fetch && (products > STEPS_AHEAD || users > STEPS_AHEAD || fetches(before)))
+            return;
+        for (int i = first - 1; i < end - 1; i++)
+            swap_with_next(&run.steps[i]);
+        end--;
     }
 }
 
@@ -53,9 +94,8 @@ static void start_early(Run run, int position)
 static int next_company(Run run, int first, int end)
 {
     for (int next = end; next < run.count; next++) {
-        for (int i = first; i < end; i++)
-            if (conflict(&run.steps[i], &run.steps[next]))
-                return -1;
+        if (conflicts_with(run, first, end, &run.steps[next]))
+            return -1;
         if (run.steps[next].kind == STEP_EXCHANGE)
             return next;
     }
@@ -68,7 +108,7 @@ static void form_buckets(Run run)
         end = first + 1;
         for (int64_t room = BUCKET_BYTES; run.steps[first].kind == STEP_EXCHANGE; end++) {
             room -= exchange_bytes(run.ctx, &run.steps[end - 1])->max;
-            int next = room > 0 ? next_company(run, first, end) : -1;
+            int next = room > 0 && !fetches(&run.steps[end - 1]) ? next_company(run, first, end) : -1;
             if (next < 0)
                 break;
             for (; end < next; first++, end++)
@@ -84,6 +124,22 @@ typedef struct {
     int finished; /* the exchanges before this step have been waited for */
 } Waiter;
 
+static bool scatters(const Step *step)
+{
+    return step->kind == STEP_EXCHANGE && step->node->prim == PRIM_REDUCE_SCATTER;
+}
+
+/* A ReduceScatter holds its whole source until it is waited for. So that whole gradients do not pile up, each
+ * bucket of them waits for the one before. */
+static bool must_precede(const Waiter *waiter, int exchange, const Step *next)
+{
+    const Step *steps = waiter->made.steps.items;
+    if (!next || conflict(&steps[exchange], next))
+        return true;
+    return scatters(&steps[exchange]) && scatters(next) &&
+           steps[waiter->made.steps.count - 1].kind != STEP_EXCHANGE;
+}
+
 /* For the exchanges that `next` needs, or for all if that is NULL. */
 static void add_wait(Waiter *waiter, const Step *next)
 {
@@ -93,7 +149,7 @@ static void add_wait(Waiter *waiter, const Step *next)
     while (waiter->finished <= last && steps[waiter->finished].kind != STEP_EXCHANGE)
         waiter->finished++;
     while (last >= waiter->finished &&
-           !(steps[last].kind == STEP_EXCHANGE && (!next || conflict(&steps[last], next))))
+           !(steps[last].kind == STEP_EXCHANGE && must_precede(waiter, last, next)))
         last--;
     if (last < waiter->finished)
         return;
@@ -125,9 +181,14 @@ static void add_wait(Waiter *waiter, const Step *next)
 
 static void add_run(Waiter *waiter, Run run)
 {
-    for (int i = 0; i < run.count; i++)
-        if (run.steps[i].kind == STEP_EXCHANGE)
-            start_early(run, i);
+    Map fetched = {0};
+    for (int i = 0; i < run.count; i++) {
+        const Step step = run.steps[i];
+        if (step.kind == STEP_EXCHANGE)
+            start_early(run, i, &fetched);
+        if (fetches(&step) && exchange_bytes(run.ctx, &step)->max >= SMALL_FETCH_BYTES)
+            map_put(&run.ctx->arena, &fetched, step.bindings[1].buffer, step.node);
+    }
     form_buckets(run);
     for (int i = 0; i < run.count; i++) {
         add_wait(waiter, &run.steps[i]);

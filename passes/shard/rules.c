@@ -1,5 +1,7 @@
 /* How each primitive works on parts. A rule that does not apply returns false, and the primitive then works
  * on whole operands, which is always right. */
+#include <math.h>
+
 #include "passes/fold.h"
 #include "passes/fusion/indexing.h"
 #include "passes/match.h"
@@ -60,14 +62,50 @@ static bool through_aligned(Sharder *s, const Node *node, int fixed_axis)
            finish(s, node, operands_as(s, node, spread), spread);
 }
 
+/* If the tensor is linear in one operand, and the only user of that: that operand. A cast to 16 bits counts,
+ * so each rank then rounds its own part of the sum. */
+static const Tensor *linear_source(const Tensor *tensor)
+{
+    const Node *node = tensor->node;
+    Number factor;
+    bool is_float = dtype_is_float(tensor->type->dtype) && tensor->type->dtype != DTYPE_F8E4M3;
+    bool scales = (node->prim == PRIM_MUL || node->prim == PRIM_DIV) && is_float &&
+                  constant_value(node->operands[1], &factor) && isnormal(factor.f);
+    bool casts = node->prim == PRIM_CONVERT && is_float && dtype_is_float(node->operands[0]->type->dtype);
+    bool moves = node->prim == PRIM_RESHAPE || node->prim == PRIM_PERMUTE || node->prim == PRIM_COPY;
+    return (scales || casts || moves) && only_user(node->operands[0]) ? node->operands[0] : NULL;
+}
+
+static bool has_partial_form(const Sharder *s, const Tensor *old)
+{
+    if (old && spread_of(s, old).kind == SPREAD_PARTIAL)
+        return true;
+    return old && only_user(old) && has_partial_form(s, linear_source(old));
+}
+
+/* The collective that has already finished this sum is then left without a user. */
+static Tensor *partial_form(Sharder *s, const Tensor *old)
+{
+    const Node *node = old->node;
+    if (spread_of(s, old).kind == SPREAD_PARTIAL)
+        return s->locals[old->id].tensor;
+    Tensor *operands[] = {partial_form(s, node->operands[0]),
+                          node->operand_count > 1 ? spread_as(s, node->operands[1], WHOLE) : NULL};
+    return spread_rebuild(s, node, operands, PARTIAL)->results[0];
+}
+
+/* A sum of partial sums, as the gradient of a weight with two uses is, needs one collective for all. */
 static bool through_pointwise(Sharder *s, const Node *node)
 {
     bool stays_partial = node->prim == PRIM_ADD || node->prim == PRIM_SUB || node->prim == PRIM_NEG;
     for (int i = 0; i < node->operand_count; i++)
-        stays_partial = stays_partial && spread_of(s, node->operands[i]).kind == SPREAD_PARTIAL;
-    if (stays_partial && !dtype_is_half(node->results[0]->type->dtype))
-        return finish(s, node, operands_as(s, node, PARTIAL), PARTIAL);
-    return node->prim != PRIM_LAYOUT && through_aligned(s, node, -1);
+        stays_partial = stays_partial && has_partial_form(s, node->operands[i]);
+    if (!stays_partial)
+        return node->prim != PRIM_LAYOUT && through_aligned(s, node, -1);
+    Tensor *operands[MAX_POINTWISE_OPERANDS];
+    for (int i = 0; i < node->operand_count; i++)
+        operands[i] = partial_form(s, node->operands[i]);
+    return finish(s, node, operands, PARTIAL);
 }
 
 /* The ranks keep their place in row-major order. */
@@ -310,8 +348,13 @@ static bool apply_rule(Sharder *s, const Node *node)
     }
 }
 
+/* A partial sum is finished at once, in the form that it is likely to be wanted in, so that fusion does not
+ * put it off. That goes again if nothing uses it. */
 void spread_through(Sharder *s, const Node *node)
 {
     if (!apply_rule(s, node))
         finish(s, node, operands_as(s, node, WHOLE), WHOLE);
+    const Tensor *result = node->results[0];
+    if (spread_of(s, result).kind == SPREAD_PARTIAL)
+        spread_as(s, result, preferred(s, result));
 }

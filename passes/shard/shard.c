@@ -7,6 +7,7 @@
 #include "passes/fusion/indexing.h"
 #include "passes/passes.h"
 #include "passes/shard/dims.h"
+#include "passes/shard/regather.h"
 #include "passes/shard/spread.h"
 
 static Spread declared_spread(Context *ctx, const Type *type, bool is_input)
@@ -212,4 +213,5 @@ void pass_shard(Unit *unit)
     pass_simplify(unit);
     pass_dce(unit);
     pass_cse(unit);
+    regather(module);
 }

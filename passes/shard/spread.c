@@ -129,7 +129,11 @@ static Tensor *change(Sharder *s, const Tensor *old, Spread wanted)
         Tensor *operand = spread_as(s, old->node->operands[0], WHOLE);
         return spread_rebuild(s, old->node, &operand, WHOLE)->results[0];
     }
-    return local.spread.kind == SPREAD_SPLIT ? gathered(s, old, local) : summed(s, old, local.tensor, wanted);
+    if (local.spread.kind == SPREAD_SPLIT)
+        return gathered(s, old, local);
+    DType dtype = old->type->dtype;
+    Tensor *wide = convert_to(s->to, local.tensor, dtype_is_half(dtype) ? DTYPE_F32 : dtype);
+    return convert_to(s->to, summed(s, old, wide, wanted), dtype);
 }
 
 Tensor *spread_as(Sharder *s, const Tensor *old, Spread wanted)

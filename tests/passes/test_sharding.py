@@ -1,12 +1,13 @@
 """A sharded program gives, on several ranks, what the interpreter gives for it on one."""
 
 import functools
+import re
 from pathlib import Path
 
 import pytest
 import torch
 from launchers import ON_THE_HOST, THROUGH_NCCL
-from numeric.program import INTERPRETER, Program
+from numeric.program import INTERPRETER, Program, command
 
 SOURCE = Path(__file__).parent / "Inputs" / "sharded.tg"
 CALLS = [
@@ -14,8 +15,18 @@ CALLS = [
     ["looped"],
     ["data_parallel", "--dim", "B=12"],
     ["fully_sharded", "--dim", "B=24"],
+    ["deep", "--dim", "B=12"],
     ["across", "--dim", "B=12"],
 ]
+DEEP = """state layers: [f32[1024, 1024]; 32] shard(0)
+def loss(layers, x) {
+    for w in layers { x = tanh(linear(x, w)) }
+    return x.mean()
+}
+export def step(x: f32[8, 1024] shard(0)) {
+    layers = [w - g for w, g in zip(layers, grad(loss)(layers, x))]
+}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -29,3 +40,15 @@ def test_ranks_agree_with_one(started, call, program):
     words = [*call, "--random", "--repeat", "3"]
     found = program(started.target, *started.options).run({}, *words, *started.after, launcher=started.before)
     torch.testing.assert_close(found, program(INTERPRETER).run({}, *words), rtol=1e-4, atol=1e-4)
+
+
+def test_fully_sharded_training_needs_less_memory_on_more_ranks(tmp_path):
+    (tmp_path / "deep.tg").write_text(DEEP)
+
+    def megabytes(ranks):
+        text = command("tgc", "explain", tmp_path / "deep.tg", "--target", "cpu", "--world-size", str(ranks))
+        return float(re.search(r"peak memory ([\d.]+) MB", text)[1])
+
+    # A rank has its share of 32 layers and their gradients, and a few whole ones.
+    for ranks in (2, 8):
+        assert megabytes(ranks) < (2 * 32 / ranks + 8) * 4.2

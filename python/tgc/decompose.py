@@ -44,7 +44,12 @@ def all_decompositions() -> Table:
     """For a caller that cannot trace twice."""
     known = (overload for overload in torch._decomp.decomposition_table if isinstance(overload, OpOverload))
     lacking = [overload for overload in known if not is_printable(overload) and not overload._schema.is_mutable]
-    return {overload: torch._decomp.decomposition_table[overload] for overload in lacking} | _core_decompositions()
+    table = {overload: torch._decomp.decomposition_table[overload] for overload in lacking} | _core_decompositions()
+    own = {name.removeprefix("aten::"): rule for name, rule in rules.RULES.items() if name.startswith("aten::")}
+    table |= {getattr(torch.ops.aten, name).default: rule for name, rule in own.items()}
+    # This brings the result of torch.tensor() into the trace, and its rule would let the real tensor through.
+    table.pop(torch.ops.aten.lift_fresh.default, None)
+    return table
 
 
 def decompose(program: ExportedProgram) -> ExportedProgram:

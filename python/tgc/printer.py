@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
-from . import attention, collectives, control, layout, positions, prelude
+from . import attention, collectives, control, gradients, layout, positions, prelude
 from .errors import UnsupportedError
 from .nodes import named_arguments, source_line, tensors_of, value_of
 from .padding import Padding
@@ -22,7 +22,7 @@ from .syntax import INT64_MAX, Names, dtype_text, list_text, literal_text
 
 aten = torch.ops.aten
 
-RULES = attention.RULES | control.RULES | collectives.RULES
+RULES = attention.RULES | control.RULES | collectives.RULES | gradients.RULES
 
 # Values are immutable, so these give their argument, unless they change its type or layout.
 COPIES = {aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default, aten.clone.default}

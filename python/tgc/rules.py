@@ -27,8 +27,14 @@ def _trilinear(*arguments: Any) -> Tensor:
     return torch.einsum(*(item for pair in zip(factors, subscripts, strict=False) for item in pair), subscripts[3])
 
 
+def _weight_norm_gradients(gradient: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    along = (gradient * (v / norms)).sum_to_size(norms.shape)
+    return (g / norms * (gradient - v / norms * along)).to(v.dtype), along.to(g.dtype)
+
+
 RULES: dict[str, Callable] = {
     "aten::_trilinear": _trilinear,
+    "aten::_weight_norm_interface_backward": _weight_norm_gradients,
     "aten::_grouped_mm": _grouped_product,
     "transformers::grouped_mm_fallback": _grouped_product,
 }

@@ -119,6 +119,29 @@ def test_gradients_of_grouped_and_masked_attention(mask_learns, device):
     assert max(map(relative_error, got, want)) < F32_ERROR
 
 
+def test_gradients_that_pytorch_keeps_as_operators(device):
+    def function(x):
+        volume = x[None]
+        results = [
+            F.pad(x, (1, 2, 1, 0), mode="replicate") * torch.tensor(2.0),
+            F.avg_pool3d(volume, 2, ceil_mode=True),
+            F.max_pool3d(volume, 2, stride=1),
+            F.adaptive_max_pool2d(x, (2, 4)),
+            F.adaptive_avg_pool3d(volume, 2),
+            F.grid_sample(x, x[..., :2].tanh(), align_corners=False),
+            x.masked_scatter(x > 0, x * 2),
+            torch.cdist(x[0], x[1], p=1),
+            torch.pdist(x[0, 0]),
+            torch._weight_norm(x, x[:, :1, :1, :1] + 3),
+            F.bilinear(x[0, 0], x[0, 1, :, :5], x[1].transpose(1, 2)),
+        ]
+        return sum(y.sin().sum() for y in results)
+
+    x = torch.randn(2, 3, 5, 6, device=device, requires_grad=True)
+    calls = torch.compile(function, backend="tgc", fullgraph=True), function
+    assert relative_error(*(torch.autograd.grad(call(x), x)[0] for call in calls)) < F32_ERROR
+
+
 def test_training_under_autocast(device):
     model, batch = Language().to(device), [x.to(device) for x in Language.batch(0)]
     exact = torch.autograd.grad(model(*batch), model.qkv.weight)[0]

@@ -81,6 +81,15 @@ static bool scatters_allow(const Grouper *grouper, const Group *host, const Grou
     return true;
 }
 
+/* Rows run in any order, and on the CPU their updates of one element are not even atomic. */
+static bool needs_order(const Target *target, const Kernel *kernel)
+{
+    VEC_EACH (store, kernel->stores)
+        if (store->combiner != PRIM_COPY || store->index->has_value)
+            return !target->is_gpu || target->is_deterministic;
+    return false;
+}
+
 static Group *latest_source(const Grouper *grouper, const Group *group)
 {
     Group *latest = NULL;
@@ -114,7 +123,8 @@ static bool follow(Grouper *grouper, const Group *follower)
     VEC_PUSH(&grouper->ctx->arena, trial.followers, (Follower){follower, .start = probe.first});
     Draft draft;
     if ((trial.pair_distance && rows % (2 * trial.pair_distance)) ||
-        !group_draft(grouper->anchors, &trial, NULL, &draft))
+        !group_draft(grouper->anchors, &trial, NULL, &draft) ||
+        needs_order(&grouper->unit->target, &draft.kernel))
         return false;
     trial.boundary = follower->boundary;
     *host = trial;

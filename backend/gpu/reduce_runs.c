@@ -8,7 +8,7 @@
 #include "backend/gpu/vectors.h"
 
 enum {
-    BLOCK_THREADS = 256,
+    BLOCK_THREADS = 128,
     LARGEST_TEAM = 512,
     HELD_VALUES = 80 /* loaded elements and totals, by a thread */
 };

@@ -6,12 +6,15 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { PERMISSIONS = 0777, NEW_FILE_PERMISSIONS = 0666 };
+#define PARTIAL_PREFIX ".tg-partial-"
+
+enum { PERMISSIONS = 0777, NEW_FILE_PERMISSIONS = 0666, PARTIAL_BYTES = PATH_MAX + 64 };
 
 typedef struct {
     char target[PATH_MAX]; /* with links followed, so that a link stays one */
@@ -70,20 +73,45 @@ static TgStatus fill(int descriptor, const char *path, TgWriter writer, const vo
     return status;
 }
 
+/* A file without a name vanishes if the process is killed, so this names it only once it is whole: by its
+ * inode's number, which no other file has. Where the system can't do that, `partial` stays empty. */
+static TgStatus write_unnamed(const Place *place, const char *path, TgWriter writer, const void *user,
+                              char *partial, TgError *error)
+{
+    int descriptor = open(place->folder, O_TMPFILE | O_WRONLY | O_CLOEXEC, 0);
+    if (descriptor < 0)
+        return TG_OK;
+    fchmod(descriptor, place->permissions);
+    TgStatus status = fill(fcntl(descriptor, F_DUPFD_CLOEXEC, 0), path, writer, user, error);
+    struct stat file;
+    if (status == TG_OK && fstat(descriptor, &file) == 0) {
+        char source[PATH_MAX];
+        snprintf(source, sizeof source, "/proc/self/fd/%d", descriptor);
+        snprintf(partial, PARTIAL_BYTES, "%s" PARTIAL_PREFIX "%ju", place->folder, (uintmax_t)file.st_ino);
+        if (linkat(AT_FDCWD, source, AT_FDCWD, partial, AT_SYMLINK_FOLLOW) != 0)
+            partial[0] = '\0';
+    }
+    close(descriptor);
+    return status;
+}
+
 TgStatus tg_write_file(const char *path, TgWriter writer, const void *user, TgError *error)
 {
-    static const char PATTERN[] = ".tg-partial-XXXXXX";
     Place place;
     TG_TRY(locate(&place, path, error));
     if (place.is_special)
         return fill(open(path, O_WRONLY | O_CLOEXEC), path, writer, user, error);
-    char partial[PATH_MAX + sizeof PATTERN];
-    snprintf(partial, sizeof partial, "%s%s", place.folder, PATTERN);
-    int descriptor = mkostemp(partial, O_CLOEXEC);
-    if (descriptor < 0)
-        return fail_write(path, errno, error);
-    fchmod(descriptor, place.permissions);
-    TgStatus status = fill(descriptor, path, writer, user, error);
+    char partial[PARTIAL_BYTES] = "";
+    TG_TRY(write_unnamed(&place, path, writer, user, partial, error));
+    TgStatus status = TG_OK;
+    if (!partial[0]) {
+        snprintf(partial, sizeof partial, "%s" PARTIAL_PREFIX "XXXXXX", place.folder);
+        int descriptor = mkostemp(partial, O_CLOEXEC);
+        if (descriptor < 0)
+            return fail_write(path, errno, error);
+        fchmod(descriptor, place.permissions);
+        status = fill(descriptor, path, writer, user, error);
+    }
     if (status == TG_OK && rename(partial, place.target) != 0)
         status = fail_write(path, errno, error);
     if (status != TG_OK)

@@ -1,5 +1,7 @@
 """Runs over --data: batches, progress, checkpoints and resuming."""
 
+import contextlib
+import os
 import re
 import time
 from pathlib import Path
@@ -30,6 +32,11 @@ def model(build, request):
 
 def firsts(output):
     return [int(first) for first in re.findall(r"^step \d+/\d+  loss \S+  first (\d+)$", output, re.MULTILINE)]
+
+
+def holds_an_unnamed_file(pid):
+    with contextlib.suppress(OSError):
+        return any(os.readlink(link).startswith(f"{Path.cwd()}/#") for link in Path(f"/proc/{pid}/fd").iterdir())
 
 
 def test_batches_follow_one_another_and_start_over(model):
@@ -64,6 +71,20 @@ def test_a_killed_run_resumes_to_the_same_bits(model):
     model.run(*RUN, "--steps", steps, "--save-state", "whole.safetensors")
     assert Path("run.safetensors").read_bytes() == Path("whole.safetensors").read_bytes()
     assert model.run(*RUN, *saving, "--steps", steps, "--log-every", 1) == ""
+
+
+def test_a_kill_during_a_save_leaves_no_partial_file(build):
+    try:
+        os.close(os.open(".", os.O_TMPFILE | os.O_WRONLY))
+    except OSError:
+        pytest.skip("the file system has no unnamed files")
+    model = build("state w: f32[1 << 24]\nexport def step() { w = w + 1 }\n")
+    before = sorted(os.listdir())
+    with model.start("--save-state", "run.safetensors") as process:
+        while not holds_an_unnamed_file(process.pid):
+            assert process.poll() is None
+        process.kill()
+    assert sorted(os.listdir()) in (before, sorted([*before, "run.safetensors"]))
 
 
 def test_errors(model):

@@ -1,7 +1,7 @@
 /* One cluster for each entry. Nodes are named by numbers, so a user's text appears only in labels. */
 #include "driver/dot.h"
 
-#include "driver/system.h"
+#include "ir/base/text.h"
 
 typedef struct {
     Context *ctx;
@@ -58,9 +58,7 @@ static void draw_node(Drawing *drawing, const Node *node)
     Loc loc = node->loc;
     if (node->kind == NODE_OPERATOR || node->kind == NODE_PRIMITIVE)
         put_node(drawing, node->id, node_name(node),
-                 loc.source
-                     ? arena_printf(&drawing->ctx->arena, "%s:%d", path_name(loc.source->path), loc.line)
-                     : "",
+                 loc.source ? arena_printf(&drawing->ctx->arena, "%s:%d", loc.source->name, loc.line) : "",
                  "");
     else if (node->global)
         put_node(drawing, node->id, node->global->key,

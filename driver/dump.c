@@ -7,7 +7,6 @@
 #include "driver/carried.h"
 #include "driver/dot.h"
 #include "driver/machine.h"
-#include "driver/system.h"
 
 static const char CONTENTS_MARK[] = "<!-- contents -->";
 
@@ -52,7 +51,7 @@ static const char *page_text(Session *session)
     Text page = {.arena = &session->ctx.arena};
     text_append(&page, frame, (size_t)(mark - frame));
     VEC_EACH (source, session->program.sources)
-        put_listing(&page, "source", path_name((*source)->path), (*source)->text);
+        put_listing(&page, "source", (*source)->name, (*source)->text);
     Stage last = session->unit.target.kind == TARGET_CUDA ? STAGE_PTX : STAGE_LLVM;
     for (Stage stage = STAGE_ATEN; stage <= last; stage++) {
         bool is_shown = options->has_stage ? stage == options->stage

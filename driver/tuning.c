@@ -13,9 +13,20 @@ static const char BYTE_ORDER_MARK[] = "\xef\xbb\xbf";
 static char *trimmed(char *text)
 {
     size_t length = strlen(text);
-    while (length && strchr(" \t\r", text[length - 1]))
+    while (length && strchr(" \t", text[length - 1]))
         text[--length] = '\0';
     return text + strspn(text, " \t");
+}
+
+/* It ends with LF, CRLF or CR. `*rest` becomes NULL after the last. */
+static char *take_line(char **rest)
+{
+    size_t length = strcspn(*rest, "\r\n");
+    bool has_two = strncmp(*rest + length, "\r\n", 2) == 0;
+    char *line = strsep(rest, "\r\n");
+    if (has_two)
+        ++*rest;
+    return line;
 }
 
 static void check_version(Context *ctx, const char *path, const char *line)
@@ -33,9 +44,9 @@ Tuning tuning_read(Context *ctx, const char *path)
 {
     Tuning tuning = {.ctx = ctx, .path = path};
     char *rest = read_file(ctx, path).data;
-    check_version(ctx, path, rest ? trimmed(strsep(&rest, "\n")) : "");
+    check_version(ctx, path, rest ? trimmed(take_line(&rest)) : "");
     for (int number = 2; rest; number++) {
-        char *line = strsep(&rest, "\n");
+        char *line = take_line(&rest);
         line = trimmed(strsep(&line, "#"));
         char *arrow = strstr(line, ARROW);
         if (!*line)

@@ -18,7 +18,11 @@ const Prelude *frontend_parse_prelude(Context *ctx)
     Prelude *prelude = NEW(&ctx->arena, Prelude);
     for (const EmbeddedFile *file = tg_prelude_files; file->name; file++) {
         Source *source = NEW(&ctx->arena, Source);
-        *source = (Source){.path = file->name, .text = file->data, .size = file->size, .is_prelude = true};
+        *source = (Source){.path = file->name,
+                           .name = file->name,
+                           .text = file->data,
+                           .size = file->size,
+                           .is_prelude = true};
         DeclarationList declarations = parse_file(ctx, source);
         VEC_EACH (declaration, declarations)
             VEC_PUSH(&ctx->arena, prelude->declarations, *declaration);
@@ -42,7 +46,7 @@ static const Syntax *parse_override(Evaluator *ev, const Binding *binding, const
 {
     Source *source = NEW(ev->arena, Source);
     const char *path = arena_printf(ev->arena, "-D %s", binding->declaration->slot.name);
-    *source = (Source){.path = path, .text = text, .size = strlen(text)};
+    *source = (Source){.path = path, .name = path, .text = text, .size = strlen(text)};
     if (binding->declaration->value->kind != SYNTAX_STRING || text[0] == '"' || text[0] == '\'')
         return parse_expression(ev->ctx, source);
     Syntax string = {SYNTAX_STRING, {.source = source, .line = 1, .column = 1}, .text = text};

@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 
 #include "ir/base/text.h"
+#include "ir/base/utf8.h"
 
 enum { LANGUAGE_VERSION = 1 };
 enum { MAX_SOURCE_MEBIBYTES = 16, MAX_IMPORT_DEPTH = 200, READ_SIZE = 16384 };
@@ -19,6 +20,7 @@ typedef struct {
     Context *ctx;
     Program *program;
     Map files; /* by device and inode */
+    Map names; /* that sources have */
     VEC(const File *) open;
     DeclarationList declarations;
 } Loader;
@@ -61,8 +63,28 @@ static void check_version(Context *ctx, const Source *source)
                 version, LANGUAGE_VERSION);
 }
 
-static const Source *read_source(Context *ctx, Loc import, const char *path)
+/* A second layers.tg becomes layers.tg(2). */
+static const char *source_name(Loader *loader, const char *path)
 {
+    Text text = {.arena = &loader->ctx->arena};
+    const char *slash = strrchr(path, '/');
+    for (const char *next = slash ? slash + 1 : path; *next;) {
+        const char *start = next;
+        if (utf8_next(&next) < ' ')
+            text_puts(&text, "?");
+        else
+            text_append(&text, start, (size_t)(next - start));
+    }
+    const char *name = text_string(&text);
+    for (int number = 2; map_get_string(&loader->names, name); number++)
+        name = arena_printf(text.arena, "%s(%d)", text_string(&text), number);
+    map_put_string(text.arena, &loader->names, name, name);
+    return name;
+}
+
+static const Source *read_source(Loader *loader, Loc import, const char *path)
+{
+    Context *ctx = loader->ctx;
     static const char BYTE_ORDER_MARK[] = "\xef\xbb\xbf";
     Text bytes = read_bytes(ctx, import, path);
     const char *text = text_string(&bytes);
@@ -70,7 +92,10 @@ static const Source *read_source(Context *ctx, Loc import, const char *path)
         fail_reading(ctx, import, path, "it is UTF-16 text; save it as UTF-8");
     size_t skipped = strncmp(text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) ? 0 : strlen(BYTE_ORDER_MARK);
     Source *source = NEW(&ctx->arena, Source);
-    *source = (Source){.path = path, .text = text + skipped, .size = bytes.length - skipped};
+    *source = (Source){.path = path,
+                       .name = source_name(loader, path),
+                       .text = text + skipped,
+                       .size = bytes.length - skipped};
     check_version(ctx, source);
     return source;
 }
@@ -122,7 +147,7 @@ static void load(Loader *loader, Loc import, const char *path)
     if (!file)
         return;
     VEC_PUSH(&ctx->arena, loader->open, file);
-    const Source *source = read_source(ctx, import, path);
+    const Source *source = read_source(loader, import, path);
     VEC_PUSH(&ctx->arena, loader->program->sources, source);
     DeclarationList declarations = parse_file(ctx, source);
     VEC_EACH (declaration, declarations) {

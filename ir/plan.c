@@ -1,7 +1,5 @@
 #include "ir/plan.h"
 
-#include <string.h>
-
 #include "ir/base/text.h"
 
 Expr kernel_var(Context *ctx, const Kernel *kernel, Role role)
@@ -120,10 +118,7 @@ int schedule_needs_until(const Schedule *schedule, const int *parents, int first
 const char *step_sources_text(Context *ctx, const Step *step)
 {
     Text text = {.arena = &ctx->arena};
-    VEC_EACH (loc, step->sources) {
-        const char *slash = strrchr(loc->source->path, '/');
-        text_printf(&text, "%s%s:%d", text.length ? ", " : "", slash ? slash + 1 : loc->source->path,
-                    loc->line);
-    }
+    VEC_EACH (loc, step->sources)
+        text_printf(&text, "%s%s:%d", text.length ? ", " : "", loc->source->name, loc->line);
     return text_string(&text);
 }

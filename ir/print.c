@@ -122,9 +122,7 @@ static void print_comment(Scope *s, const Node *node)
     Context *ctx = s->printer->ctx;
     const char *separator = "  # ";
     if (node->loc.source && (node->loc.source != s->shown.source || node->loc.line != s->shown.line)) {
-        const char *slash = strrchr(node->loc.source->path, '/');
-        const char *file = slash ? slash + 1 : node->loc.source->path;
-        text_printf(&s->out, "%s%.*s:%d", separator, (int)strcspn(file, "\r\n"), file, node->loc.line);
+        text_printf(&s->out, "%s%s:%d", separator, node->loc.source->name, node->loc.line);
         s->shown = node->loc;
         separator = ", ";
     }

@@ -5,6 +5,7 @@
 
 #include "frontend/syntax/reader.h"
 #include "ir/base/text.h"
+#include "ir/base/utf8.h"
 #include "parser.h"
 
 void token_begin(Reader *reader, int length)
@@ -172,17 +173,23 @@ static int append_escape(const Reader *reader, Text *string, const char *text)
     }
     if (text[1] == 'x' && isxdigit((unsigned char)text[2]) && isxdigit((unsigned char)text[3])) {
         char byte = (char)strtol((char[]){text[2], text[3], 0}, NULL, HEXADECIMAL);
-        if (byte) {
+        if (byte && isascii(byte)) {
             text_append(string, &byte, 1);
             return HEX_ESCAPE_LENGTH;
         }
     }
     fail_at(reader->ctx, reader->loc,
-            "this string has an unknown escape; there are \\n, \\r, \\t, \\\\, \\\", \\' and \\x01 to \\xff");
+            "this string has an unknown escape; there are \\n, \\r, \\t, \\\\, \\\", \\' and \\x01 to \\x7f");
 }
 
+/* A string may become a key in a checkpoint, whose header is JSON. */
 const char *token_string(const Reader *reader, const char *text, int length)
 {
+    for (const char *next = text; next < text + length;)
+        if (utf8_next(&next) < 0)
+            fail_at(reader->ctx, reader->loc,
+                    "this string is not UTF-8 text (byte 0x%02x); save the file as UTF-8",
+                    (unsigned char)next[-1]);
     if (!memchr(text, '\\', (size_t)length))
         return arena_string(&reader->ctx->arena, text, (size_t)length);
     Text string = {.arena = &reader->ctx->arena};
@@ -193,25 +200,6 @@ const char *token_string(const Reader *reader, const char *text, int length)
             text_append(&string, text + i++, 1);
     }
     return text_string(&string);
-}
-
-/* The code point of the UTF-8 character at `text`, or -1. */
-static int32_t decode_character(const char *text)
-{
-    enum { CONTINUATION_MASK = 0xc0, CONTINUATION = 0x80, PAYLOAD_BITS = 6, LONGEST = 4, LOW_BITS = 0x7f };
-    const unsigned char *bytes = (const unsigned char *)text;
-    int length = 0;
-    while (bytes[0] & CONTINUATION >> length)
-        length++;
-    if (length == 1 || length > LONGEST)
-        return -1;
-    int32_t code = bytes[0] & LOW_BITS >> length;
-    for (int i = 1; i < length; i++) {
-        if ((bytes[i] & CONTINUATION_MASK) != CONTINUATION)
-            return -1;
-        code = code << PAYLOAD_BITS | (bytes[i] & ~CONTINUATION_MASK);
-    }
-    return code;
 }
 
 void token_reject_character(const Reader *reader)
@@ -234,7 +222,7 @@ void token_reject_character(const Reader *reader)
         {0x2026, "an ellipsis; write ... instead"},
         {'\r', "a carriage return without a newline; end lines with LF or CRLF"},
     };
-    int32_t code = decode_character(reader->source->text + reader->token_start);
+    int32_t code = utf8_next(&(const char *){reader->source->text + reader->token_start});
     if (code <= 0)
         fail_at(reader->ctx, reader->loc, "this is not UTF-8 text (byte 0x%02x)",
                 (unsigned char)reader->source->text[reader->token_start]);

@@ -11,6 +11,7 @@
 
 typedef struct {
     const char *path;
+    const char *name; /* for dumps and profiles: short, one line of UTF-8, and no other source's */
     const char *text;
     size_t size;
     bool is_prelude;

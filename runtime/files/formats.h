@@ -8,6 +8,7 @@
 enum { TG_MOST_HEADER_BYTES = 100000000 };
 
 #define TG_NPY_MAGIC "\x93NUMPY"
+#define TG_METADATA_KEY "__metadata__"
 
 struct json_t;
 

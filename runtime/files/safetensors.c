@@ -9,8 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const char METADATA[] = "__metadata__";
-
 TgStatus tg_parse_json(const char *text, size_t bytes, json_t **json, TgError *error)
 {
     if (bytes > TG_MOST_HEADER_BYTES)
@@ -80,7 +78,7 @@ static TgStatus parse_tensor(TgTensor *tensor, const char *name, const json_t *f
 /* safetensors.torch.save_model stores a tied weight once, and notes `"dropped name": "kept name"`. */
 static TgStatus add_tied(TgArchive *archive, json_t *header, TgError *error)
 {
-    json_t *notes = json_object_get(header, METADATA);
+    json_t *notes = json_object_get(header, TG_METADATA_KEY);
     for (void *each = json_object_iter(notes); each; each = json_object_iter_next(notes, each)) {
         const char *name = json_object_iter_key(each);
         const char *kept = json_string_value(json_object_iter_value(each));
@@ -94,7 +92,7 @@ static TgStatus add_tied(TgArchive *archive, json_t *header, TgError *error)
 
 static int64_t noted_count(const json_t *header, const char *key)
 {
-    const char *text = json_string_value(json_object_get(json_object_get(header, METADATA), key));
+    const char *text = json_string_value(json_object_get(json_object_get(header, TG_METADATA_KEY), key));
     char *end;
     int64_t count = text && *text ? strtoll(text, &end, 10) : -1;
     return count >= 0 && !*end ? count : -1;
@@ -110,7 +108,7 @@ static TgStatus add_tensors(TgArchive *archive, json_t *header, const TgFile *bo
                        version, TG_FILE_VERSION);
     for (void *each = json_object_iter(header); each; each = json_object_iter_next(header, each)) {
         const char *name = json_object_iter_key(each);
-        if (strcmp(name, METADATA) == 0)
+        if (strcmp(name, TG_METADATA_KEY) == 0)
             continue;
         TgTensor tensor;
         TG_TRY(parse_tensor(&tensor, name, json_object_iter_value(each), body, error));

@@ -45,7 +45,8 @@ static const TgItem *next_item(const TgItems *all, size_t *cursor)
 
 static void write_header(FILE *stream, const TgItems *all)
 {
-    fprintf(stream, "{\"__metadata__\":{\"format\":\"pt\",\"" TG_VERSION_KEY "\":\"%d\"", TG_FILE_VERSION);
+    fprintf(stream, "{\"" TG_METADATA_KEY "\":{\"format\":\"pt\",\"" TG_VERSION_KEY "\":\"%d\"",
+            TG_FILE_VERSION);
     if (all->progress)
         fprintf(stream, ",\"" TG_STEP_KEY "\":\"%" PRId64 "\",\"" TG_ROW_KEY "\":\"%" PRId64 "\"",
                 all->progress->step, all->progress->row);
@@ -67,6 +68,10 @@ static void write_header(FILE *stream, const TgItems *all)
 TgStatus tg_write_safetensors(FILE *stream, const void *items, TgError *error)
 {
     const TgItems *all = items;
+    for (size_t i = 0; i < all->count; i++)
+        if (strcmp(all->items[i].name, TG_METADATA_KEY) == 0)
+            return TG_FAIL(error, TG_ERROR_ARGUMENT, "a .safetensors file cannot hold a tensor named '%s'",
+                           TG_METADATA_KEY);
     char *header = NULL;
     size_t length = 0;
     FILE *memory = open_memstream(&header, &length);

@@ -30,6 +30,8 @@ REFUSED = {
     "UTF-16": (CLEAN.encode("utf-16"), "it is UTF-16 text"),
     "old Mac": (CLEAN.replace("\n", "\r").encode(), "a carriage return without a newline"),
     "non-breaking space": (CLEAN.replace("D = 2", "D\u00a0= 2").encode(), "2:8: error: U+00A0 is a non-breaking space"),
+    "Latin-1 string": ('state s: f32[] from "\u00fcber"'.encode("latin-1"), "not UTF-8 text (byte 0xfc)"),
+    "surrogate": (b'const A = "\xed\xa0\x80"', "not UTF-8 text (byte 0xed)"),
     "binary": (b"\x80\x02}q\x00", "this is not UTF-8 text"),
     "zero byte": (b"const A = 1\0", "this is not UTF-8 text"),
     "brackets": (b"const A = " + b"(" * 100_000, "brackets are nested more than 200 deep"),

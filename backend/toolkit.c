@@ -4,23 +4,19 @@
 #include <fcntl.h>
 #include <spawn.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+#include "ir/base/file.h"
 
 enum { PRIVATE_FILE = 0600 };
 
 bool toolkit_read(Arena *arena, const char *path, Bytes *contents)
 {
-    FILE *file = fopen(path, "rbe");
-    if (!file)
-        return false;
-    struct stat status;
-    size_t size = fstat(fileno(file), &status) == 0 ? (size_t)status.st_size : 0;
-    char *data = arena_alloc(arena, size + 1);
-    bool is_whole = fread(data, 1, size, file) == size;
-    *contents = (Bytes){data, size};
-    return fclose(file) == 0 && is_whole;
+    Text text = {.arena = arena};
+    bool is_whole = file_read(&text, path, SIZE_MAX);
+    *contents = (Bytes){text_string(&text), text.length};
+    return is_whole;
 }
 
 static bool write_whole(const char *path, Bytes contents)

@@ -4,37 +4,30 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "driver/machine.h"
 #include "driver/system.h"
+#include "runtime/host.h"
 
 /* A terminal hears of the progress of a build that takes longer. */
 static const double QUIET_SECONDS = 1;
 
-static double now(void)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
-}
-
 void session_lap(Session *session, const char *name)
 {
-    double end = now();
+    double end = tg_host_seconds();
     VEC_PUSH(&session->ctx.arena, session->timings, (Timing){name, end - session->lap_start});
     session->lap_start = end;
 }
 
 static void finish_step(Session *session, const char *name)
 {
-    if (now() - session->lap_start > QUIET_SECONDS && isatty(STDERR_FILENO))
-        fprintf(stderr, "tgc: %s done, in %.1f s\n", name, now() - session->lap_start);
+    if (tg_host_seconds() - session->lap_start > QUIET_SECONDS && isatty(STDERR_FILENO))
+        fprintf(stderr, "tgc: %s done, in %.1f s\n", name, tg_host_seconds() - session->lap_start);
     session_lap(session, name);
     if (session->options.print_after_all) {
         fprintf(stderr, "# After %s\n%s\n", name, unit_text(&session->unit));
-        session->lap_start = now();
+        session->lap_start = tg_host_seconds();
     }
 }
 
@@ -44,7 +37,7 @@ void session_load(Session *session)
     FrontendOptions frontend = {.defines = options->defines.items,
                                 .define_count = options->defines.count,
                                 .world_size = options->world_size};
-    session->start = session->lap_start = now();
+    session->start = session->lap_start = tg_host_seconds();
     session->program = frontend_load(&session->ctx, options->source, &frontend);
     session->unit.module = session->program.module;
     session->unit.no_fusion = options->no_fusion;
@@ -101,7 +94,7 @@ void session_run_to(Session *session, Stage stage)
 static void show_kernels(void *data, int done, int total)
 {
     const Session *session = data;
-    if (now() - session->start > QUIET_SECONDS)
+    if (tg_host_seconds() - session->start > QUIET_SECONDS)
         fprintf(stderr, "\rtgc: compiled %d of %d kernels%s", done, total, done == total ? "\n" : "");
 }
 

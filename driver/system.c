@@ -11,7 +11,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { READ_CHUNK = 1 << 16, OPEN_FOLDERS = 8 };
+#include "ir/base/file.h"
+
+enum { OPEN_FOLDERS = 8 };
 
 const char *environment(const char *name)
 {
@@ -59,16 +61,8 @@ const char *find_program(Context *ctx, const char *name)
 Text read_file(Context *ctx, const char *path)
 {
     Text text = {.arena = &ctx->arena};
-    int file = open(path, O_RDONLY | O_CLOEXEC);
-    char chunk[READ_CHUNK];
-    ssize_t count = -1;
-    while (file >= 0 && (count = read(file, chunk, sizeof chunk)) > 0)
-        text_append(&text, chunk, (size_t)count);
-    int error = errno;
-    if (file >= 0)
-        close(file);
-    if (count < 0)
-        fail(ctx, "cannot read '%s': %s", path, strerror(error));
+    if (!file_read(&text, path, SIZE_MAX))
+        fail(ctx, "cannot read '%s': %s", path, strerror(errno));
     return text;
 }
 

@@ -1,9 +1,12 @@
 /* After the line with the version, each is `PROBLEM -> SCHEDULE`, a comment or empty. */
 #include "driver/tuning.h"
 
+#include <errno.h>
 #include <string.h>
 
-#include "driver/system.h"
+#include "ir/base/file.h"
+
+enum { MAX_TUNING_MEBIBYTES = 16 };
 
 static const char MARK[] = "tgc tuning ";
 static const char VERSION[] = "1";
@@ -43,7 +46,13 @@ static void check_version(Context *ctx, const char *path, const char *line)
 Tuning tuning_read(Context *ctx, const char *path)
 {
     Tuning tuning = {.ctx = ctx, .path = path};
-    char *rest = read_file(ctx, path).data;
+    Text text = {.arena = &ctx->arena};
+    size_t limit = (size_t)MAX_TUNING_MEBIBYTES << 20;
+    if (!file_read(&text, path, limit))
+        fail(ctx, "cannot read '%s': %s", path, strerror(errno));
+    if (text.length > limit)
+        fail(ctx, "'%s' is larger than %d MiB, the most for a tuning file", path, MAX_TUNING_MEBIBYTES);
+    char *rest = text.data;
     check_version(ctx, path, rest ? trimmed(take_line(&rest)) : "");
     for (int number = 2; rest; number++) {
         char *line = take_line(&rest);

@@ -5,11 +5,11 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "ir/base/text.h"
+#include "ir/base/file.h"
 #include "ir/base/utf8.h"
 
 enum { LANGUAGE_VERSION = 1 };
-enum { MAX_SOURCE_MEBIBYTES = 16, MAX_IMPORT_DEPTH = 200, READ_SIZE = 16384 };
+enum { MAX_SOURCE_MEBIBYTES = 16, MAX_IMPORT_DEPTH = 200 };
 
 typedef struct {
     const char *path;
@@ -33,17 +33,9 @@ static _Noreturn void fail_reading(Context *ctx, Loc import, const char *path, c
 static Text read_bytes(Context *ctx, Loc import, const char *path)
 {
     static const size_t LIMIT = (size_t)MAX_SOURCE_MEBIBYTES << 20;
-    FILE *file = fopen(path, "rbe");
-    if (!file)
-        fail_reading(ctx, import, path, strerror(errno));
     Text text = {.arena = &ctx->arena};
-    char block[READ_SIZE];
-    for (size_t size; text.length <= LIMIT && (size = fread(block, 1, sizeof block, file));)
-        text_append(&text, block, size);
-    int error = ferror(file) ? errno : 0;
-    fclose(file);
-    if (error)
-        fail_reading(ctx, import, path, strerror(error));
+    if (!file_read(&text, path, LIMIT))
+        fail_reading(ctx, import, path, strerror(errno));
     if (text.length > LIMIT)
         fail_at(ctx, import, "'%s' is larger than %d MiB, the most for a .tg file", path,
                 MAX_SOURCE_MEBIBYTES);

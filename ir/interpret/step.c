@@ -3,7 +3,7 @@
 
 #include <inttypes.h>
 
-bool step_fail(const Step *step, const char *format, ...)
+__attribute__((format(printf, 2, 3))) static bool step_fail(const Step *step, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);

@@ -16,7 +16,6 @@ typedef struct {
 bool step_run(const Step *step);
 
 /* Always false. */
-bool step_fail(const Step *step, const char *format, ...) __attribute__((format(printf, 2, 3)));
 bool step_out_of_memory(const Step *step);
 
 /* The value argument of a scalar or a pad. */

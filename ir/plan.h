@@ -91,8 +91,19 @@ typedef enum {
     STEP_WAIT      /* for step `awaited` and the exchanges before it, whose buffers it takes */
 } StepKind;
 
+enum { STREAM_COUNT = 4 }; /* for launches; collectives have one more */
+
+/* How a launch is ordered among those on other streams, as TgTurn in runtime/abi.h describes. */
+typedef struct {
+    int stream, forks, joins;
+    int awaits[STREAM_COUNT];
+    bool is_awaited;
+    int beside; /* the last step that may run at the same time is this many after it */
+} Turn;
+
 typedef struct {
     StepKind kind;
+    Turn turn;
     int length, awaited;
     const Node *node;
     const Graph *graph; /* that its tensors belong to: the schedule's, or a function inside it */

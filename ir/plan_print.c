@@ -122,6 +122,27 @@ static void print_kernel(Printer *printer, const Kernel *kernel)
     text_puts(text, "}\n\n");
 }
 
+static void print_streams(Text *text, const char *verb, int streams)
+{
+    for (int stream = 0; stream < STREAM_COUNT; stream++)
+        if (streams >> stream & 1)
+            text_printf(text, ", %s side stream %d", verb, stream);
+}
+
+/* An event has the number of the step that it follows. */
+static void print_turn(Text *text, Turn turn, int number)
+{
+    if (turn.stream)
+        text_printf(text, " on side stream %d", turn.stream);
+    print_streams(text, "after forking", turn.forks);
+    for (int stream = 0; stream < STREAM_COUNT; stream++)
+        if (turn.awaits[stream])
+            text_printf(text, ", after event %d", number - turn.awaits[stream]);
+    if (turn.is_awaited)
+        text_printf(text, ", then event %d", number);
+    print_streams(text, "then joining", turn.joins);
+}
+
 static void print_step(Printer *printer, const Step *step, int number, const int *parents)
 {
     Text *text = &printer->text;
@@ -132,6 +153,7 @@ static void print_step(Printer *printer, const Step *step, int number, const int
         text_printf(text, "%s%s%s", i ? ", " : "", step->kernel->arguments.items[i].is_written ? "&" : "",
                     step->bindings[i].buffer->name);
     text_puts(text, ")");
+    print_turn(text, step->turn, number);
     if (step->kind == STEP_EXCHANGE)
         text_printf(text, " on stream 1, then event %d", number);
     if (step->kind == STEP_WAIT)

@@ -33,6 +33,7 @@ void pass_hoist(Unit *unit);
 void pass_fuse(Unit *unit);
 void pass_coalesce(Unit *unit);
 void pass_overlap(Unit *unit);
+void pass_streams(Unit *unit);
 void pass_lifetimes(Unit *unit);
 
 #endif

@@ -42,6 +42,7 @@ const Pass PIPELINE[] = {
     {"fuse", pass_fuse, NULL},
     {"coalesce", pass_coalesce, "fused"},
     {"overlap", pass_overlap, NULL},
+    {"streams", pass_streams, NULL},
     {"lifetimes", pass_lifetimes, "plan"},
     {NULL, NULL, NULL},
 };

@@ -76,7 +76,8 @@ typedef enum {
     TG_BUFFER_DERIVED,   /* written once by TgImage.load; shared by all contexts */
     TG_BUFFER_STATE,     /* one a context; starts from the checkpoint's `name`, else as zeros */
     TG_BUFFER_TEMPORARY, /* lives in the workspace from `first_step` to `last_step`, both included */
-    TG_BUFFER_COUNTERS   /* one a context, of constant size; zeros at first, and kernels leave it so */
+    TG_BUFFER_COUNTERS /* one a context and stream, of constant size; zeros at first, and kernels leave it so
+                        */
 } TgBufferKind;
 
 /* Inputs, outputs, weights and state are contiguous. Weights, derived weights and state have constant sizes.
@@ -180,6 +181,20 @@ typedef enum {
 /* Of a collective that reduces, whose type is no bool, i16 or f8e4m3. The order is that of ncclRedOp_t. */
 typedef enum { TG_COMBINE_SUM, TG_COMBINE_PROD, TG_COMBINE_MAX, TG_COMBINE_MIN, TG_COMBINE_AVG } TgCombiner;
 
+/* The caller's is stream 0, and the only one that has other steps than launches. */
+enum { TG_STREAMS = 4 };
+
+/* Where and when a launch runs, even one that is skipped. All zeros is on the caller's stream, in order.
+ * Every stream is joined before a step of another kind, and where the call or the steps that one governs end.
+ */
+typedef struct {
+    int32_t stream;
+    int32_t forks;              /* bits of the streams that first wait for all that stream 0 has so far */
+    int32_t awaits[TG_STREAMS]; /* unless 0, it waits for that stream's launch this many steps before it */
+    int32_t is_awaited;
+    int32_t joins; /* bits of the streams that stream 0 afterwards waits for */
+} TgTurn;
+
 typedef struct {
     int32_t kernel; /* of a launch */
     TgSizeRef blocks;
@@ -190,6 +205,7 @@ typedef struct {
     int32_t origin; /* the step of the plan's entry that it comes from, which may make several launches */
     int32_t kind, length;
     int32_t combiner, root;
+    TgTurn turn;
 } TgStep;
 
 /* Each dim of an entry can be solved from the shapes of its inputs, taken in some order: it is the only

@@ -9,13 +9,15 @@ typedef struct {
     Writer w;
     const Lowering *lowerings;
     int *first_kernel; /* in the image, for each kernel of the plan */
-    int counters;      /* the number of that buffer */
+    int counter_count;
+    int counters[STREAM_COUNT]; /* the number of each stream's buffer, or TG_NONE until one needs it */
 } Imager;
 
 /* A step of the plan, with where the image has what it uses. */
 typedef struct {
     const Step *step;
     int origin, first_scratch, first_check;
+    const int *starts; /* the first step of the image for each of the plan's, and then their count */
 } Site;
 
 typedef VEC(TgStep) StepList;
@@ -43,6 +45,15 @@ static int write_tensor_map(Writer *w, const Step *step, const TensorMap *map)
     return w->tensor_maps.count - 1;
 }
 
+static int counters_of(Imager *imager, int stream)
+{
+    Writer *w = &imager->w;
+    if (imager->counters[stream] == TG_NONE)
+        imager->counters[stream] = add_flat_buffer(w, TG_BUFFER_COUNTERS, "counters", DTYPE_I32,
+                                                   expr_int(w->ctx, imager->counter_count));
+    return imager->counters[stream];
+}
+
 static TgArgument write_argument(Imager *imager, const Site *site, const LaunchInput *input)
 {
     Writer *w = &imager->w;
@@ -54,7 +65,7 @@ static TgArgument write_argument(Imager *imager, const Site *site, const LaunchI
     case INPUT_SCRATCH:
         return (TgArgument){TG_ARGUMENT_BUFFER, site->first_scratch + input->number, true};
     case INPUT_COUNTERS:
-        return (TgArgument){TG_ARGUMENT_BUFFER, imager->counters, true};
+        return (TgArgument){TG_ARGUMENT_BUFFER, counters_of(imager, step->turn.stream), true};
     case INPUT_SIZE:
         return (TgArgument){TG_ARGUMENT_SIZE, write_size(w, input->size), false};
     case INPUT_TENSOR_MAP:
@@ -83,6 +94,22 @@ static void write_checks(Writer *w, const Step *step)
     }
 }
 
+/* Of a step's launches, the first waits and the last is waited for. */
+static TgTurn launch_turn(Site site, bool is_first, bool is_last)
+{
+    _Static_assert((int)STREAM_COUNT == (int)TG_STREAMS, "the plan's streams are the runtime's");
+    Turn turn = site.step->turn;
+    TgTurn written = {.stream = turn.stream,
+                      .forks = is_first ? turn.forks : 0,
+                      .is_awaited = is_last && turn.is_awaited,
+                      .joins = is_last ? turn.joins : 0};
+    const int *start = &site.starts[site.origin];
+    for (int stream = 0; stream < STREAM_COUNT && is_first; stream++)
+        if (turn.awaits[stream])
+            written.awaits[stream] = *start - (start[1 - turn.awaits[stream]] - 1);
+    return written;
+}
+
 static void write_step(Imager *imager, Site site, StepList *steps, Numbers *temporaries)
 {
     Writer *w = &imager->w;
@@ -95,7 +122,7 @@ static void write_step(Imager *imager, Site site, StepList *steps, Numbers *temp
     VEC_EACH (bytes, lowering->scratch) {
         int number = add_flat_buffer(w, TG_BUFFER_TEMPORARY, "scratch", DTYPE_U8, *bytes);
         w->buffers.items[number].first_step = steps->count;
-        w->buffers.items[number].last_step = steps->count + lowering->launches.count - 1;
+        w->buffers.items[number].last_step = site.starts[site.origin + site.step->turn.beside + 1] - 1;
         VEC_PUSH(&ctx->arena, *temporaries, number);
     }
     for (int i = 0; i < lowering->launches.count; i++) {
@@ -104,6 +131,7 @@ static void write_step(Imager *imager, Site site, StepList *steps, Numbers *temp
         VEC_EACH (input, launch->inputs)
             VEC_PUSH(&ctx->arena, arguments, write_argument(imager, &site, input));
         TgStep step = {.kernel = imager->first_kernel[kernel->number] + i, .origin = site.origin};
+        step.turn = launch_turn(site, i == 0, i == lowering->launches.count - 1);
         step.blocks = write_size(w, launch->blocks);
         step.arguments = WRITE_VEC(w, arguments);
         step.sources = write_string(w, step_sources_text(ctx, site.step));
@@ -127,9 +155,8 @@ static void describe_exchange(Writer *w, const Step *exchange, TgStep *step)
     }
 }
 
-/* A step that the runtime does itself. `starts` has the first step of the image for each earlier one of the
- * plan. */
-static void write_command(Imager *imager, Site site, const int *starts, StepList *steps)
+/* A step that the runtime does itself. */
+static void write_command(Imager *imager, Site site, StepList *steps)
 {
     static const TgStepKind KINDS[] = {[STEP_IF] = TG_STEP_IF,
                                        [STEP_UNLESS] = TG_STEP_UNLESS,
@@ -148,7 +175,9 @@ static void write_command(Imager *imager, Site site, const int *starts, StepList
     if (site.step->kind == STEP_EXCHANGE)
         describe_exchange(w, site.step, &step);
     if (site.step->kind == STEP_WAIT)
-        step.length = steps->count - starts[site.step->awaited];
+        step.length = steps->count - site.starts[site.step->awaited];
+    else
+        step.length = site.starts[site.origin + 1 + site.step->length] - site.starts[site.origin + 1];
     VEC_PUSH(&ctx->arena, *steps, step);
 }
 
@@ -176,16 +205,18 @@ static TgEntry write_schedule(Imager *imager, const Schedule *schedule)
     Numbers temporaries = {0};
     int *starts = NEW_ARRAY(&w->ctx->arena, int, schedule->steps.count + 1);
     for (int i = 0; i < schedule->steps.count; i++) {
-        Site site = {.step = &schedule->steps.items[i], .origin = i};
+        const Step *step = &schedule->steps.items[i];
+        starts[i + 1] =
+            starts[i] +
+            (step->kind == STEP_LAUNCH ? imager->lowerings[step->kernel->number].launches.count : 1);
+    }
+    for (int i = 0; i < schedule->steps.count; i++) {
+        Site site = {.step = &schedule->steps.items[i], .origin = i, .starts = starts};
         if (site.step->kind == STEP_LAUNCH)
             write_step(imager, site, &steps, &temporaries);
         else
-            write_command(imager, site, starts, &steps);
-        starts[i + 1] = steps.count;
+            write_command(imager, site, &steps);
     }
-    for (int i = 0; i < schedule->steps.count; i++)
-        if (schedule->steps.items[i].length)
-            steps.items[starts[i]].length = starts[i + 1 + schedule->steps.items[i].length] - starts[i + 1];
     VEC_EACH (buffer, schedule->temporaries) {
         TgBuffer *written = &w->buffers.items[(*buffer)->number];
         written->first_step = starts[(*buffer)->first_step];
@@ -237,8 +268,11 @@ static void write_kernel(Writer *w, Target target, const Job *job)
 Bytes image_write(const Plan *plan, Target target, const Lowering *lowerings, JobList jobs)
 {
     Context *ctx = plan->module->ctx;
-    Imager imager = {writer_begin(plan->module), lowerings,
-                     NEW_ARRAY(&ctx->arena, int, plan->kernels.count + 1), TG_NONE};
+    Imager imager = {.w = writer_begin(plan->module),
+                     .lowerings = lowerings,
+                     .first_kernel = NEW_ARRAY(&ctx->arena, int, plan->kernels.count + 1)};
+    for (int stream = 0; stream < STREAM_COUNT; stream++)
+        imager.counters[stream] = TG_NONE;
     Writer *w = &imager.w;
     if (plan->module->world_size > 1) {
         const char *text = plan_text(plan);
@@ -247,14 +281,11 @@ Bytes image_write(const Plan *plan, Target target, const Lowering *lowerings, Jo
     write_plan_buffers(w, plan);
     VEC_EACH (job, jobs)
         write_kernel(w, target, job);
-    int counters = 0;
     for (int i = 0; i < plan->kernels.count; i++) {
         imager.first_kernel[i + 1] = imager.first_kernel[i] + lowerings[i].launches.count;
-        counters = lowerings[i].counters > counters ? lowerings[i].counters : counters;
+        if (lowerings[i].counters > imager.counter_count)
+            imager.counter_count = lowerings[i].counters;
     }
-    if (counters)
-        imager.counters =
-            add_flat_buffer(w, TG_BUFFER_COUNTERS, "counters", DTYPE_I32, expr_int(ctx, counters));
     VEC_EACH (entry, plan->entries)
         VEC_PUSH(&ctx->arena, w->entries, write_schedule(&imager, entry));
     return writer_end(w, target, write_schedule(&imager, &plan->load));

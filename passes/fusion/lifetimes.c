@@ -24,6 +24,7 @@ static void measure(Plan *plan, const Schedule *schedule)
                 continue;
             buffer->first_step = number < buffer->first_step ? number : buffer->first_step;
             int last = schedule_needs_until(schedule, parents, buffer->first_step, number);
+            last = number + step->turn.beside > last ? number + step->turn.beside : last;
             buffer->last_step = last > buffer->last_step ? last : buffer->last_step;
         }
     }

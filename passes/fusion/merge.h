@@ -8,8 +8,9 @@ typedef struct {
     Context *ctx;
     const Anchors *anchors;
     const Unit *unit;
-    GroupList groups; /* by position; NULL where one was merged into another */
-    int early_count;  /* the positions below this were taken ahead of the graph's order */
+    GroupList groups;  /* by position; NULL where one was merged into another */
+    int early_count;   /* the positions below this were taken ahead of the graph's order */
+    const int *depths; /* by node id: the most products on a way to it */
     /* By tensor id. */
     Group **group_of;
     TensorList *readers;

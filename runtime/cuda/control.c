@@ -68,15 +68,15 @@ static TgStatus add_node(TgContext *context, const TgStep *step, void *stream, T
                    TG_CU_SET_DEPENDENCIES);
 }
 
-static TgStatus capture_body(TgContext *context, int index, const TgCuConditionalNode *node, void *stream,
+static TgStatus capture_body(TgContext *context, int index, const TgCuConditionalNode *node, TgLanes *lanes,
                              TgError *error)
 {
     const TgCudaDriver *driver = tg_driver_of(context);
     const TgStep *step = tg_step(context->image, context->layout->entry, index);
-    TgCuHandle body = node->bodies[0];
+    TgCuHandle body = node->bodies[0], stream = lanes->streams[0];
     TG_TRY(TG_CUDA(driver, error, cuStreamBeginCaptureToGraph, stream, body, NULL, NULL, 0,
                    TG_CU_CAPTURE_RELAXED));
-    TgStatus status = tg_gpu_enqueue(context, index + 1, step->length, stream, true, error);
+    TgStatus status = tg_gpu_enqueue(context, index + 1, step->length, lanes, error);
     if (status == TG_OK && step->kind == TG_STEP_WHILE)
         status = decide(context, step, node->condition, stream, error);
     TgStatus ending = TG_CUDA(driver, status == TG_OK ? error : NULL, cuStreamEndCapture, stream, &body);
@@ -93,9 +93,10 @@ TgStatus tg_gpu_capture_condition(TgContext *context, int index, void *stream, T
                                 .body_count = 1,
                                 .context = gpu->context};
     TG_TRY(add_node(context, step, stream, &node, error));
-    TgCuHandle body_stream;
-    TG_TRY(TG_CUDA(&gpu->driver, error, cuStreamCreate, &body_stream, TG_CU_STREAM_NON_BLOCKING));
-    TgStatus status = capture_body(context, index, &node, body_stream, error);
-    gpu->driver.cuStreamDestroy(body_stream);
+    TgLanes body = {.is_captured = true};
+    TG_TRY(tg_gpu_ensure_stream(&gpu->driver, &body.streams[0], error));
+    TgStatus status = capture_body(context, index, &node, &body, error);
+    tg_gpu_free_lanes(&gpu->driver, &body);
+    gpu->driver.cuStreamDestroy(body.streams[0]);
     return status;
 }

@@ -12,6 +12,14 @@
 static const TgImport NEEDED[] = {TG_CUDA_FUNCTIONS(DESCRIBE)};
 static const TgImport FOR_CONDITIONS[] = {TG_CUDA_CONDITION_FUNCTIONS(DESCRIBE)};
 
+/* After such an error every call of the driver gives it again, so the call that reports it may be blameless.
+ */
+static bool is_sticky(int result)
+{
+    return result == TG_CU_ILLEGAL_ADDRESS || result == TG_CU_LAUNCH_TIMEOUT ||
+           (result >= TG_CU_STACK_ERROR && result <= TG_CU_LAUNCH_FAILED);
+}
+
 TgStatus tg_cuda_check(const TgCudaDriver *driver, int result, const char *function, TgError *error)
 {
     if (result == TG_CU_SUCCESS)
@@ -21,7 +29,11 @@ TgStatus tg_cuda_check(const TgCudaDriver *driver, int result, const char *funct
         driver->cuGetErrorString(result, &text) != TG_CU_SUCCESS)
         return TG_FAIL(error, TG_ERROR_DEVICE, "%s failed with CUDA error %d", function, result);
     return TG_FAIL(error, result == TG_CU_OUT_OF_MEMORY ? TG_ERROR_MEMORY : TG_ERROR_DEVICE,
-                   "%s failed: %s (%s)", function, text, name);
+                   "%s failed: %s (%s)%s", function, text, name,
+                   is_sticky(result)
+                       ? "; an earlier kernel of this process caused that, and the process must be "
+                         "restarted to use the GPU again"
+                       : "");
 }
 
 TgStatus tg_cuda_driver_open(TgCudaDriver *driver, TgError *error)

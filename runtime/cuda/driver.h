@@ -19,9 +19,15 @@ enum {
     TG_CU_INVALID_IMAGE = 200,
     TG_CU_NO_BINARY_FOR_GPU = 209,
     TG_CU_INVALID_PTX = 218,
+    TG_CU_NO_JIT_COMPILER = 221,
     TG_CU_UNSUPPORTED_PTX_VERSION = 222,
+    TG_CU_JIT_DISABLED = 223,
     TG_CU_INVALID_SOURCE = 300,
     TG_CU_NOT_READY = 600,
+    TG_CU_ILLEGAL_ADDRESS = 700,
+    TG_CU_LAUNCH_TIMEOUT = 702,
+    TG_CU_STACK_ERROR = 714,   /* the first of a row of faults in a kernel */
+    TG_CU_LAUNCH_FAILED = 719, /* the last */
 };
 
 enum {
@@ -80,6 +86,7 @@ typedef struct {
 /* clang-format off */
 #define TG_CUDA_FUNCTIONS(X) \
     X(cuInit, , (unsigned flags)) \
+    X(cuDriverGetVersion, , (int *version)) \
     X(cuGetErrorName, , (int result, const char **name)) \
     X(cuGetErrorString, , (int result, const char **text)) \
     X(cuDeviceGetCount, , (int *count)) \

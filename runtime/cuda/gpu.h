@@ -38,14 +38,22 @@ typedef struct {
     uint64_t last_use;     /* 0 while the place is free */
 } TgReplay;
 
+/* The streams that steps go to. The first is given, and the others are made when they are first needed. One
+ * that has been drawn into a capture stays there until it ends, so captures that overlap need lanes of their
+ * own. */
+typedef struct {
+    TgCuHandle streams[TG_STREAMS];
+    bool is_captured; /* so decisions become conditional nodes, which must have been prepared for */
+} TgLanes;
+
 /* A context's `launcher`. */
 typedef struct {
     TgCuTensorMap *maps; /* parallel to the context's `words` */
     void **parameters;   /* likewise */
     TgCuHandle capture_stream, collective_stream;
-    TgCuHandle
-        *events;    /* for each step that ends a group of collectives; then one for where a group starts */
-    uint64_t *keys; /* that of the current call, then one for each replay */
+    TgLanes own, borrowed; /* the second serves while the caller captures */
+    TgCuHandle *events;    /* for each step that is waited for; then one for forks and joins */
+    uint64_t *keys;        /* that of the current call, then one for each replay */
     TgReplay replays[TG_CACHED_GRAPHS];
     uint64_t clock;
 } TgGpuLauncher;
@@ -59,12 +67,16 @@ TgStatus tg_gpu_load_kernels(TgGpu *gpu, TgError *error);
 TgStatus tg_gpu_load_own(TgGpu *gpu, TgGpuKernel *kernel, const char *ptx, const char *name, TgError *error);
 void tg_gpu_unload_kernels(TgGpu *gpu);
 
+TgStatus tg_gpu_launch_kernel(TgContext *context, const TgStep *step, bool may_start_early, void *stream,
+                              TgError *error);
+
 /* Creates the stream if it is NULL. */
 TgStatus tg_gpu_ensure_stream(const TgCudaDriver *driver, TgCuHandle *stream, TgError *error);
 
-/* If the stream `is_captured`, decisions become conditional nodes, which must have been prepared for. */
-TgStatus tg_gpu_enqueue(TgContext *context, int first, int count, void *stream, bool is_captured,
-                        TgError *error);
+/* Destroys all streams but the first. */
+void tg_gpu_free_lanes(const TgCudaDriver *driver, TgLanes *lanes);
+
+TgStatus tg_gpu_enqueue(TgContext *context, int first, int count, TgLanes *lanes, TgError *error);
 TgStatus tg_gpu_prepare_conditions(TgGpu *gpu, TgError *error);
 TgStatus tg_gpu_capture_condition(TgContext *context, int index, void *stream, TgError *error);
 

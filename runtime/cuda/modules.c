@@ -5,51 +5,77 @@
 
 #include <stdlib.h>
 
-enum { PORTABLE_CLUSTER = 8 };
+enum { PORTABLE_CLUSTER = 8, OLDEST_MAJOR = 8 };
 
-static bool is_for_another_gpu(int result)
+static bool is_refusal(int result)
 {
     return result == TG_CU_NO_BINARY_FOR_GPU || result == TG_CU_INVALID_IMAGE ||
            result == TG_CU_INVALID_SOURCE || result == TG_CU_INVALID_PTX;
 }
 
-static TgStatus fail_arch(const TgGpu *gpu, TgError *error)
+/* Such as 86 for sm_86. */
+static long built_capability(const TgGpu *gpu)
 {
     const TgImage *image = gpu->base.program->image;
+    return strtol(tg_string(image, image->arch) + sizeof "sm", NULL, 10);
+}
+
+/* A cubin runs on its own generation, from its own minor version on. */
+static bool cubins_fit(const TgGpu *gpu)
+{
+    return built_capability(gpu) / 10 == gpu->major && built_capability(gpu) % 10 <= gpu->minor;
+}
+
+static TgStatus fail_arch(const TgGpu *gpu, const char *reason, TgError *error)
+{
+    const TgImage *image = gpu->base.program->image;
+    tg_say(error, "this program was built for %s and can't be loaded on %s%s; ",
+           tg_string(image, image->arch), gpu->base.name, reason);
+    if (gpu->major < OLDEST_MAJOR)
+        tg_say_more(error,
+                    "that GPU is an sm_%d%d, and tgc needs sm_%d0 or later, so build with --target cpu",
+                    gpu->major, gpu->minor, OLDEST_MAJOR);
+    else
+        tg_say_more(error, "build it with --arch sm_%d%d%s", gpu->major, gpu->minor,
+                    gpu->major == TG_HOPPER_MAJOR ? "a" : "");
+    return TG_ERROR_DEVICE;
+}
+
+/* A driver loads the cubins of no Toolkit of a later major version, and no PTX that is newer than itself. */
+static TgStatus fail_old_driver(const TgGpu *gpu, TgError *error)
+{
+    enum { PER_MAJOR = 1000, PER_MINOR = 10 };
+    int version;
+    TG_TRY(TG_CUDA(&gpu->driver, error, cuDriverGetVersion, &version));
     return TG_FAIL(error, TG_ERROR_DEVICE,
-                   "this program was built for %s and can't be loaded on %s; build it with --arch sm_%d%d%s",
-                   tg_string(image, image->arch), gpu->base.name, gpu->major, gpu->minor,
-                   gpu->major == TG_HOPPER_MAJOR ? "a" : "");
+                   "the NVIDIA driver, for CUDA %d.%d, is too old for this program's kernels; update it, or "
+                   "build with the CUDA Toolkit of that version",
+                   version / PER_MAJOR, version % PER_MAJOR / PER_MINOR);
 }
 
-/* A cubin fits no other generation, and compute-sanitizer counts an attempt to load one as an error. */
-static bool is_of_same_generation(const TgGpu *gpu)
-{
-    const TgImage *image = gpu->base.program->image;
-    return strtol(tg_string(image, image->arch) + sizeof "sm", NULL, 10) / 10 == gpu->major;
-}
-
+/* compute-sanitizer counts a cubin that does not fit as an error, so none is tried. */
 static TgStatus load_module(const TgGpu *gpu, const TgKernel *kernel, TgCuHandle *module, TgError *error)
 {
     const TgImage *image = gpu->base.program->image;
     int result = TG_CU_NO_BINARY_FOR_GPU;
-    if (kernel->cubin.count && (!kernel->ptx.count || is_of_same_generation(gpu)))
+    if (kernel->cubin.count && cubins_fit(gpu))
         result = gpu->driver.cuModuleLoadData(module, tg_span(image, kernel->cubin));
-    if (is_for_another_gpu(result) && kernel->ptx.count)
+    if (is_refusal(result) && kernel->ptx.count)
         result = gpu->driver.cuModuleLoadData(module, tg_span(image, kernel->ptx));
-    if (result == TG_CU_UNSUPPORTED_PTX_VERSION)
-        return TG_FAIL(error, TG_ERROR_DEVICE,
-                       "the NVIDIA driver is too old for this program's PTX; update it");
-    if (!is_for_another_gpu(result))
+    bool lacks_compiler = result == TG_CU_NO_JIT_COMPILER || result == TG_CU_JIT_DISABLED;
+    if (!is_refusal(result) && !lacks_compiler && result != TG_CU_UNSUPPORTED_PTX_VERSION)
         return tg_cuda_check(&gpu->driver, result, "cuModuleLoadData", error);
-    return fail_arch(gpu, error);
+    if (cubins_fit(gpu) || result == TG_CU_UNSUPPORTED_PTX_VERSION)
+        return fail_old_driver(gpu, error);
+    return fail_arch(gpu, lacks_compiler ? ", as the driver's PTX compiler is missing or turned off" : "",
+                     error);
 }
 
 static TgStatus configure(const TgGpu *gpu, const TgKernel *kernel, TgCuHandle function, TgError *error)
 {
     const TgCudaDriver *driver = &gpu->driver;
     if (kernel->shared_bytes > gpu->most_shared_bytes)
-        return fail_arch(gpu, error);
+        return fail_arch(gpu, ", which has too little shared memory", error);
     if (kernel->shared_bytes)
         TG_TRY(TG_CUDA(driver, error, cuFuncSetAttribute, function, TG_CU_FUNCTION_DYNAMIC_SHARED_BYTES,
                        kernel->shared_bytes));

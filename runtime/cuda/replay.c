@@ -24,6 +24,8 @@ void tg_gpu_free_launcher(TgContext *context)
         driver->cuStreamDestroy(launcher->capture_stream);
     if (launcher->collective_stream)
         driver->cuStreamDestroy(launcher->collective_stream);
+    tg_gpu_free_lanes(driver, &launcher->own);
+    tg_gpu_free_lanes(driver, &launcher->borrowed);
     free(launcher->maps);
     free(launcher->parameters);
     free(launcher->events);
@@ -100,6 +102,13 @@ static TgStatus check_capturable(TgContext *context, TgError *error)
     return context->layout->has_control ? tg_gpu_prepare_conditions((TgGpu *)context->device, error) : TG_OK;
 }
 
+static TgLanes *lanes_from(TgLanes *lanes, void *stream, bool is_captured)
+{
+    lanes->streams[0] = stream;
+    lanes->is_captured = is_captured;
+    return lanes;
+}
+
 /* Captures on a stream of its own, because the caller's may be the default one, which can't capture. */
 static TgStatus capture(TgContext *context, TgReplay *replay, TgError *error)
 {
@@ -109,12 +118,13 @@ static TgStatus capture(TgContext *context, TgReplay *replay, TgError *error)
     TG_TRY(tg_gpu_ensure_stream(driver, &launcher->capture_stream, error));
     TgCuHandle stream = launcher->capture_stream, graph = NULL, executable = NULL;
     TG_TRY(TG_CUDA(driver, error, cuStreamBeginCapture, stream, TG_CU_CAPTURE_RELAXED));
-    TgStatus status =
-        tg_gpu_enqueue(context, 0, (int)context->layout->entry->steps.count, stream, true, error);
+    TgStatus status = tg_gpu_enqueue(context, 0, (int)context->layout->entry->steps.count,
+                                     lanes_from(&launcher->own, stream, true), error);
     TG_TRY(TG_CUDA(driver, status == TG_OK ? error : NULL, cuStreamEndCapture, stream, &graph));
     if (status == TG_OK)
         status = TG_CUDA(driver, error, cuGraphInstantiateWithFlags, &executable, graph, 0);
-    driver->cuGraphDestroy(graph);
+    if (graph)
+        driver->cuGraphDestroy(graph);
     if (status == TG_OK)
         replay->executable = executable;
     return status;
@@ -124,14 +134,15 @@ TgStatus tg_gpu_launch(TgContext *context, int first, int count, void *stream, T
 {
     if (!context->launcher)
         TG_TRY(make_launcher(context, error));
+    TgGpuLauncher *launcher = context->launcher;
     if (context->is_capturing) {
         TG_TRY(check_capturable(context, error));
-        return tg_gpu_enqueue(context, first, count, stream, true, error);
+        return tg_gpu_enqueue(context, first, count, lanes_from(&launcher->borrowed, stream, true), error);
     }
     int64_t graphs = ((const TgGpu *)context->device)->graphs;
     if (graphs == TG_GRAPHS_NEVER || count < LEAST_STEPS_IN_A_GRAPH ||
         count != (int)context->layout->entry->steps.count)
-        return tg_gpu_enqueue(context, first, count, stream, false, error);
+        return tg_gpu_enqueue(context, first, count, lanes_from(&launcher->own, stream, false), error);
     bool is_new;
     TgReplay *replay = recall(context, &is_new);
     /* An old driver, or another thread's cuCtxSynchronize, can spoil a capture. Launching directly then still
@@ -143,6 +154,6 @@ TgStatus tg_gpu_launch(TgContext *context, int first, int count, void *stream, T
         replay->is_refused = status != TG_OK;
     }
     if (!replay->executable)
-        return tg_gpu_enqueue(context, first, count, stream, false, error);
+        return tg_gpu_enqueue(context, first, count, lanes_from(&launcher->own, stream, false), error);
     return TG_CUDA(tg_driver_of(context), error, cuGraphLaunch, replay->executable, stream);
 }

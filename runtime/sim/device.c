@@ -193,6 +193,8 @@ static TgStatus launch(TgContext *context, int first, int count, void *stream, T
     (void)stream;
     if (!context->launcher)
         TG_TRY(make_machine(context, error));
+    if (count > 1)
+        TG_TRY(tg_sim_check_streams(context, error));
     if (first == 0 && !context->model->hooks)
         poison(context);
     return tg_context_run_on_host(context, first, count, launch_step, error);

@@ -50,7 +50,9 @@ struct TgSimThread {
 
 typedef struct {
     int32_t offset, count, pending, phase;
-    int64_t bytes; /* expected and not yet delivered */
+    int32_t seen_phases;   /* that a thread has waited for */
+    int32_t remote_phases; /* up to the last in which another block arrived */
+    int64_t bytes;         /* expected and not yet delivered */
     TgSimThread *waiters;
 } TgSimMbarrier;
 
@@ -158,6 +160,11 @@ __attribute__((format(printf, 2, 3))) void tg_sim_fault(TgSimMachine *machine, c
 /* Sleeps until the list is woken. */
 void tg_sim_sleep(TgSimThread *thread, TgSimThread **list, const char *what, int number);
 void tg_sim_wake(TgSimThread **list);
+
+/* ---- streams.c */
+
+/* Faults where two launches of the bound call share memory and no event orders them. */
+TgStatus tg_sim_check_streams(const TgContext *context, TgError *error);
 
 /* ---- queue.c */
 

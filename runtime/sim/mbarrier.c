@@ -65,7 +65,10 @@ void tg_sim_mbarrier_arrive(int32_t barrier)
 void tg_sim_mbarrier_arrive_remote(int32_t barrier, int32_t rank)
 {
     TgSimBlock *peer = tg_sim_peer(tg_sim_self()->block, rank);
-    tg_sim_advance_mbarrier(peer, tg_sim_find_mbarrier(peer, barrier), 1, 0);
+    TgSimMbarrier *state = tg_sim_find_mbarrier(peer, barrier);
+    if (peer != tg_sim_self()->block)
+        state->remote_phases = state->phase + 1;
+    tg_sim_advance_mbarrier(peer, state, 1, 0);
 }
 
 void tg_sim_mbarrier_expect(int32_t barrier, int32_t bytes)
@@ -86,4 +89,5 @@ void tg_sim_mbarrier_wait(int32_t barrier, int32_t parity)
         tg_sim_fault(thread->block->machine, "a phase's parity is 0 or 1, not %d", parity);
     while ((state->phase & 1) == parity)
         tg_sim_sleep(thread, &state->waiters, "the mbarrier at offset", barrier);
+    state->seen_phases = state->phase;
 }

@@ -64,6 +64,11 @@ static void end_block(TgSimBlock *block)
     for (size_t i = 0; i < sizeof block->products / sizeof *block->products; i++)
         if (block->products[i].count)
             tg_sim_fault(machine, "the block exits while a wgmma is in flight");
+    for (int i = 0; i < block->life.mbarrier_count; i++)
+        if (block->mbarriers[i].remote_phases > block->mbarriers[i].seen_phases)
+            tg_sim_fault(machine,
+                         "the block exits without waiting for another's arrival on its mbarrier at offset %d",
+                         block->mbarriers[i].offset);
     TgSimCluster *cluster = block->life.cluster;
     if (--cluster->running_blocks)
         return;

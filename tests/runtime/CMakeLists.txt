@@ -4,6 +4,9 @@ target_link_libraries(runtime_fixture PUBLIC tgc_runtime_linked)
 add_executable(sim_check sim_check.c sim_threads.c sim_tiles.c)
 target_link_libraries(sim_check PRIVATE runtime_fixture)
 
+add_executable(sim_streams sim_streams.c)
+target_link_libraries(sim_streams PRIVATE runtime_fixture)
+
 add_executable(workspace_check workspace_check.c)
 target_link_libraries(workspace_check PRIVATE runtime_fixture)
 

@@ -1,6 +1,5 @@
 /* api_check SCENARIO cpu|cuda CHECKPOINT: tests the C interface. `cuda` needs the mock driver on the library
  * path. The checkpoint holds the sample's weight, which is 3. */
-#include "runtime/cuda/driver.h"
 #include "tests/runtime/allocations.h"
 #include "tests/runtime/mock_cuda.h"
 #include "tests/runtime/sample.h"
@@ -96,7 +95,8 @@ static int64_t calls_made(User *user)
     return calls;
 }
 
-/* Rising sizes, replays, strided inputs and host tensors, with and without control flow. */
+/* Rising sizes, replays, strided inputs, host tensors and a copy of the state, with and without control flow.
+ */
 static TgStatus tour(User *user, const Setting *setting, bool has_control)
 {
     TRY(start(user, setting, has_control));
@@ -105,7 +105,10 @@ static TgStatus tour(User *user, const Setting *setting, bool has_control)
         user->is_on_host = i == 7;
         TRY(call(user, i == 0 ? 0 : i < 4 ? 5 : 1000, has_control ? i : 0));
     }
-    return TG_OK;
+    int64_t one = 1;
+    DLTensor count = vector(user, &user->rounds, TG_DTYPE_I64, &one);
+    count.device.device_type = tg_device_type(&setting->fixtures[0].program);
+    return tg_state_read(user->context, "calls", &count, NULL, &user->error);
 }
 
 static void test_calls(Setting *setting, User *user)
@@ -215,13 +218,86 @@ static void test_capture(Setting *setting, User *user)
     tg_cuda_driver_close(&driver);
 }
 
-static void test_arch(Setting *setting, User *user)
+/* In a graph and launched directly, only the sample's two pairs overlap. */
+static void test_streams(Setting *setting, User *user)
 {
-    setting->mock->is_another_gpu = true;
-    setting->fixtures[0].image.arch =
-        fixture_string(&setting->fixtures[0], setting->target == TG_TARGET_CPU ? "x86-64-v9" : "sm_90a");
+    enum { ROUNDS = 3 };
+    MockCuda *mock = setting->mock;
+    for (int is_direct = 0; is_direct < 2; is_direct++) {
+        setenv("TG_GRAPHS", is_direct ? "0" : "2", true);
+        CHECK(start(user, setting, true) == TG_OK && call(user, 1, 0) == TG_OK);
+        mock->overlaps = 0;
+        CHECK(call(user, 5, ROUNDS) == TG_OK);
+        CHECK(mock->overlaps == 1 + (is_direct ? ROUNDS : 1));
+        stop(user);
+    }
+}
+
+static void print_refusal(Setting *setting, User *user, const char *arch)
+{
+    setting->fixtures[0].image.arch = fixture_string(&setting->fixtures[0], arch);
     CHECK(start(user, setting, false) == TG_ERROR_DEVICE);
     puts(user->error.message);
+}
+
+static void test_arch(Setting *setting, User *user)
+{
+    static const struct {
+        const char *arch;
+        int capability, cubin_result, ptx_result;
+    } GPUS[] = {{"sm_90a", 80, 0, 0},
+                {"sm_90a", 90, TG_CU_INVALID_IMAGE, 0},
+                {"sm_86", 80, 0, TG_CU_INVALID_PTX},
+                {"sm_80", 75, 0, TG_CU_INVALID_PTX},
+                {"sm_80", 120, 0, TG_CU_JIT_DISABLED},
+                {"sm_80", 120, 0, TG_CU_UNSUPPORTED_PTX_VERSION}};
+    if (setting->target == TG_TARGET_CPU) {
+        print_refusal(setting, user, "x86-64-v9");
+        return;
+    }
+    Fixture *fixture = &setting->fixtures[0];
+    TgKernel *first = (TgKernel *)(fixture->bytes + fixture->image.kernels.offset);
+    TgSpan ptx = fixture_put(fixture, ".version", sizeof ".version", 1);
+    for (int i = 0; i < COUNT_OF(GPUS); i++) {
+        setting->mock->capability = GPUS[i].capability;
+        setting->mock->cubin_result = GPUS[i].cubin_result;
+        setting->mock->ptx_result = GPUS[i].ptx_result;
+        first->ptx = GPUS[i].ptx_result ? ptx : (TgSpan){0};
+        print_refusal(setting, user, GPUS[i].arch);
+    }
+}
+
+/* Once a kernel has crashed, every call says what to do, and everything is still given back. */
+static void test_sticky(Setting *setting, User *user)
+{
+    CHECK(tour(user, setting, true) == TG_OK);
+    setting->mock->sticky_result = TG_CU_ILLEGAL_ADDRESS;
+    CHECK(call(user, 5, 1) == TG_ERROR_DEVICE && strstr(user->error.message, "must be restarted"));
+    CHECK(tg_wait(user->context, NULL, &user->error) == TG_ERROR_DEVICE);
+    stop(user);
+}
+
+/* Those that release something or describe an error, and those that only ranks and stopwatches call. */
+static bool is_spared(int function)
+{
+    static const int SPARED[] = {MOCK_cuDevicePrimaryCtxRelease,
+                                 MOCK_cuCtxPopCurrent,
+                                 MOCK_cuModuleUnload,
+                                 MOCK_cuMemFree,
+                                 MOCK_cuMemFreeHost,
+                                 MOCK_cuStreamDestroy,
+                                 MOCK_cuGraphDestroy,
+                                 MOCK_cuGraphExecDestroy,
+                                 MOCK_cuEventDestroy,
+                                 MOCK_cuGetErrorName,
+                                 MOCK_cuGetErrorString,
+                                 MOCK_cuDriverGetVersion,
+                                 MOCK_cuStreamQuery,
+                                 MOCK_cuEventElapsedTime};
+    for (int i = 0; i < COUNT_OF(SPARED); i++)
+        if (SPARED[i] == function)
+            return true;
+    return false;
 }
 
 /* Fails each allocation in turn, then each call of the driver. Freeing is left out: it can report nothing. */
@@ -244,6 +320,8 @@ static void test_failures(Setting *setting, User *user)
         }
         CHECK(failures > 20);
     }
+    for (int i = 0; i < MOCK_FUNCTIONS && setting->target == TG_TARGET_CUDA; i++)
+        CHECK(setting->mock->failures[i] > 0 || is_spared(i));
 }
 
 int main(int argc, char **argv)
@@ -251,9 +329,9 @@ int main(int argc, char **argv)
     static const struct {
         const char *name;
         void (*run)(Setting *setting, User *users);
-    } SCENARIOS[] = {{"calls", test_calls},      {"faults", test_faults},   {"steady", test_steady},
-                     {"threads", test_threads},  {"capture", test_capture}, {"arch", test_arch},
-                     {"failures", test_failures}};
+    } SCENARIOS[] = {{"calls", test_calls},       {"faults", test_faults},   {"steady", test_steady},
+                     {"threads", test_threads},   {"capture", test_capture}, {"arch", test_arch},
+                     {"failures", test_failures}, {"streams", test_streams}, {"sticky", test_sticky}};
     static Setting setting;
     static User users[THREADS];
     static MockCuda unused;

@@ -1,15 +1,14 @@
 /* Work is done at once, or appended to a graph while its stream is capturing. A graph runs in that order. */
 #include "tests/runtime/mock_cuda.h"
 
-#include "runtime/cuda/driver.h"
-
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { NOT_SUPPORTED = 801, MOST_WORDS = 64, MOST_WORKS = 32 };
+enum { NOT_SUPPORTED = 801, UNJOINED = 904, MOST_WORDS = 64, MOST_WORKS = 32, MOST_GUESTS = 8, HISTORY = 64 };
 
 typedef struct Graph Graph;
+typedef struct Stream Stream;
 
 typedef struct {
     TgHostKernel function;
@@ -23,16 +22,22 @@ struct Graph {
     int count, references;
     Graph *unattached; /* the body whose condition has been created, and its node not yet */
     uint64_t condition;
+    bool is_body;
+    Stream *guests[MOST_GUESTS]; /* that events have drawn into its capture */
+    int guest_count;
 };
 
 /* Also an event, which remembers the capture that it was recorded in. */
-typedef struct {
+struct Stream {
     Graph *capture;
-    bool has_joined; /* the capture is another stream's */
-} Stream;
+    uint64_t seen; /* bit n: it follows the launch n + 1 before number `time` */
+    int64_t time;
+};
 
-MockCuda mock_cuda;
+MockCuda mock_cuda = {.capability = 90};
 static int context_depth;
+static Stream default_stream;
+static int64_t settled; /* the launches that all later work follows */
 
 #define DECLARE(name, suffix, parameters) int name##suffix parameters;
 TG_CUDA_FUNCTIONS(DECLARE)
@@ -40,25 +45,32 @@ TG_CUDA_CONDITION_FUNCTIONS(DECLARE)
 
 #define REQUIRE(condition) \
     ((condition) ? (void)0 : (fprintf(stderr, "mock: %s needs %s\n", __func__, #condition), abort()))
-#define MAY_FAIL()    \
-    if (is_refused()) \
+#define MAY_FAIL()            \
+    if (is_refused(__func__)) \
     return TG_CU_OUT_OF_MEMORY
-#define IN_CONTEXT()            \
-    REQUIRE(context_depth > 0); \
+#define IN_CONTEXT()                         \
+    REQUIRE(context_depth > 0);              \
+    if (mock_cuda.sticky_result)             \
+        return (int)mock_cuda.sticky_result; \
     MAY_FAIL()
 
 /* The signatures are the driver's, and a mock needs few of the arguments. */
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 /* NOLINTBEGIN(misc-unused-parameters, readability-identifier-naming, performance-no-int-to-ptr) */
 
-static bool is_refused(void)
+static bool is_refused(const char *function)
 {
-    return mock_cuda.calls_until_failure ? --mock_cuda.calls_until_failure == 0 : false;
+#define SYMBOL(name, suffix, parameters) #name #suffix,
+    static const char *const SYMBOLS[] = {TG_CUDA_FUNCTIONS(SYMBOL) TG_CUDA_CONDITION_FUNCTIONS(SYMBOL)};
+    if (!mock_cuda.calls_until_failure || --mock_cuda.calls_until_failure)
+        return false;
+    for (int i = 0; i < MOCK_FUNCTIONS; i++)
+        mock_cuda.failures[i] += strcmp(SYMBOLS[i], function) == 0;
+    return true;
 }
 
 static int make(void **made, size_t bytes)
 {
-    IN_CONTEXT();
     *made = calloc(1, bytes);
     mock_cuda.live++;
     return 0;
@@ -72,9 +84,28 @@ static int unmake(void *made)
     return 0;
 }
 
-static Graph *capture_of(void *stream)
+/* With its history brought up to date. */
+static Stream *stream_of(TgCuHandle handle)
 {
-    return stream ? ((Stream *)stream)->capture : NULL;
+    Stream *stream = handle ? handle : &default_stream;
+    int64_t missed = mock_cuda.launches - stream->time, open = mock_cuda.launches - settled;
+    stream->seen =
+        (missed < HISTORY ? stream->seen << missed : 0) | (open < HISTORY ? UINT64_MAX << open : 0);
+    stream->time = mock_cuda.launches;
+    return stream;
+}
+
+static Graph *capture_of(TgCuHandle stream)
+{
+    return stream_of(stream)->capture;
+}
+
+/* Says whether the stream follows every launch so far. */
+static bool settle(TgCuHandle stream)
+{
+    bool is_joined = stream_of(stream)->seen == UINT64_MAX;
+    settled = mock_cuda.launches;
+    return is_joined;
 }
 
 static void run(const Work *work)
@@ -89,7 +120,6 @@ static void run(const Work *work)
 
 static int submit(void *stream, Work work)
 {
-    IN_CONTEXT();
     Graph *graph = capture_of(stream);
     REQUIRE(!graph || graph->count < MOST_WORKS);
     if (graph)
@@ -131,6 +161,12 @@ int cuInit(unsigned flags)
     MAY_FAIL();
     return 0;
 }
+int cuDriverGetVersion(int *version)
+{
+    MAY_FAIL();
+    *version = 12040;
+    return 0;
+}
 int cuGetErrorName(int result, const char **name)
 {
     *name = "CUDA_ERROR_OF_THE_MOCK";
@@ -163,8 +199,8 @@ int cuDeviceGetName(char *name, int bytes, int device)
 int cuDeviceGetAttribute(int *value, int attribute, int device)
 {
     MAY_FAIL();
-    *value = attribute == TG_CU_DEVICE_MAJOR   ? 9 - mock_cuda.is_another_gpu
-             : attribute == TG_CU_DEVICE_MINOR ? 0
+    *value = attribute == TG_CU_DEVICE_MAJOR   ? mock_cuda.capability / 10
+             : attribute == TG_CU_DEVICE_MINOR ? mock_cuda.capability % 10
                                                : 1 << 10;
     return 0;
 }
@@ -196,6 +232,8 @@ int cuCtxPopCurrent_v2(TgCuHandle *context)
 }
 int cuThreadExchangeStreamCaptureMode(int *mode)
 {
+    if (*mode == TG_CU_CAPTURE_RELAXED)
+        MAY_FAIL();
     *mode = 0;
     return 0;
 }
@@ -204,15 +242,15 @@ int cuModuleLoadData(TgCuHandle *module, const void *image)
 {
     enum { GATHER_WORDS = 5 + 2 * (TG_MAX_RANK + 1), DECIDE_WORDS = 4 };
     bool is_ptx = strncmp(image, ".version", strlen(".version")) == 0;
-    if (mock_cuda.is_another_gpu)
-        return TG_CU_NO_BINARY_FOR_GPU;
-    int result = make(module, sizeof(MockCubin));
-    if (result == 0 && is_ptx)
-        *(MockCubin *)*module = strstr(image, "tg_gather") ? (MockCubin){gather, GATHER_WORDS}
-                                                           : (MockCubin){decide, DECIDE_WORDS};
-    else if (result == 0)
-        *(MockCubin *)*module = *(const MockCubin *)image;
-    return result;
+    IN_CONTEXT();
+    int result = is_ptx ? mock_cuda.ptx_result : mock_cuda.cubin_result;
+    if (result)
+        return result;
+    make(module, sizeof(MockCubin));
+    *(MockCubin *)*module = !is_ptx                      ? *(const MockCubin *)image
+                            : strstr(image, "tg_gather") ? (MockCubin){gather, GATHER_WORDS}
+                                                         : (MockCubin){decide, DECIDE_WORDS};
+    return 0;
 }
 
 int cuModuleUnload(TgCuHandle module)
@@ -232,6 +270,7 @@ int cuFuncSetAttribute(TgCuHandle function, int attribute, int value)
 }
 int cuMemAlloc_v2(void **address, size_t bytes)
 {
+    IN_CONTEXT();
     REQUIRE(bytes > 0);
     mock_cuda.allocations++;
     return make(address, bytes);
@@ -242,6 +281,7 @@ int cuMemFree_v2(void *address)
 }
 int cuMemHostAlloc(void **address, size_t bytes, unsigned flags)
 {
+    IN_CONTEXT();
     return cuMemAlloc_v2(address, bytes);
 }
 int cuMemFreeHost(void *address)
@@ -251,6 +291,7 @@ int cuMemFreeHost(void *address)
 
 int cuMemcpyHtoDAsync_v2(void *target, const void *source, size_t bytes, TgCuHandle stream)
 {
+    IN_CONTEXT();
     REQUIRE(!capture_of(stream));
     mock_cuda.host_copies++;
     return submit(stream, (Work){copy_bytes, 1, {(uintptr_t)target, (uintptr_t)source, bytes}, NULL});
@@ -258,17 +299,20 @@ int cuMemcpyHtoDAsync_v2(void *target, const void *source, size_t bytes, TgCuHan
 
 int cuMemcpyDtoHAsync_v2(void *target, const void *source, size_t bytes, TgCuHandle stream)
 {
+    IN_CONTEXT();
     return cuMemcpyHtoDAsync_v2(target, source, bytes, stream);
 }
 
 int cuMemcpyDtoDAsync_v2(void *target, const void *source, size_t bytes, TgCuHandle stream)
 {
+    IN_CONTEXT();
     mock_cuda.device_copies++;
     return submit(stream, (Work){copy_bytes, 1, {(uintptr_t)target, (uintptr_t)source, bytes}, NULL});
 }
 
 int cuMemsetD8Async(void *target, unsigned char value, size_t bytes, TgCuHandle stream)
 {
+    IN_CONTEXT();
     return submit(stream, (Work){set_bytes, 1, {(uintptr_t)target, value, bytes}, NULL});
 }
 
@@ -286,6 +330,7 @@ int cuLaunchKernelEx(const TgCuLaunch *launch, TgCuHandle function, void **param
 {
     enum { GATHER_AXES_AT = 5 };
     const MockCubin *kernel = function;
+    IN_CONTEXT();
     REQUIRE(launch->grid[0] > 0 && launch->block[0] > 0);
     Work work = {.function = kernel->function, .blocks = launch->grid[0]};
     for (int i = 0; i < kernel->parameters; i++) {
@@ -293,7 +338,10 @@ int cuLaunchKernelEx(const TgCuLaunch *launch, TgCuHandle function, void **param
         work.words[i] = is_axis ? ((uint64_t *)parameters[GATHER_AXES_AT])[i - GATHER_AXES_AT]
                                 : *(uint64_t *)parameters[i];
     }
-    mock_cuda.launches++;
+    Stream *stream = stream_of(launch->stream);
+    mock_cuda.overlaps += __builtin_popcountll(~stream->seen);
+    stream->seen = stream->seen << 1 | 1;
+    stream->time = ++mock_cuda.launches;
     for (unsigned i = 0; i < launch->attribute_count; i++)
         mock_cuda.early_launches += launch->attributes[i].id == TG_CU_LAUNCH_STARTS_EARLY;
     return submit(launch->stream, work);
@@ -301,6 +349,7 @@ int cuLaunchKernelEx(const TgCuLaunch *launch, TgCuHandle function, void **param
 
 int cuStreamCreate(TgCuHandle *stream, unsigned flags)
 {
+    IN_CONTEXT();
     return make(stream, sizeof(Stream));
 }
 int cuStreamDestroy_v2(TgCuHandle stream)
@@ -311,7 +360,7 @@ int cuStreamDestroy_v2(TgCuHandle stream)
 int cuStreamSynchronize(TgCuHandle stream)
 {
     IN_CONTEXT();
-    REQUIRE(!capture_of(stream));
+    REQUIRE(!capture_of(stream) && settle(stream));
     mock_cuda.waits++;
     return 0;
 }
@@ -328,16 +377,24 @@ int cuStreamIsCapturing(TgCuHandle stream, int *status)
 
 int cuStreamBeginCapture_v2(TgCuHandle stream, int mode)
 {
+    IN_CONTEXT();
     REQUIRE(stream && !capture_of(stream));
+    settle(stream);
     return make((void **)&((Stream *)stream)->capture, sizeof(Graph));
 }
 
 int cuStreamEndCapture(TgCuHandle stream, TgCuHandle *graph)
 {
-    REQUIRE(capture_of(stream));
-    *graph = capture_of(stream);
-    ((Stream *)stream)->capture = NULL;
-    return 0;
+    Graph *captured = capture_of(stream);
+    REQUIRE(captured);
+    stream_of(stream)->capture = NULL;
+    while (captured->guest_count)
+        captured->guests[--captured->guest_count]->capture = NULL;
+    int result = !settle(stream) ? UNJOINED : is_refused(__func__) ? TG_CU_OUT_OF_MEMORY : 0;
+    if (result && !captured->is_body)
+        cuGraphDestroy(captured);
+    *graph = result ? NULL : captured;
+    return result;
 }
 
 int cuGraphInstantiateWithFlags(TgCuHandle *executable, TgCuHandle graph, unsigned long long flags)
@@ -361,11 +418,14 @@ int cuGraphLaunch(TgCuHandle executable, TgCuHandle stream)
 int cuGraphDestroy(TgCuHandle handle)
 {
     Graph *graph = handle;
-    if (!graph || graph->references--)
+    REQUIRE(graph);
+    if (graph->references--)
         return 0;
     for (int i = 0; i < graph->count; i++)
-        cuGraphDestroy(graph->works[i].body);
-    cuGraphDestroy(graph->unattached);
+        if (graph->works[i].body)
+            cuGraphDestroy(graph->works[i].body);
+    if (graph->unattached)
+        cuGraphDestroy(graph->unattached);
     return unmake(graph);
 }
 
@@ -375,6 +435,7 @@ int cuGraphExecDestroy(TgCuHandle executable)
 }
 int cuEventCreate(TgCuHandle *event, unsigned flags)
 {
+    IN_CONTEXT();
     return make(event, sizeof(Stream));
 }
 int cuEventDestroy_v2(TgCuHandle event)
@@ -388,24 +449,27 @@ int cuEventElapsedTime(float *milliseconds, TgCuHandle start, TgCuHandle end)
     return 0;
 }
 
-/* Waiting for a captured event draws a stream into the capture, until it records one of its own. */
 int cuEventRecord(TgCuHandle event, TgCuHandle stream)
 {
-    REQUIRE(context_depth > 0);
-    ((Stream *)event)->capture = capture_of(stream);
-    if (stream && ((Stream *)stream)->has_joined)
-        *(Stream *)stream = (Stream){0};
-    MAY_FAIL();
+    IN_CONTEXT();
+    *(Stream *)event = *stream_of(stream);
     return 0;
 }
 
-int cuStreamWaitEvent(TgCuHandle stream, TgCuHandle event, unsigned flags)
+/* Waiting for a captured event draws a stream into that capture, until it ends. */
+int cuStreamWaitEvent(TgCuHandle handle, TgCuHandle event, unsigned flags)
 {
     IN_CONTEXT();
-    if (capture_of(stream))
-        REQUIRE(capture_of(stream) == capture_of(event));
-    else if (capture_of(event))
-        *(Stream *)stream = (Stream){capture_of(event), true};
+    REQUIRE(event);
+    Stream *stream = stream_of(handle);
+    Graph *graph = capture_of(event);
+    stream->seen |= stream_of(event)->seen;
+    if (graph && !stream->capture) {
+        REQUIRE(handle && graph->guest_count < MOST_GUESTS);
+        stream->capture = graph;
+        graph->guests[graph->guest_count++] = stream;
+    }
+    REQUIRE(stream->capture == graph);
     return 0;
 }
 
@@ -431,13 +495,16 @@ int cuStreamBeginCaptureToGraph(TgCuHandle stream, TgCuHandle graph, const TgCuH
                                 const void *edges, size_t count, int mode)
 {
     IN_CONTEXT();
-    ((Stream *)stream)->capture = graph;
+    ((Graph *)graph)->is_body = true;
+    stream_of(stream)->capture = graph;
+    settle(stream);
     return 0;
 }
 
 int cuGraphConditionalHandleCreate(uint64_t *condition, TgCuHandle graph, TgCuHandle context, unsigned value,
                                    unsigned flags)
 {
+    IN_CONTEXT();
     int result = mock_cuda.lacks_conditions ? NOT_SUPPORTED
                                             : make((void **)&((Graph *)graph)->unattached, sizeof(Graph));
     *condition = (uintptr_t)((Graph *)graph)->unattached;

@@ -1,6 +1,6 @@
 #include "tests/runtime/sample.h"
 
-enum { X, ROUNDS, W, CALLS, LEFT, FLAG, SCRATCH, Y, BUFFERS, FAULTS = BUFFERS, ARGUMENTS };
+enum { X, ROUNDS, W, CALLS, LEFT, FLAG, SCRATCH, Y, BUFFERS, FAULTS = BUFFERS, MAP, ARGUMENTS };
 
 /* Every kernel takes every buffer. */
 #define AT(type, index) ((type *)argument(arguments, index))
@@ -47,18 +47,24 @@ static void finish(const uint64_t *arguments, int64_t block)
     AT(float, Y)[block] = AT(float, SCRATCH)[block];
 }
 
+static void idle(const uint64_t *arguments, int64_t block)
+{
+    (void)arguments, (void)block;
+}
+
 float sample_result(float x, float w, int64_t rounds)
 {
     return rounds ? sample_result(x * (rounds % 2 ? 2.0F : -2.0F), w, rounds - 1) : x * w;
 }
 
-static void launch(Fixture *fixture, TgHostKernel function, TgSizeRef blocks)
+static TgStep *launch(Fixture *fixture, TgHostKernel function, TgSizeRef blocks)
 {
-    TgArgument arguments[ARGUMENTS] = {[FAULTS] = {.kind = TG_ARGUMENT_FAULTS}};
+    TgArgument arguments[ARGUMENTS] = {[FAULTS] = {.kind = TG_ARGUMENT_FAULTS},
+                                       [MAP] = {.kind = TG_ARGUMENT_TENSOR_MAP}};
     for (int i = 0; i < BUFFERS; i++)
         arguments[i] = i < CALLS ? reads(i) : writes(i);
-    fixture_step(fixture, "kernel", (TgKernel){.threads = 1, .starts_early = true}, function, blocks,
-                 arguments, ARGUMENTS);
+    return fixture_step(fixture, "kernel", (TgKernel){.threads = 1, .shared_bytes = 1, .starts_early = true},
+                        function, blocks, arguments, ARGUMENTS);
 }
 
 static void add_step(Fixture *fixture, TgStepKind kind, int length, TgSizeRef elements, int buffer)
@@ -84,11 +90,17 @@ const TgProgram *sample_program(Fixture *fixture, TgTarget target, const char *a
     check->limit = fixture_constant(fixture, MOST_ROUNDS + 1);
     check->location = fixture_string(fixture, "sample.tg:3:5");
     check->line = fixture_string(fixture, "");
-    launch(fixture, scale, n);
-    launch(fixture, begin, one);
+    TgSizeRef zero = fixture_constant(fixture, 0);
+    fixture->maps[fixture->map_count++] = (TgTensorMap){
+        .buffer = X, .dtype = TG_DTYPE_F32, .rank = 1, .offset_bytes = zero, .sizes = {n}, .box = {4}};
+    launch(fixture, scale, n)->turn.forks = 1 << 1;
+    launch(fixture, begin, one)->turn = (TgTurn){.stream = 1, .joins = 1 << 1};
+    launch(fixture, idle, one);
     if (has_control) {
-        add_step(fixture, TG_STEP_WHILE, 6, one, FLAG);
-        launch(fixture, count_down, one);
+        add_step(fixture, TG_STEP_WHILE, 8, one, FLAG);
+        launch(fixture, idle, one)->turn.is_awaited = true;
+        launch(fixture, idle, one);
+        launch(fixture, count_down, one)->turn = (TgTurn){.stream = 1, .awaits = {2}, .joins = 1 << 1};
         add_step(fixture, TG_STEP_IF, 1, one, FLAG);
         launch(fixture, minus_twice, n);
         add_step(fixture, TG_STEP_UNLESS, 1, one, FLAG);

@@ -4,7 +4,7 @@
  *
  * y is x * w. With control flow, it is then doubled `rounds` times, and negated in each round that leaves an
  * odd number to go. Without, a collective passes it on. More than MOST_ROUNDS rounds to go are an index out
- * of range. */
+ * of range. Two pairs of launches may run side by side: one at the start, and one in each round. */
 #ifndef TG_TESTS_RUNTIME_SAMPLE_H
 #define TG_TESTS_RUNTIME_SAMPLE_H
 

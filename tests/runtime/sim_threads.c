@@ -127,6 +127,20 @@ static float swapped(const float *x, int i)
     return x[i ^ SIDE];
 }
 
+/* Each block tells the other that it is done, as the readers of a shared stage do. The last barrier puts the
+ * arrivals first in every order of the simulation; a GPU's does not, where it is relaxed. */
+static void release_in_cluster(const uint64_t *arguments, int64_t block)
+{
+    if (tg_sim_thread() == 0)
+        tg_sim_mbarrier_init(0, SIDE);
+    tg_sim_cluster_sync();
+    store(arguments, load(arguments));
+    tg_sim_mbarrier_arrive_remote(0, (int32_t)(block + 1) % 2);
+    tg_sim_cluster_sync();
+    if (!has_flaw(arguments, "no-drain"))
+        tg_sim_mbarrier_wait(0, 0);
+}
+
 /* Each block waits for the one before it, as a single-pass scan does. */
 static void look_back(const uint64_t *arguments, int64_t block)
 {
@@ -166,6 +180,7 @@ const SimCase THREAD_CASES[] = {
      SIDE,
      0,
      swapped},
+    {"release", release_in_cluster, {.threads = SIDE, .shared_bytes = 8, .cluster = 2}, SIDE, 0, same},
     {"look-back", look_back, {.threads = SIDE}, SIDE, 0, column_prefix},
     {0},
 };

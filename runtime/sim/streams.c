@@ -1,0 +1,133 @@
+/* The simulation runs one launch after another, so it looks beforehand for those that a GPU could run at once
+ * and that share memory. It goes by addresses, and so also finds a workspace that serves again too soon. */
+#include "runtime/sim/machine.h"
+
+#include "runtime/error.h"
+
+#include <stdlib.h>
+
+/* For each stream, the number of steps up to the last of its own that is known to have ended. */
+typedef struct {
+    int upto[TG_STREAMS];
+} Clock;
+
+typedef struct {
+    const TgContext *context;
+    Clock streams[TG_STREAMS];
+    Clock *events; /* for each step */
+} Order;
+
+static const TgStep *step_at(const TgContext *context, int index)
+{
+    return tg_step(context->image, context->layout->entry, index);
+}
+
+static void learn(Clock *clock, const Clock *other)
+{
+    for (int stream = 0; stream < TG_STREAMS; stream++)
+        if (other->upto[stream] > clock->upto[stream])
+            clock->upto[stream] = other->upto[stream];
+}
+
+/* Empty for an argument that is no buffer, and in a launch that is skipped. */
+static TgExtent extent_of(const TgContext *context, const TgStep *step, const TgArgument *argument)
+{
+    int buffer = tg_argument_buffer(context->image, argument);
+    if (buffer == TG_NONE || tg_context_size(context, step->blocks) == 0)
+        return (TgExtent){0};
+    uintptr_t start = (uintptr_t)tg_context_address(context, buffer);
+    return (TgExtent){start, start + tg_context_size(context, tg_buffer(context->image, buffer)->bytes)};
+}
+
+static const char *use_text(const TgArgument *argument)
+{
+    return argument->is_written ? "writes" : "reads";
+}
+
+static const char *buffer_name(const TgImage *image, const TgArgument *argument)
+{
+    return tg_string(image, tg_buffer(image, tg_argument_buffer(image, argument))->name);
+}
+
+static TgStatus check_pair(const TgContext *context, const TgStep *early, const TgStep *late, TgError *error)
+{
+    const TgImage *image = context->image;
+    const TgArgument *firsts = tg_span(image, early->arguments), *seconds = tg_span(image, late->arguments);
+    for (const TgArgument *a = firsts; a < firsts + early->arguments.count; a++)
+        for (const TgArgument *b = seconds; b < seconds + late->arguments.count; b++)
+            if ((a->is_written || b->is_written) &&
+                tg_extents_overlap(extent_of(context, early, a), extent_of(context, late, b)))
+                return TG_FAIL(error, TG_ERROR_FAULT,
+                               "kernel %s (%s): it %s '%s' on stream %d, with no event after kernel %s, "
+                               "which %s that memory as '%s' on stream %d",
+                               tg_step_name(image, late), tg_string(image, late->sources), use_text(b),
+                               buffer_name(image, b), late->turn.stream, tg_step_name(image, early),
+                               use_text(a), buffer_name(image, a), early->turn.stream);
+    return TG_OK;
+}
+
+/* Steps from `first` to before `end` are launches. */
+static TgStatus check_launches(Order *order, int first, int end, TgError *error)
+{
+    const TgContext *context = order->context;
+    for (int i = first; i < end; i++) {
+        const TgTurn *turn = &step_at(context, i)->turn;
+        Clock *clock = &order->streams[turn->stream];
+        for (int other = 0; other < TG_STREAMS; other++)
+            if (turn->forks >> other & 1)
+                learn(&order->streams[other], &order->streams[0]);
+        for (int other = 0; other < TG_STREAMS; other++)
+            if (turn->awaits[other])
+                learn(clock, &order->events[i - turn->awaits[other]]);
+        for (int earlier = 0; earlier < i; earlier++)
+            if (earlier >= clock->upto[step_at(context, earlier)->turn.stream])
+                TG_TRY(check_pair(context, step_at(context, earlier), step_at(context, i), error));
+        clock->upto[turn->stream] = i + 1;
+        if (turn->is_awaited)
+            order->events[i] = *clock;
+        for (int other = 0; other < TG_STREAMS; other++)
+            if (turn->joins >> other & 1)
+                learn(&order->streams[0], &order->streams[other]);
+    }
+    return TG_OK;
+}
+
+/* Before a step that is no launch, where the steps that one governs end, and at the end of the call. */
+static TgStatus check_joined(Order *order, int first, int end, TgError *error)
+{
+    for (int i = first; i < end; i++) {
+        const TgStep *step = step_at(order->context, i);
+        const TgImage *image = order->context->image;
+        if (i >= order->streams[0].upto[step->turn.stream])
+            return TG_FAIL(error, TG_ERROR_FAULT, "kernel %s (%s): nothing waits for it on stream %d",
+                           tg_step_name(image, step), tg_string(image, step->sources), step->turn.stream);
+    }
+    return TG_OK;
+}
+
+static TgStatus check_steps(Order *order, int first, int end, TgError *error)
+{
+    while (first < end) {
+        int next = first;
+        while (next < end && step_at(order->context, next)->kind == TG_STEP_LAUNCH)
+            next++;
+        TG_TRY(check_launches(order, first, next, error));
+        TG_TRY(check_joined(order, first, next, error));
+        if (next == end)
+            break;
+        const TgStep *step = step_at(order->context, next);
+        first = next + 1 + (tg_step_governs(step) ? step->length : 0);
+        order->streams[0].upto[0] = next + 1;
+        TG_TRY(check_steps(order, next + 1, first, error));
+    }
+    return TG_OK;
+}
+
+TgStatus tg_sim_check_streams(const TgContext *context, TgError *error)
+{
+    uint32_t count = context->layout->entry->steps.count;
+    Order order = {.context = context, .events = calloc(count + 1, sizeof *order.events)};
+    TgStatus status = order.events ? check_steps(&order, 0, (int)count, error) : TG_NO_MEMORY(error);
+    free(order.events);
+    return status;
+}

@@ -138,17 +138,24 @@ static TgStatus report(const Moment *now, const Tensor *tensor, const Comparison
     return TG_ERROR_FAULT;
 }
 
-static TgStatus check_result(const Moment *now, const Replay *replay, const Binding *binding)
+static TgStatus check_result(const Moment *now, const Replay *replay, int argument)
 {
+    const Binding *binding = &now->step->bindings[argument];
     Arena *arena = &now->verifier->step_arena;
     Placement result = {.tensor = binding->tensor, .strides = &binding->layout->strides};
     TgStatus status = snapshot(now, arena, binding->buffer->number, false, &result.data);
     if (status != TG_OK)
         return status;
+    /* The argument ends where its tensor does, which may be only a part of the buffer. */
+    Context *ctx = replay->graph->ctx;
+    Expr start =
+        expr_sub(ctx, now->step->kernel->arguments.items[argument].elements, type_span(ctx, binding->layout));
+    result.data =
+        (char *)result.data + interpret_size(start, replay->dims) * dtype_bytes(binding->layout->dtype);
     Comparison comparison;
     InterpretFault fault;
     if (!compare_result(arena, replay, result, &comparison, &fault))
-        return call_fault(replay->graph->ctx, &fault, now->error);
+        return call_fault(ctx, &fault, now->error);
     return comparison.wrong ? report(now, binding->tensor, &comparison) : TG_OK;
 }
 
@@ -170,7 +177,7 @@ static TgStatus after_launch(void *user, TgContext *context, const TgEntry *entr
     TgStatus status = TG_OK;
     for (int i = 0; i < kernel->arguments.count && status == TG_OK; i++)
         if (kernel->arguments.items[i].is_written)
-            status = check_result(&now, &replay, &now.step->bindings[i]);
+            status = check_result(&now, &replay, i);
     return status;
 }
 

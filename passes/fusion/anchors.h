@@ -12,12 +12,22 @@ typedef struct {
     bool *is_anchor;         /* inputs and globals too */
     const Type **layout;     /* of an anchor in memory */
     const Tensor **replaces; /* of a result that goes where a state or an input was: that tensor */
+    /* A joined anchor needs no kernel, since those that it is made of are stored in its buffer. Each of them
+     * has the offset of its first element there, and any other tensor NULL. */
+    bool *is_joined;
+    Expr *start;
 } Anchors;
 
 Anchors anchors_choose(const Graph *graph, bool everything);
 
 /* Fills Anchors.layout: what is demanded, else the order in which the tensor's sources lie in memory. */
 void anchors_lay_out(Anchors *anchors, const Graph *graph, const Target *target);
+
+/* Fills Anchors.is_joined and Anchors.start, and lays the parts out anew. */
+void anchors_join(Anchors *anchors, const Graph *graph);
+
+/* The node that a tensor follows from one to one, by first operands. */
+const Node *epilogue_source(const Tensor *tensor);
 
 /* The axes of a tensor, in the order in which to visit them so as to read its sources in sequence. */
 Axes anchors_reading_order(const Anchors *anchors, const Tensor *tensor);

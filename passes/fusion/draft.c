@@ -24,9 +24,10 @@ static int add_argument(Drafter *drafter, const Tensor *tensor, const Type *layo
             return i;
     const Global *global = tensor->node->kind == NODE_GLOBAL ? tensor->node->global : NULL;
     bool is_constant = !is_written && global && global->kind != GLOBAL_STATE;
+    Expr start = drafter->anchors->start[tensor->id], span = type_span(ctx, layout);
     VEC_PUSH(&ctx->arena, draft->tensors, tensor);
     VEC_PUSH(&ctx->arena, draft->kernel.arguments,
-             (Argument){layout->dtype, is_written, is_constant, type_span(ctx, layout)});
+             (Argument){layout->dtype, is_written, is_constant, start ? expr_add(ctx, start, span) : span});
     return draft->tensors.count - 1;
 }
 
@@ -313,6 +314,8 @@ bool group_draft(const Anchors *anchors, const Group *group, const bool *is_stor
     for (int i = 0; i < kernel->stores.count; i++) {
         Store *store = &kernel->stores.items[i];
         const Tensor *tensor = drafter.stored.items[i];
+        if (anchors->start[tensor->id])
+            store->index = expr_add(ctx, store->index, anchors->start[tensor->id]);
         store->argument = add_argument(&drafter, tensor, group_layout(anchors, group, tensor), true);
         walk_scalar(&walk, store->value);
         walk_index(&walk, store->index);

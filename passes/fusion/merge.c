@@ -268,6 +268,6 @@ Group *grouper_add(Grouper *grouper, const Node *node)
         qsort((void *)reads.items, (size_t)reads.count, sizeof(Tensor *), compare_tensors);
     VEC_EACH (read, reads)
         VEC_PUSH(arena, grouper->readers[(*read)->id], anchor);
-    group->is_alias = is_alias(grouper, group);
+    group->is_alias = grouper->anchors->is_joined[anchor->id] || is_alias(grouper, group);
     return group;
 }

@@ -102,11 +102,11 @@ static bool crosses_a_call(const Tensor *tensor)
     return node_is_call(tensor->node);
 }
 
-static bool follows_a_product(const Tensor *tensor)
+const Node *epilogue_source(const Tensor *tensor)
 {
-    while (node_is(tensor->node, FAMILY_POINTWISE) || tensor->node->prim == PRIM_RESHAPE)
+    while (node_is_one_to_one(tensor->node))
         tensor = tensor->node->operands[0];
-    return tensor->node->prim == PRIM_MATMUL;
+    return tensor->node;
 }
 
 /* Long rows of a product start where the copy engine and vector loads can reach them. */
@@ -135,7 +135,8 @@ static const Type *choose_layout(const Anchors *anchors, const Tensor *tensor, b
         order = reduced_order(anchors, node);
     else
         order = anchors_reading_order(anchors, node_is_collective(node) ? node->operands[0] : tensor);
-    if (aligns_rows && order.count > 1 && !crosses_a_call(tensor) && follows_a_product(tensor))
+    if (aligns_rows && order.count > 1 && !crosses_a_call(tensor) &&
+        epilogue_source(tensor)->prim == PRIM_MATMUL)
         return with_aligned_rows(anchors->ctx, type, &order);
     return type_ordered(anchors->ctx, type->dtype, &type->shape, order.at);
 }

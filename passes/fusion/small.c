@@ -105,7 +105,9 @@ static bool follow(Grouper *grouper, const Group *follower)
 {
     const Node *skeleton = group_collective(follower);
     Group *host = latest_source(grouper, follower);
-    if ((skeleton && skeleton->prim != PRIM_SCATTER) || !host || host->followers.count == MAX_FOLLOWERS)
+    if ((skeleton && skeleton->prim != PRIM_SCATTER) ||
+        grouper->anchors->is_joined[follower->members.items[0]->id] || !host ||
+        host->followers.count == MAX_FOLLOWERS)
         return false;
     Expr columns;
     int64_t rows = count_rows(grouper, host, &columns);

@@ -192,10 +192,23 @@ static void add_exchange(Fuser *fuser, const Node *node)
         add_copy(fuser, source, from, "a collective starts from it");
 }
 
+/* The steps that make them are yet to be added. */
+static void add_parts(Fuser *fuser, const Group *joined)
+{
+    VEC_EACH (part, joined->reads) {
+        fuser->buffers[(*part)->id] = buffer_of(fuser, joined->members.items[0]);
+        fuser->is_needed[(*part)->id] = true;
+    }
+}
+
 static void add_group(Fuser *fuser, const Group *group)
 {
     if (!is_needed(fuser, group))
         return;
+    if (fuser->anchors.is_joined[group->members.items[0]->id]) {
+        add_parts(fuser, group);
+        return;
+    }
     const Node *node = group_collective(group);
     if (node && node_is_call(node)) {
         (node_is(node, FAMILY_CONTROL) ? add_choice_or_loop : add_exchange)(fuser, node);
@@ -271,6 +284,7 @@ static void add_graph(const Planner *planner, Schedule *schedule, const Graph *g
                    .buffers = NEW_ARRAY(arena, Buffer *, graph->tensor_count),
                    .is_needed = NEW_ARRAY(arena, bool, graph->tensor_count)};
     anchors_lay_out(&fuser.anchors, graph, &planner->unit->target);
+    anchors_join(&fuser.anchors, graph);
     for (int i = 0; i < graph->inputs.count; i++)
         fuser.buffers[graph->inputs.items[i]->results[0]->id] = inputs[i];
     find_replacements(&fuser, targets);

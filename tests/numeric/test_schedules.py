@@ -88,3 +88,25 @@ def test_rows_whose_columns_are_totalled_in_the_same_pass(target, tmp_path):
     words = ["tgc", "dump", tmp_path / "program.tg", "--target", "cuda-sim", "--stage", "plan"]
     plan = subprocess.run(words, capture_output=True, text=True, check=True).stdout
     assert sum("over runs" in kernel for kernel in plan.split("\nkernel ")) == len(cases)
+
+
+@pytest.mark.parametrize("target", ["cpu", *GPUS])
+def test_products_that_are_stored_side_by_side(target, tmp_path):
+    rows = Dim(1, 500, (1, 130))
+    cases = [
+        rounded(
+            "cat([a @ b, relu(a @ c), a @ d], 1)",
+            a=small("bf16", m, 24),
+            b=small("bf16", 24, 40),
+            c=small("bf16", 24, 72),
+            d=small("bf16", 24, 32),
+        )
+        for m in (70, rows)
+    ]
+    cases.append(rounded("cat([a @ c, b @ c])", a=small("f32", rows, 9), b=small("f32", 67, 9), c=small("f32", 9, 20)))
+    cases.append(
+        rounded(
+            "stack([a @ c, b @ c], 2)", a=small("f16", 3, 65, 16), b=small("f16", 3, 65, 16), c=small("f16", 3, 16, 48)
+        )
+    )
+    report(Batch(cases).faults(tmp_path, target))

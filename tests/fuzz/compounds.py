@@ -1,11 +1,14 @@
 """Operations of several parts, which chance would seldom put together: control flow, and the steps of decoding."""
 
+import math
+
 from builder import require
 from operations import indices, operation, resized
 from programs import FLOATS
-from sizes import ONE, Size
+from sizes import ONE, Size, most_elements
 
 MOST_ROUNDS = 3
+TALL_ELEMENTS = 1 << 16
 
 
 def overwrite(b, target, row):
@@ -42,6 +45,34 @@ def vector_product(b, x):
         if b.chance(0.5):
             row = b.move("{0}[None]", [part], (ONE, *part.shape))
             overwrite(b, b.leaf(x.dtype, (Size.of(4), *part.shape)), row)
+
+
+@operation(2)
+def join_products(b, x):
+    """Products that are only put side by side."""
+    require(x.dtype in FLOATS and len(x.shape) >= 2)
+    x, depth = b.bounded(x, 4), x.shape[-1]
+    widths = [Size.of(b.choice(16, 32, 32, 40, 33)) for _ in range(b.choice(2, 2, 3))]
+    parts = []
+    for width in widths:
+        matrix = b.bounded(b.partner(x.dtype, (depth, width)), 4)
+        template = b.choice("{0} @ {1}", "relu({0} @ {1})", "clamp({0} @ {1}, -3, 3)")
+        parts.append(b.compute(template, [x, matrix], (*x.shape[:-1], width), bound=16 * depth.high))
+    listed = ", ".join(f"{{{i}}}" for i in range(len(parts)))
+    b.move(f"cat([{listed}], dim=-1)", parts, (*x.shape[:-1], sum(widths[1:], widths[0])))
+
+
+@operation(2)
+def rows_and_columns(b, x):
+    """Reductions both ways over a matrix, repeated until it is tall enough for those of columns to be split."""
+    require(len(x.shape) >= 2 and x.dtype in ("f32", "f64", "i64") and x.shape[-1].is_static and x.shape[-1].low > 1)
+    x, columns = b.bounded(x, 8), x.shape[-1]
+    rows = most_elements(x.shape[:-1])
+    require(rows)
+    times = TALL_ELEMENTS // (rows * min(columns.low, 128)) + 1
+    tall = f"({{0}}.flatten(0, -2).repeat({times}, 1) + (arange(({math.prod(x.shape[:-1], start=ONE)}) * {times}) % 3)[:, None])"
+    total = b.choice("(t - t.amax(1, keepdim=True)).sum(0)", "t.sum(0) - (t * (t.sum(1, keepdim=True) % 2)).sum(0)")
+    b.compute(f"(lambda t: {total})({tall})", [x], (columns,), bound=20 * rows * times)
 
 
 def draw_function(b, x, depth=0):

@@ -24,6 +24,7 @@ def parse_options():
     parser.add_argument("--seed", type=int, default=0, help="of the first program; each next one has the next")
     parser.add_argument("--targets", default="cpu,cuda-sim", help="separated by commas")
     parser.add_argument("--fusion", choices=FUSIONS, default="both", help="which builds to compare")
+    parser.add_argument("--world-size", type=int, default=1, help="the ranks to split the tensors over")
     parser.add_argument("--jobs", type=int, default=1, help="the number of processes")
     parser.add_argument("--batch", type=int, default=25, help="the number of programs in one build")
     parser.add_argument("--tgc", type=os.path.abspath, default=str(BUILD / "bin/tgc"), help="the compiler")
@@ -39,7 +40,8 @@ class Investigation:
         self.options, self.folder, self.dims, self.variant = options, folder, dims, variant
 
     def failures(self, programs, folder=None):
-        return Trial(self.options.tgc, folder or self.folder, programs, self.dims).failures(self.variant)
+        trial = Trial(self.options.tgc, folder or self.folder, programs, self.dims, self.options.world_size)
+        return trial.failures(self.variant)
 
     def culprits(self, programs):
         """One failing program where one fails alone, else the fewest that halving finds."""
@@ -55,7 +57,8 @@ class Investigation:
         folder = self.options.failures / f"{programs[0].seed}-{self.variant}"
         message = "\n".join(self.failures(programs, folder).values()) or f"only once: {first_message}"
         heading = f"{' '.join(self.variant.options)}: {message}"
-        (folder / "program.tg").write_text(source_text(programs) + "".join(f"# {x}\n" for x in heading.splitlines()))
+        text = source_text(programs, self.options.world_size)
+        (folder / "program.tg").write_text(text + "".join(f"# {x}\n" for x in heading.splitlines()))
         return f"{folder / 'program.tg'}\n  {heading}"
 
     def reports(self, programs, failures):
@@ -74,7 +77,7 @@ def run_batch(options, seeds):
     variants = [Variant(target, fusion) for target in options.targets.split(",") for fusion in FUSIONS[options.fusion]]
     reports = []
     with tempfile.TemporaryDirectory(prefix="tgc-fuzz-") as folder:
-        trial = Trial(options.tgc, Path(folder, "batch"), programs, dims)
+        trial = Trial(options.tgc, Path(folder, "batch"), programs, dims, options.world_size)
         for variant in variants:
             if failures := trial.failures(variant):
                 reports += Investigation(options, Path(folder, "part"), dims, variant).reports(programs, failures)
@@ -85,7 +88,7 @@ def main():
     options = parse_options()
     seeds = range(options.seed, options.seed + options.count)
     if options.print:
-        print(source_text(list(map(generate, seeds))), end="")
+        print(source_text(list(map(generate, seeds)), options.world_size), end="")
         return 0
     batches = [seeds[start : start + options.batch] for start in range(0, len(seeds), options.batch)]
     done = failed = 0

@@ -5,6 +5,7 @@ any order. So a value must match to the bit, unless it comes from one of the few
 it a bound on its error.
 """
 
+import random
 from dataclasses import dataclass, replace
 
 from sizes import DIMS, shape_text
@@ -12,6 +13,7 @@ from sizes import DIMS, shape_text
 FLOATS = ("f16", "bf16", "f32", "f64")
 INTEGERS = ("u8", "i8", "i16", "i32", "i64")
 LEAF_BOUND = 4
+SPLIT_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,13 @@ class Value:
     @property
     def type_text(self):
         return self.dtype + shape_text(self.shape)
+
+    def declaration(self, ranks):
+        """On several ranks most leaves are split, along any axis that allows it."""
+        axes = [i for i, size in enumerate(self.shape) if size.is_static and ranks in size.divisors()]
+        generator = random.Random(self.name)
+        mark = f" shard({generator.choice(axes)})" if axes and generator.random() < SPLIT_SHARE else ""
+        return f"{self.name}: {self.type_text}{mark}"
 
     def statements(self):
         text = self.template if "{out}" in self.template else "{out} = " + self.template
@@ -56,11 +65,11 @@ def leaves(programs, *kinds):
     return [value for program in programs for value in program.values if value.kind in kinds]
 
 
-def source_text(programs):
+def source_text(programs, ranks):
     lines = [f"dim {dim} in {low}..{high}" for dim, (low, high) in DIMS.items()]
-    lines += [f"{value.kind} {value.name}: {value.type_text}" for value in leaves(programs, "weight", "state")]
+    lines += [f"{value.kind} {value.declaration(ranks)}" for value in leaves(programs, "weight", "state")]
     parameters = [f"sizes: bool{shape_text(DIMS)}"]
-    parameters += [f"{value.name}: {value.type_text}" for value in leaves(programs, "input")]
+    parameters += [value.declaration(ranks) for value in leaves(programs, "input")]
     results = [program.value(name) for program in programs for name in program.results]
     declared = ", ".join(f"out_{value.name}: {value.type_text}" for value in results)
     lines.append(f"export def main({', '.join(parameters)}) -> ({declared}) {{")

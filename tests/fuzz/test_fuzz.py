@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from launchers import needs_mpi
 
 PROGRAMS = 50
 
@@ -26,6 +27,13 @@ def fuzz(*options):
 @pytest.mark.parametrize("target", ["cpu", "cuda-sim", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_random_programs(target, tmp_path):
     result = fuzz("--count", PROGRAMS, "--targets", target, "--tgc", shutil.which("tgc"), "--failures", tmp_path)
+    assert result.stdout == f"{PROGRAMS} programs, 0 failures\n", result.stdout + result.stderr
+
+
+@needs_mpi
+def test_random_programs_with_split_tensors(tmp_path):
+    options = ("--targets", "cpu", "--fusion", "on", "--world-size", 2)
+    result = fuzz("--count", PROGRAMS, *options, "--tgc", shutil.which("tgc"), "--failures", tmp_path)
     assert result.stdout == f"{PROGRAMS} programs, 0 failures\n", result.stdout + result.stderr
 
 

@@ -58,10 +58,10 @@ def difference(value, got, want):
 class Trial:
     """The files of some programs in a folder, and the interpreter's results for them."""
 
-    def __init__(self, tgc, folder, programs, dims):
+    def __init__(self, tgc, folder, programs, dims, ranks):
         folder.mkdir(parents=True, exist_ok=True)
-        self.tgc, self.folder, self.programs = tgc, folder, programs
-        (folder / "program.tg").write_text(source_text(programs))
+        self.tgc, self.folder, self.programs, self.ranks = tgc, folder, programs, str(ranks)
+        (folder / "program.tg").write_text(source_text(programs, ranks))
         stored = leaves(programs, "weight", "state")
         tensor_files.save(folder / "weights.safetensors", {x.name: leaf_data(x, dims[0]) for x in stored})
         self.runs = []
@@ -91,8 +91,9 @@ class Trial:
     def compare(self, variant):
         if self.expected is None:
             self.expected = list(self.results(self.tgc, "run", "program.tg", "--interpret"))
-        self.command(self.tgc, "build", "program.tg", "-o", "program", *variant.options)
-        for i, (got, want) in enumerate(zip(self.results("./program"), self.expected, strict=True)):
+        self.command(self.tgc, "build", "program.tg", "-o", "program", "--world-size", self.ranks, *variant.options)
+        found = self.results("./program", "--nproc", self.ranks)
+        for i, (got, want) in enumerate(zip(found, self.expected, strict=True)):
             for program in self.programs:
                 checked = [(f"out_{name}", name) for name in program.results]
                 for key, name in checked + [(state, state) for state, _ in program.updates]:

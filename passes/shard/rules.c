@@ -62,8 +62,7 @@ static bool through_aligned(Sharder *s, const Node *node, int fixed_axis)
            finish(s, node, operands_as(s, node, spread), spread);
 }
 
-/* If the tensor is linear in one operand, and the only user of that: that operand. A cast to 16 bits counts,
- * so each rank then rounds its own part of the sum. */
+/* If the tensor is linear in one operand, and the only user of that: that operand. */
 static const Tensor *linear_source(const Tensor *tensor)
 {
     const Node *node = tensor->node;
@@ -76,11 +75,17 @@ static const Tensor *linear_source(const Tensor *tensor)
     return (scales || casts || moves) && only_user(node->operands[0]) ? node->operands[0] : NULL;
 }
 
-static bool has_partial_form(const Sharder *s, const Tensor *old)
+/* The partial sum that the tensor is, or is linear in; else WHOLE. Each rank rounds its own share of a
+ * batch's sum, as in PyTorch's data parallelism. No other sum is rounded before it is finished. */
+static Spread partial_behind(const Sharder *s, const Tensor *old)
 {
-    if (old && spread_of(s, old).kind == SPREAD_PARTIAL)
-        return true;
-    return old && only_user(old) && has_partial_form(s, linear_source(old));
+    bool rounds = dtype_is_half(old->type->dtype);
+    for (; spread_of(s, old).kind != SPREAD_PARTIAL; old = linear_source(old)) {
+        if (!only_user(old) || !linear_source(old))
+            return WHOLE;
+        rounds = rounds || old->node->prim == PRIM_CONVERT;
+    }
+    return !rounds || spread_of(s, old).is_from_input ? spread_of(s, old) : WHOLE;
 }
 
 /* The collective that has already finished this sum is then left without a user. */
@@ -91,7 +96,7 @@ static Tensor *partial_form(Sharder *s, const Tensor *old)
         return s->locals[old->id].tensor;
     Tensor *operands[] = {partial_form(s, node->operands[0]),
                           node->operand_count > 1 ? spread_as(s, node->operands[1], WHOLE) : NULL};
-    return spread_rebuild(s, node, operands, PARTIAL)->results[0];
+    return spread_rebuild(s, node, operands, WHOLE)->results[0];
 }
 
 /* A sum of partial sums, as the gradient of a weight with two uses is, needs one collective for all. */
@@ -99,13 +104,13 @@ static bool through_pointwise(Sharder *s, const Node *node)
 {
     bool stays_partial = node->prim == PRIM_ADD || node->prim == PRIM_SUB || node->prim == PRIM_NEG;
     for (int i = 0; i < node->operand_count; i++)
-        stays_partial = stays_partial && has_partial_form(s, node->operands[i]);
+        stays_partial = stays_partial && partial_behind(s, node->operands[i]).kind == SPREAD_PARTIAL;
     if (!stays_partial)
         return node->prim != PRIM_LAYOUT && through_aligned(s, node, -1);
     Tensor *operands[MAX_POINTWISE_OPERANDS];
     for (int i = 0; i < node->operand_count; i++)
         operands[i] = partial_form(s, node->operands[i]);
-    return finish(s, node, operands, PARTIAL);
+    return finish(s, node, operands, partial_behind(s, node->operands[0]));
 }
 
 /* The ranks keep their place in row-major order. */
@@ -120,13 +125,6 @@ static Spread reshaped_split(const Sharder *s, const Shape *from, const Shape *t
         split.blocks = expr_exact_div(ctx, split.blocks, to->at[split.axis]);
     }
     return WHOLE;
-}
-
-Spread spread_before(const Sharder *s, const Node *view, Spread split)
-{
-    if (view->prim == PRIM_PERMUTE)
-        return spread_along(split, arg_as_axis(view->args[1].items[split.axis]));
-    return reshaped_split(s, &view->results[0]->type->shape, &view->operands[0]->type->shape, split);
 }
 
 static Spread viewed_split(const Sharder *s, const Node *node, Spread split)
@@ -158,7 +156,7 @@ static bool through_view(Sharder *s, const Node *node)
     Local operand = s->locals[node->operands[0]->id];
     if (operand.spread.kind == SPREAD_PARTIAL)
         return (node->prim == PRIM_RESHAPE || node->prim == PRIM_PERMUTE) &&
-               finish(s, node, &operand.tensor, PARTIAL);
+               finish(s, node, &operand.tensor, operand.spread);
     Spread result = is_split(operand.spread) ? viewed_split(s, node, operand.spread) : WHOLE;
     return is_split(result) && finish(s, node, &operand.tensor, result);
 }
@@ -176,14 +174,15 @@ static bool through_reduce(Sharder *s, const Node *node)
     Axes reduced = axes_of_arg(node->args[1]);
     bool sums = node->prim == PRIM_SUM && can_be_partial(node);
     if (!is_split(operand.spread))
-        return sums && operand.spread.kind == SPREAD_PARTIAL && finish(s, node, &operand.tensor, PARTIAL);
+        return sums && operand.spread.kind == SPREAD_PARTIAL &&
+               finish(s, node, &operand.tensor, operand.spread);
     if (!axes_hold(&reduced, operand.spread.axis)) {
         Spread result = operand.spread;
         for (int i = 0; i < reduced.count; i++)
             result.axis -= reduced.at[i] < operand.spread.axis;
         return finish(s, node, &operand.tensor, result);
     }
-    finish(s, node, &operand.tensor, sums ? PARTIAL : WHOLE);
+    finish(s, node, &operand.tensor, sums ? spread_partial(operand.spread) : WHOLE);
     Tensor **result = &s->locals[node->results[0]->id].tensor;
     if (!sums) {
         Tensor *all = BUILD(s->to, PRIM_ALL_GATHER, arg_tensor(*result), arg_size(s->ranks),
@@ -193,13 +192,16 @@ static bool through_reduce(Sharder *s, const Node *node)
     return true;
 }
 
-/* The right operand, which is the weight, leads a tie. */
+/* The right operand, which is the weight, leads a tie; but rows of the data stay split, as the queries of a
+ * split sequence then do. */
 static bool through_matmul(Sharder *s, const Node *node)
 {
     const Tensor *a = node->operands[0], *b = node->operands[1];
-    bool is_right = weight_of(s, b) >= weight_of(s, a);
-    Spread leader = preferred(s, is_right ? b : a);
     int rows = a->type->shape.rank - 2, columns = rows + 1;
+    bool keeps_rows =
+        is_split(spread_of(s, a)) && spread_of(s, a).is_from_input && spread_of(s, a).axis == rows;
+    bool is_right = weight_of(s, b) >= weight_of(s, a) + keeps_rows;
+    Spread leader = preferred(s, is_right ? b : a);
     bool is_inner = leader.axis == (is_right ? rows : columns);
     if (!is_split(leader) || (is_inner && !can_be_partial(node)))
         return false;
@@ -212,7 +214,7 @@ static bool through_matmul(Sharder *s, const Node *node)
                             is_inner              ? spread_along(leader, rows)
                             : leader.axis == rows ? WHOLE
                                                   : leader);
-    return finish(s, node, operands, is_inner ? PARTIAL : leader);
+    return finish(s, node, operands, is_inner ? spread_partial(leader) : leader);
 }
 
 /* If index number `axis` of a gather or a scatter just counts through that whole axis: the axis of the index
@@ -238,6 +240,17 @@ static Spread indexed_spread(const Sharder *s, const Node *node, Spread split)
         if (counted_axis(s, node, axis) == split.axis)
             return spread_along(split, axis);
     return WHOLE;
+}
+
+Spread spread_before(const Sharder *s, const Node *node, Spread split)
+{
+    if (node->prim == PRIM_GATHER)
+        return indexed_spread(s, node, split);
+    if (node->prim == PRIM_PERMUTE)
+        return spread_along(split, arg_as_axis(node->args[1].items[split.axis]));
+    if (node->prim == PRIM_RESHAPE)
+        return reshaped_split(s, &node->results[0]->type->shape, &node->operands[0]->type->shape, split);
+    return node_is(node, FAMILY_POINTWISE) || node->prim == PRIM_BARRIER ? split : WHOLE;
 }
 
 /* The split of the indices: that which they or the updates have, or which the first operand's asks for. */
@@ -294,7 +307,7 @@ static bool through_split_table(Sharder *s, const Node *node, Spread source)
     Tensor *is_own = apply_to(graph, PRIM_EQ, owner, size_like(graph, s->rank));
     *index = apply_to(graph, PRIM_FLOOR_MOD, checked, size_like(graph, rows));
     Tensor *found = spread_rebuild(s, node, operands, WHOLE)->results[0];
-    s->locals[node->results[0]->id] = (Local){PARTIAL, or_nothing(graph, is_own, found)};
+    s->locals[node->results[0]->id] = (Local){spread_partial(source), or_nothing(graph, is_own, found)};
     return true;
 }
 
@@ -320,7 +333,7 @@ static bool through_scatter(Sharder *s, const Node *node)
     if (!is_split(result))
         operands[0] =
             or_nothing(s->to, apply_number(s->to, PRIM_EQ, size_like(s->to, s->rank), 0), operands[0]);
-    return finish(s, node, operands, is_split(result) ? result : PARTIAL);
+    return finish(s, node, operands, is_split(result) ? result : spread_partial(split));
 }
 
 static bool apply_rule(Sharder *s, const Node *node)

@@ -4,7 +4,6 @@
  * Splits spread forward from the marks, and a collective stands where a tensor is needed in another form than
  * it has. The results are whole on every rank. */
 #include "ir/control.h"
-#include "passes/fusion/indexing.h"
 #include "passes/passes.h"
 #include "passes/shard/dims.h"
 #include "passes/shard/regather.h"
@@ -116,12 +115,24 @@ static const Spread *shard_body(const Sharder *s, Arg *args, Spread *operands)
     return operands + 1;
 }
 
+/* What a loop fills row by row for a split state, as the gradient of a stack of layers, is split meanwhile.
+ */
+static void grant_wishes(const Sharder *s, const Node *loop, Spread *operands)
+{
+    for (int i = 0; i < loop->result_count; i++)
+        if (operands[1 + i].kind == SPREAD_WHOLE &&
+            output_of(loop->args[LOOP_BODY].graph, 1 + i)->node->prim == PRIM_SCATTER)
+            operands[1 + i] = s->wishes[loop->results[i]->id];
+}
+
 static void shard_control(Sharder *s, const Node *node)
 {
     Arena *arena = &s->ctx->arena;
     Spread *spreads = NEW_ARRAY(arena, Spread, node->operand_count);
     for (int i = 0; i < node->operand_count; i++)
         spreads[i] = settled(s, node->operands[i]);
+    if (node->prim == PRIM_WHILE_LOOP)
+        grant_wishes(s, node, spreads);
     Arg *args = arena_copy(arena, node->args, node->arg_count * sizeof *args);
     const Spread *results =
         node->prim == PRIM_COND ? shard_branches(s, args, spreads) : shard_body(s, args, spreads);
@@ -158,13 +169,13 @@ static void find_wishes(Sharder *s, const Graph *entry)
 {
     for (int id = entry->nodes.count - 1; id >= 0; id--) {
         const Node *node = entry->nodes.items[id];
-        Spread wish = node->kind == NODE_OUTPUT && node->global
-                          ? declared_spread(s->ctx, node->global->type, false)
-                      : node_is_one_to_one(node) ? s->wishes[node->results[0]->id]
-                                                 : WHOLE;
-        if (wish.kind == SPREAD_SPLIT && node_is(node, FAMILY_VIEW))
-            wish = spread_before(s, node, wish);
-        for (int i = 0; wish.kind == SPREAD_SPLIT && i < node->operand_count; i++)
+        Spread wish = WHOLE;
+        if (node->kind == NODE_OUTPUT && node->global)
+            wish = declared_spread(s->ctx, node->global->type, false);
+        else if (node->result_count && s->wishes[node->results[0]->id].kind == SPREAD_SPLIT)
+            wish = spread_before(s, node, s->wishes[node->results[0]->id]);
+        int wishing = node->prim == PRIM_GATHER ? 1 : node->operand_count;
+        for (int i = 0; wish.kind == SPREAD_SPLIT && i < wishing; i++)
             s->wishes[node->operands[i]->id] = wish;
     }
 }

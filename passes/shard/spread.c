@@ -18,6 +18,11 @@ Spread spread_along(Spread spread, int axis)
     return spread;
 }
 
+Spread spread_partial(Spread split)
+{
+    return (Spread){.kind = SPREAD_PARTIAL, .is_from_input = split.is_from_input};
+}
+
 Shape spread_shape(const Sharder *s, const Shape *whole, Spread spread)
 {
     Shape shape = *whole;

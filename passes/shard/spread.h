@@ -17,11 +17,10 @@ typedef struct {
     SpreadKind kind;
     int axis;
     Expr blocks;
-    bool is_from_input; /* it follows the split of an input, as in data parallelism */
+    bool is_from_input; /* it follows the split of an input, or sums over that, as in data parallelism */
 } Spread;
 
 #define WHOLE ((Spread){.kind = SPREAD_WHOLE})
-#define PARTIAL ((Spread){.kind = SPREAD_PARTIAL})
 
 /* What one rank has of a tensor. */
 typedef struct {
@@ -43,6 +42,8 @@ typedef struct {
 Spread spread_of(const Sharder *s, const Tensor *old);
 bool spread_equal(Spread a, Spread b);
 Spread spread_along(Spread spread, int axis);
+/* What a sum over the split axis is. */
+Spread spread_partial(Spread split);
 Shape spread_shape(const Sharder *s, const Shape *whole, Spread spread);
 
 /* This rank's form of the old tensor, whole or split, with whatever collective that takes. */
@@ -51,8 +52,9 @@ Tensor *spread_as(Sharder *s, const Tensor *old, Spread wanted);
 /* The old primitive on new operands. A broadcast or a reshape gets the shape that `result` gives a part. */
 Node *spread_rebuild(Sharder *s, const Node *node, Tensor *const *operands, Spread result);
 
-/* The split that a reshape or a permute turns into that one, or else WHOLE. In rules.c, like the next. */
-Spread spread_before(const Sharder *s, const Node *view, Spread split);
+/* The split of its first operand from which the node makes that one, or else WHOLE. In rules.c, like the
+ * next. */
+Spread spread_before(const Sharder *s, const Node *node, Spread split);
 
 /* Sets the locals of a primitive's results, unless it is control flow. */
 void spread_through(Sharder *s, const Node *node);

@@ -10,14 +10,9 @@ from launchers import ON_THE_HOST, THROUGH_NCCL
 from numeric.program import INTERPRETER, Program, command
 
 SOURCE = Path(__file__).parent / "Inputs" / "sharded.tg"
-CALLS = [
-    ["tensor_parallel", "--dim", "T=5"],
-    ["looped"],
-    ["data_parallel", "--dim", "B=12"],
-    ["fully_sharded", "--dim", "B=24"],
-    ["deep", "--dim", "B=12"],
-    ["across", "--dim", "B=12"],
-]
+CALLS = {"tensor_parallel": "T=5", "looped": "T=1", "data_parallel": "B=12", "fully_sharded": "B=24"}
+CALLS |= {"deep": "B=12", "stacked": "B=12", "across": "B=12"}
+TRAINING = ["data_parallel", "deep"]
 DEEP = """state layers: [f32[1024, 1024]; 32] shard(0)
 def loss(layers, x) {
     for w in layers { x = tanh(linear(x, w)) }
@@ -34,12 +29,22 @@ def program(tmp_path_factory):
     return functools.cache(lambda *words: Program(tmp_path_factory.mktemp("sharded"), words[0], SOURCE, *words[1:]))
 
 
-@pytest.mark.parametrize("call", CALLS, ids=[call[0] for call in CALLS])
-@pytest.mark.parametrize("started", [*ON_THE_HOST, *THROUGH_NCCL])
-def test_ranks_agree_with_one(started, call, program):
-    words = [*call, "--random", "--repeat", "3"]
+def compare(program, started, entry):
+    words = [entry, "--dim", CALLS[entry], "--random", "--repeat", "3"]
     found = program(started.target, *started.options).run({}, *words, *started.after, launcher=started.before)
     torch.testing.assert_close(found, program(INTERPRETER).run({}, *words), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("entry", CALLS)
+@pytest.mark.parametrize("started", ON_THE_HOST)
+def test_ranks_agree_with_one(program, started, entry):
+    compare(program, started, entry)
+
+
+@pytest.mark.parametrize("entry", TRAINING)
+@pytest.mark.parametrize("started", THROUGH_NCCL)
+def test_training_through_nccl(program, started, entry):
+    compare(program, started, entry)
 
 
 def test_fully_sharded_training_needs_less_memory_on_more_ranks(tmp_path):

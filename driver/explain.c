@@ -10,8 +10,8 @@
 #include "driver/cubin.h"
 #include "driver/link.h"
 #include "driver/roofline.h"
+#include "runtime/dims.h"
 #include "runtime/layout.h"
-#include "runtime/sizes.h"
 
 enum { MOST_LINES_SHOWN = 12 };
 

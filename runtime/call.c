@@ -28,9 +28,7 @@ static int32_t overlapped_state(const TgContext *context, TgExtent extent)
 {
     for (uint32_t i = 0; i < context->state_count; i++) {
         int32_t state = context->states[i];
-        uintptr_t start = (uintptr_t)context->slots[state].address;
-        uintptr_t bytes = (uintptr_t)tg_context_size(context, tg_buffer(context->image, state)->bytes);
-        if (!context->slots[state].is_owned && tg_extents_overlap(extent, (TgExtent){start, start + bytes}))
+        if (!context->slots[state].is_owned && tg_extents_overlap(extent, tg_context_extent(context, state)))
             return state;
     }
     return TG_NONE;
@@ -130,19 +128,6 @@ TgStatus tg_context_call(TgContext *context, const TgEntry *entry, const DLTenso
                ? tg_context_observe(context, stream, error)
                : context->device->ops->launch(context, 0, (int)entry->steps.count, stream, error));
     return copy_staged(context, entry->inputs.count, tg_call_tensors(entry), stream, error);
-}
-
-void tg_context_arguments(TgContext *context, const TgStep *step)
-{
-    const TgArgument *arguments = tg_span(context->image, step->arguments);
-    for (uint32_t i = 0; i < step->arguments.count; i++) {
-        if (arguments[i].kind == TG_ARGUMENT_BUFFER)
-            context->words[i] = (uintptr_t)context->slots[arguments[i].index].address;
-        else if (arguments[i].kind == TG_ARGUMENT_SIZE)
-            context->words[i] = (uint64_t)context->layout->sizes[arguments[i].index];
-        else if (arguments[i].kind == TG_ARGUMENT_FAULTS)
-            context->words[i] = (uintptr_t)context->faults;
-    }
 }
 
 static TgStatus report_earlier_fault(TgContext *context, void *stream, TgError *error)

@@ -69,6 +69,11 @@ TgStatus tg_context_run_on_host(TgContext *context, int first, int count, TgVisi
 TgStatus tg_context_decide(TgContext *context, const TgStep *step, bool is_first_round, void *stream,
                            bool *runs, TgError *error);
 
+/* Of the bound call. */
+const TgStep *tg_context_step(const TgContext *context, int index);
+size_t tg_context_bytes(const TgContext *context, int buffer);
+TgExtent tg_context_extent(const TgContext *context, int buffer);
+
 /* The address of the buffer that is a step's argument. */
 void *tg_context_operand(const TgContext *context, const TgStep *step, int index);
 

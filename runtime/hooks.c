@@ -2,37 +2,17 @@
 #include "runtime/context.h"
 #include "runtime/error.h"
 
-int64_t tg_context_dim(const TgContext *context, int dim)
-{
-    return context->layout->dims[dim];
-}
-
-int64_t tg_context_size(const TgContext *context, TgSizeRef size)
-{
-    return context->layout->sizes[size];
-}
-
-void *tg_context_address(const TgContext *context, int buffer)
-{
-    return context->slots[buffer].address;
-}
-
-static size_t buffer_bytes(const TgContext *context, int buffer)
-{
-    return (size_t)tg_context_size(context, tg_buffer(context->image, buffer)->bytes);
-}
-
 TgStatus tg_context_download(TgContext *context, int buffer, void *host, TgError *error)
 {
     return context->device->ops->copy(context->device, TG_DEVICE_TO_HOST, host,
-                                      tg_context_address(context, buffer), buffer_bytes(context, buffer),
+                                      tg_context_address(context, buffer), tg_context_bytes(context, buffer),
                                       NULL, error);
 }
 
 static TgStatus clear(TgContext *context, int buffer, void *stream, TgError *error)
 {
     return context->device->ops->zero(context->device, tg_context_address(context, buffer),
-                                      buffer_bytes(context, buffer), stream, error);
+                                      tg_context_bytes(context, buffer), stream, error);
 }
 
 /* What no kernel writes, such as padding, would otherwise show an observer whatever was there before. */

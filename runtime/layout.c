@@ -1,8 +1,8 @@
 /* Packs temporaries into one workspace by their live ranges and actual sizes, and remembers the result. */
 #include "runtime/layout.h"
 
+#include "runtime/dims.h"
 #include "runtime/error.h"
-#include "runtime/sizes.h"
 
 #include <stdlib.h>
 #include <string.h>

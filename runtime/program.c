@@ -2,8 +2,8 @@
 #include "runtime/program.h"
 
 #include "runtime/device.h"
+#include "runtime/dims.h"
 #include "runtime/error.h"
-#include "runtime/sizes.h"
 
 #include <stdlib.h>
 #include <string.h>

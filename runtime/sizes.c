@@ -1,17 +1,9 @@
-/* Interprets the image's size program, forwards to get sizes and by search to get dims. */
+/* Interprets the image's size program, and compares tensors with the shapes that it gives. */
 #include "runtime/sizes.h"
 
 #include "runtime/error.h"
 
 #include <inttypes.h>
-
-/* What a size depends on, when it is not exactly one unknown dim. */
-enum { NO_DIM = -1, SEVERAL_DIMS = -2 };
-
-static const TgSize *size_at(const TgImage *image, TgSizeRef size)
-{
-    return &TG_TABLE(TgSize, image, image->sizes)[size];
-}
 
 static bool has_operands(const TgSize *size)
 {
@@ -55,7 +47,7 @@ static bool apply(int op, int64_t a, int64_t b, int64_t *result)
 /* Overflow gives INT64_MAX, which keeps a size monotonic for the search and matches no real tensor. */
 int64_t tg_declared_size(const TgImage *image, TgSizeRef size, const int64_t *dims)
 {
-    const TgSize *node = size_at(image, size);
+    const TgSize *node = tg_size_node(image, size);
     if (node->op == TG_SIZE_CONSTANT)
         return node->constant;
     if (!has_operands(node))
@@ -83,7 +75,7 @@ TgStatus tg_evaluate_sizes(const TgImage *image, const int64_t *dims, int64_t pr
                            int64_t *sizes, TgError *error)
 {
     for (TgSizeRef i = 0; i < (TgSizeRef)image->sizes.count; i++) {
-        const TgSize *node = size_at(image, i);
+        const TgSize *node = tg_size_node(image, i);
         if (node->op == TG_SIZE_CONSTANT)
             sizes[i] = node->constant;
         else if (node->op == TG_SIZE_PROCESSORS)
@@ -98,24 +90,12 @@ TgStatus tg_evaluate_sizes(const TgImage *image, const int64_t *dims, int64_t pr
     return TG_OK;
 }
 
-static int unknown_dim(const TgImage *image, TgSizeRef size, const int64_t *dims)
+bool tg_size_mentions(const TgImage *image, TgSizeRef size, int dim)
 {
-    const TgSize *node = size_at(image, size);
-    if (!has_operands(node))
-        return node->op == TG_SIZE_DIM && dims[node->a] == TG_UNKNOWN ? node->a : NO_DIM;
-    int a = unknown_dim(image, node->a, dims);
-    int b = unknown_dim(image, second(node), dims);
-    if (a == NO_DIM || b == NO_DIM)
-        return a == NO_DIM ? b : a;
-    return a == b ? a : SEVERAL_DIMS;
-}
-
-static bool mentions(const TgImage *image, TgSizeRef size, int dim)
-{
-    const TgSize *node = size_at(image, size);
+    const TgSize *node = tg_size_node(image, size);
     if (!has_operands(node))
         return node->op == TG_SIZE_DIM && node->a == dim;
-    return mentions(image, node->a, dim) || mentions(image, second(node), dim);
+    return tg_size_mentions(image, node->a, dim) || tg_size_mentions(image, second(node), dim);
 }
 
 const char *tg_buffer_kind_name(const TgBuffer *buffer)
@@ -146,7 +126,7 @@ TgStatus tg_fail_mismatch(const TgImage *image, const TgBuffer *buffer, const Tg
     for (int dim = 0; dims && dim < (int)image->dims.count; dim++) {
         bool is_used = false;
         for (uint32_t axis = 0; axis < buffer->shape.count; axis++)
-            is_used |= mentions(image, tg_index_at(image, buffer->shape, axis), dim);
+            is_used |= tg_size_mentions(image, tg_index_at(image, buffer->shape, axis), dim);
         if (!is_used || dims[dim] == TG_UNKNOWN)
             continue;
         tg_say_more(error, "%s%s = %" PRId64, separator, tg_string(image, tg_dim(image, dim)->name),
@@ -166,89 +146,4 @@ TgStatus tg_check_shape(const TgImage *image, const TgBuffer *buffer, const TgTe
         fits = size == TG_UNKNOWN || size == tensor->shape[axis];
     }
     return fits ? TG_OK : tg_fail_mismatch(image, buffer, tensor, dims, error);
-}
-
-TgStatus tg_check_dim(const TgImage *image, int dim, int64_t value, TgError *error)
-{
-    const TgDim *range = tg_dim(image, dim);
-    if (value >= range->min && value <= range->max)
-        return TG_OK;
-    return TG_FAIL(error, TG_ERROR_ARGUMENT, "dim %s is %" PRId64 ", outside its range %" PRId64 "..%" PRId64,
-                   tg_string(image, range->name), value, range->min, range->max);
-}
-
-/* The least value of the dim at which the size reaches `actual`, or its greatest value if none does. */
-static int64_t search(const TgImage *image, TgSizeRef size, int64_t actual, int dim, int64_t *dims)
-{
-    int64_t low = tg_dim(image, dim)->min, high = tg_dim(image, dim)->max;
-    while (low < high) {
-        dims[dim] = low + (high - low) / 2;
-        if (tg_declared_size(image, size, dims) >= actual)
-            high = dims[dim];
-        else
-            low = dims[dim] + 1;
-    }
-    dims[dim] = TG_UNKNOWN;
-    return low;
-}
-
-/* Takes every dim that is by itself the size of an axis. */
-static TgStatus take_plain_dims(const TgImage *image, const TgBuffer *buffer, const TgTensor *input,
-                                int64_t *dims, TgError *error)
-{
-    TG_TRY(tg_check_shape(image, buffer, input, dims, error));
-    for (int axis = 0; axis < input->ndim; axis++) {
-        const TgSize *node = size_at(image, tg_index_at(image, buffer->shape, axis));
-        if (node->op != TG_SIZE_DIM || dims[node->a] != TG_UNKNOWN)
-            continue;
-        if (tg_check_dim(image, node->a, input->shape[axis], error) != TG_OK) {
-            tg_say_more(error, ": input '%s' is ", tg_string(image, buffer->name));
-            tg_say_type(error, input);
-            return TG_ERROR_ARGUMENT;
-        }
-        dims[node->a] = input->shape[axis];
-    }
-    return TG_OK;
-}
-
-/* Each size in which `dim` is the only unknown bounds it from below. Returns the greatest bound, or
- * TG_UNKNOWN. */
-static int64_t solve_dim(const TgImage *image, const TgEntry *entry, const TgTensor *inputs, int dim,
-                         int64_t *dims)
-{
-    int64_t value = TG_UNKNOWN;
-    for (uint32_t i = 0; i < entry->inputs.count; i++) {
-        const TgBuffer *buffer = tg_buffer(image, tg_index_at(image, entry->inputs, i));
-        for (int axis = 0; axis < inputs[i].ndim; axis++) {
-            TgSizeRef size = tg_index_at(image, buffer->shape, axis);
-            if (unknown_dim(image, size, dims) != dim)
-                continue;
-            int64_t bound = search(image, size, inputs[i].shape[axis], dim, dims);
-            value = bound > value ? bound : value;
-        }
-    }
-    return value;
-}
-
-TgStatus tg_solve_dims(const TgImage *image, const TgEntry *entry, const TgTensor *inputs, int64_t *dims,
-                       TgError *error)
-{
-    const int32_t *buffers = tg_span(image, entry->inputs);
-    for (uint32_t i = 0; i < entry->inputs.count; i++)
-        if (inputs[i].ndim != TG_NONE)
-            TG_TRY(take_plain_dims(image, tg_buffer(image, buffers[i]), &inputs[i], dims, error));
-    for (bool progress = true; progress;) {
-        progress = false;
-        for (uint32_t i = 0; i < entry->dims.count; i++) {
-            int dim = tg_index_at(image, entry->dims, i);
-            if (dims[dim] != TG_UNKNOWN)
-                continue;
-            dims[dim] = solve_dim(image, entry, inputs, dim, dims);
-            progress |= dims[dim] != TG_UNKNOWN;
-        }
-    }
-    for (uint32_t i = 0; i < entry->inputs.count; i++)
-        if (inputs[i].ndim != TG_NONE)
-            TG_TRY(tg_check_shape(image, tg_buffer(image, buffers[i]), &inputs[i], dims, error));
-    return TG_OK;
 }

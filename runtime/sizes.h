@@ -1,4 +1,4 @@
-/* From the shapes of a call's inputs to its dims, and from those to every size. */
+/* From a call's dims to every size, and what to say of a tensor that does not fit them. */
 #ifndef TG_RUNTIME_SIZES_H
 #define TG_RUNTIME_SIZES_H
 
@@ -8,19 +8,18 @@
 /* The value of a dim, or of a size that depends on one, while it is not known. */
 #define TG_UNKNOWN INT64_MIN
 
+static inline const TgSize *tg_size_node(const TgImage *image, TgSizeRef size)
+{
+    return &TG_TABLE(TgSize, image, image->sizes)[size];
+}
+
+bool tg_size_mentions(const TgImage *image, TgSizeRef size, int dim);
+
 /* One size of a declared shape, or TG_UNKNOWN. With `dims` NULL, no dim is known. */
 int64_t tg_declared_size(const TgImage *image, TgSizeRef size, const int64_t *dims);
 
 /* The type and shape of an input, output, weight or state, with -1 for what is not known and no data. */
 TgTensor tg_declared_tensor(const TgImage *image, const TgBuffer *buffer, const int64_t *dims);
-
-/* Finds as many of the unknown `dims` as the inputs decide, then checks every shape that can be checked.
- * An input whose `ndim` is TG_NONE is absent. */
-TgStatus tg_solve_dims(const TgImage *image, const TgEntry *entry, const TgTensor *inputs, int64_t *dims,
-                       TgError *error);
-
-/* Checks that the value of a dim is in its range. */
-TgStatus tg_check_dim(const TgImage *image, int dim, int64_t value, TgError *error);
 
 /* Checks the shape of a tensor for `buffer`, as far as the dims are known. */
 TgStatus tg_check_shape(const TgImage *image, const TgBuffer *buffer, const TgTensor *tensor,

@@ -89,6 +89,8 @@ TG_API void tg_model_free(TgModel *model);
  * Calls on one context share its workspace, so a caller who changes streams orders them. */
 
 TG_API TgStatus tg_context_create(TgModel *model, TgContext **context, TgError *error);
+
+/* Its calls must have ended, as tg_wait shows. NULL is allowed. */
 TG_API void tg_context_free(TgContext *context);
 
 /* Runs an entry. Tensors come in the order of its signature and have exactly the declared types.

@@ -3,11 +3,6 @@
 #include "runtime/error.h"
 #include "runtime/ranks/collective.h"
 
-void *tg_context_operand(const TgContext *context, const TgStep *step, int index)
-{
-    return tg_context_address(context, TG_TABLE(TgArgument, context->image, step->arguments)[index].index);
-}
-
 TgStatus tg_context_decide(TgContext *context, const TgStep *step, bool is_first_round, void *stream,
                            bool *runs, TgError *error)
 {
@@ -27,7 +22,7 @@ TgStatus tg_context_walk(TgContext *context, int first, int count, TgVisitor vis
                          TgError *error)
 {
     for (int i = first; i < first + count; i++) {
-        const TgStep *step = tg_step(context->image, context->layout->entry, i);
+        const TgStep *step = tg_context_step(context, i);
         if (!tg_step_governs(step)) {
             TG_TRY(step->kind == TG_STEP_WAIT ? TG_OK : visit(user, context, i, stream, error));
             continue;
@@ -49,7 +44,7 @@ typedef struct {
 
 static TgStatus run_on_host(void *user, TgContext *context, int step, void *stream, TgError *error)
 {
-    if (tg_step(context->image, context->layout->entry, step)->kind == TG_STEP_LAUNCH)
+    if (tg_context_step(context, step)->kind == TG_STEP_LAUNCH)
         return ((const HostRun *)user)->launch(NULL, context, step, stream, error);
     return tg_context_communicate(context, step, 1, stream, error);
 }

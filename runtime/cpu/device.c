@@ -73,7 +73,7 @@ static TgStatus launch_step(void *user, TgContext *context, int index, void *str
 {
     (void)user, (void)stream, (void)error;
     Cpu *cpu = (Cpu *)context->device;
-    const TgStep *step = tg_step(context->image, context->layout->entry, index);
+    const TgStep *step = tg_context_step(context, index);
     tg_context_arguments(context, step);
     tg_pool_run(cpu->pool, cpu->base.program->host_kernels[step->kernel], context->words,
                 tg_context_size(context, step->blocks));

@@ -72,7 +72,7 @@ static TgStatus capture_body(TgContext *context, int index, const TgCuConditiona
                              TgError *error)
 {
     const TgCudaDriver *driver = tg_driver_of(context);
-    const TgStep *step = tg_step(context->image, context->layout->entry, index);
+    const TgStep *step = tg_context_step(context, index);
     TgCuHandle body = node->bodies[0], stream = lanes->streams[0];
     TG_TRY(TG_CUDA(driver, error, cuStreamBeginCaptureToGraph, stream, body, NULL, NULL, 0,
                    TG_CU_CAPTURE_RELAXED));
@@ -86,7 +86,7 @@ static TgStatus capture_body(TgContext *context, int index, const TgCuConditiona
 TgStatus tg_gpu_capture_condition(TgContext *context, int index, void *stream, TgError *error)
 {
     TgGpu *gpu = (TgGpu *)context->device;
-    const TgStep *step = tg_step(context->image, context->layout->entry, index);
+    const TgStep *step = tg_context_step(context, index);
     TgCuConditionalNode node = {.node_type = TG_CU_NODE_CONDITIONAL,
                                 .type =
                                     step->kind == TG_STEP_WHILE ? TG_CU_CONDITION_WHILE : TG_CU_CONDITION_IF,

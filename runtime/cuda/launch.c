@@ -94,7 +94,7 @@ static TgStatus join(Run *run, int streams, TgError *error)
 static TgStatus take_turn(Run *run, int index, TgError *error)
 {
     TgContext *context = run->context;
-    const TgStep *step = tg_step(context->image, context->layout->entry, index);
+    const TgStep *step = tg_context_step(context, index);
     const TgTurn *turn = &step->turn;
     TgCuHandle *events = ((TgGpuLauncher *)context->launcher)->events;
     for (int i = 1; i < TG_STREAMS; i++)
@@ -112,8 +112,7 @@ static TgStatus take_turn(Run *run, int index, TgError *error)
 /* The last step of the group of collectives that has step `index`, among those before `end`. */
 static int end_of_group(const TgContext *context, int index, int end)
 {
-    while (index + 1 < end &&
-           tg_step_communicates(tg_step(context->image, context->layout->entry, index + 1)))
+    while (index + 1 < end && tg_step_communicates(tg_context_step(context, index + 1)))
         index++;
     return index;
 }
@@ -146,7 +145,7 @@ static TgStatus govern(const Run *run, int index, TgError *error)
     TgContext *context = run->context;
     if (run->lanes->is_captured)
         return tg_gpu_capture_condition(context, index, run->lanes->streams[0], error);
-    const TgStep *step = tg_step(context->image, context->layout->entry, index);
+    const TgStep *step = tg_context_step(context, index);
     for (bool is_first_round = true, runs;; is_first_round = false) {
         TG_TRY(tg_context_decide(context, step, is_first_round, run->lanes->streams[0], &runs, error));
         if (!runs)
@@ -160,7 +159,7 @@ static TgStatus enqueue_steps(Run *run, int first, int count, TgError *error)
 {
     const TgContext *context = run->context;
     for (int i = first, end = first + count; i < end; i++) {
-        const TgStep *step = tg_step(context->image, context->layout->entry, i);
+        const TgStep *step = tg_context_step(context, i);
         run->follows_kernel[0] &= step->kind == TG_STEP_LAUNCH;
         if (step->kind == TG_STEP_LAUNCH) {
             TG_TRY(count > 1 ? take_turn(run, i, error) : launch_kernel(run, step, 0, error));

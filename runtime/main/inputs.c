@@ -1,9 +1,9 @@
 /* From --input, --dim and --random to tensors on the device. */
 #include "runtime/main/job.h"
 
+#include "runtime/dims.h"
 #include "runtime/program.h"
 #include "runtime/ranks/collective.h"
-#include "runtime/sizes.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

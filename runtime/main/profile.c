@@ -32,15 +32,10 @@ typedef struct {
     Row *steps, *kernels;
 } Profile;
 
-static const TgStep *step_at(const Profile *profile, int step)
-{
-    return tg_step(profile->context->image, profile->context->layout->entry, step);
-}
-
 static TgStatus time_step(void *user, TgContext *context, int step, void *stream, TgError *error)
 {
     Profile *profile = user;
-    if (tg_context_size(context, step_at(profile, step)->blocks) == 0)
+    if (tg_context_size(context, tg_context_step(profile->context, step)->blocks) == 0)
         return TG_OK;
     if (profile->count == profile->capacity) {
         Launch *launches = realloc(profile->launches, (2 * profile->capacity + 1) * sizeof *launches);
@@ -77,8 +72,8 @@ static void add_to(Row *row, const Profile *profile, int step, double seconds)
     if (row->launches++ == 0)
         row->step = step;
     row->seconds += seconds;
-    row->bytes += (double)tg_context_size(profile->context, step_at(profile, step)->bytes);
-    row->flops += (double)tg_context_size(profile->context, step_at(profile, step)->flops);
+    row->bytes += (double)tg_context_size(profile->context, tg_context_step(profile->context, step)->bytes);
+    row->flops += (double)tg_context_size(profile->context, tg_context_step(profile->context, step)->flops);
 }
 
 /* The time that the device's peak rates allow for the row's work, as a share of what it took. */
@@ -102,7 +97,7 @@ static void print_rows(const Profile *profile, const char *heading, const Row *r
     for (const Row *row = rows; row < rows + count; row++) {
         if (row->launches == 0)
             continue;
-        const TgStep *step = step_at(profile, row->step);
+        const TgStep *step = tg_context_step(profile->context, row->step);
         printf("%6d %10.1f %5.1f%% %8" PRId64 " %8" PRId64 " %8.1f %9.1f",
                rows == profile->steps ? row->step : step->kernel, 1e6 * row->seconds,
                100 * row->seconds / total, row->launches, tg_context_size(profile->context, step->blocks),
@@ -126,8 +121,9 @@ static void print_profile(Profile *profile)
         int step = profile->launches[i].step;
         double seconds = profile->steps[step].launches ? 0 : tg_median(profile->rounds[step], ROUNDS);
         add_to(&profile->steps[step], profile, step, seconds);
-        if (step_at(profile, step)->kind == TG_STEP_LAUNCH)
-            add_to(&profile->kernels[step_at(profile, step)->kernel], profile, step, seconds);
+        if (tg_context_step(profile->context, step)->kind == TG_STEP_LAUNCH)
+            add_to(&profile->kernels[tg_context_step(profile->context, step)->kernel], profile, step,
+                   seconds);
         total += seconds;
     }
     qsort(profile->kernels, context->image->kernels.count, sizeof(Row), by_falling_time);
@@ -150,7 +146,7 @@ static TgStatus write_trace(FILE *stream, const void *user, TgError *error)
     fputs("}}", stream);
     int64_t start = 0;
     for (const Launch *launch = profile->launches; launch < profile->launches + profile->count; launch++) {
-        const TgStep *step = step_at(profile, launch->step);
+        const TgStep *step = tg_context_step(profile->context, launch->step);
         int64_t nanoseconds = (int64_t)(1e9 * launch->seconds);
         fprintf(stream, ",\n{\"ph\":\"X\",\"pid\":0,\"tid\":0,\"ts\":%.3f,\"dur\":%.3f,\"name\":",
                 1e-3 * (double)start, 1e-3 * (double)nanoseconds);

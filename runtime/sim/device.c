@@ -120,9 +120,9 @@ static void bind_arguments(TgSimMachine *machine)
         int index = tg_argument_buffer(image, &arguments[i]);
         *region = (TgSimRegion){0};
         if (index != TG_NONE)
-            *region = (TgSimRegion){tg_context_address(context, index),
-                                    tg_context_size(context, tg_buffer(image, index)->bytes),
-                                    tg_buffer(image, index), arguments[i].is_written};
+            *region =
+                (TgSimRegion){tg_context_address(context, index), (int64_t)tg_context_bytes(context, index),
+                              tg_buffer(image, index), arguments[i].is_written};
         if (arguments[i].kind == TG_ARGUMENT_FAULTS)
             *region = (TgSimRegion){(char *)context->faults,
                                     (int64_t)((image->checks.count + 1) * sizeof(TgFault)), NULL, true};
@@ -154,7 +154,7 @@ static TgStatus launch_step(void *user, TgContext *context, int step, void *stre
 {
     (void)user, (void)stream;
     TgSimMachine *machine = context->launcher;
-    machine->step = tg_step(context->image, context->layout->entry, step);
+    machine->step = tg_context_step(context, step);
     int64_t blocks = tg_context_size(context, machine->step->blocks);
     if (blocks == 0)
         return TG_OK;
@@ -183,8 +183,7 @@ static void poison(const TgContext *context)
     memset(context->workspace->address, 0xff, (size_t)context->layout->workspace_bytes);
     for (uint32_t i = 0; i < entry->outputs.count; i++) {
         int output = tg_index_at(context->image, entry->outputs, i);
-        memset(tg_context_address(context, output), 0xff,
-               (size_t)tg_context_size(context, tg_buffer(context->image, output)->bytes));
+        memset(tg_context_address(context, output), 0xff, tg_context_bytes(context, output));
     }
 }
 

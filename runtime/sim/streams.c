@@ -17,11 +17,6 @@ typedef struct {
     Clock *events; /* for each step */
 } Order;
 
-static const TgStep *step_at(const TgContext *context, int index)
-{
-    return tg_step(context->image, context->layout->entry, index);
-}
-
 static void learn(Clock *clock, const Clock *other)
 {
     for (int stream = 0; stream < TG_STREAMS; stream++)
@@ -35,8 +30,7 @@ static TgExtent extent_of(const TgContext *context, const TgStep *step, const Tg
     int buffer = tg_argument_buffer(context->image, argument);
     if (buffer == TG_NONE || tg_context_size(context, step->blocks) == 0)
         return (TgExtent){0};
-    uintptr_t start = (uintptr_t)tg_context_address(context, buffer);
-    return (TgExtent){start, start + tg_context_size(context, tg_buffer(context->image, buffer)->bytes)};
+    return tg_context_extent(context, buffer);
 }
 
 static const char *use_text(const TgArgument *argument)
@@ -71,7 +65,7 @@ static TgStatus check_launches(Order *order, int first, int end, TgError *error)
 {
     const TgContext *context = order->context;
     for (int i = first; i < end; i++) {
-        const TgTurn *turn = &step_at(context, i)->turn;
+        const TgTurn *turn = &tg_context_step(context, i)->turn;
         Clock *clock = &order->streams[turn->stream];
         for (int other = 0; other < TG_STREAMS; other++)
             if (turn->forks >> other & 1)
@@ -80,8 +74,9 @@ static TgStatus check_launches(Order *order, int first, int end, TgError *error)
             if (turn->awaits[other])
                 learn(clock, &order->events[i - turn->awaits[other]]);
         for (int earlier = 0; earlier < i; earlier++)
-            if (earlier >= clock->upto[step_at(context, earlier)->turn.stream])
-                TG_TRY(check_pair(context, step_at(context, earlier), step_at(context, i), error));
+            if (earlier >= clock->upto[tg_context_step(context, earlier)->turn.stream])
+                TG_TRY(check_pair(context, tg_context_step(context, earlier), tg_context_step(context, i),
+                                  error));
         clock->upto[turn->stream] = i + 1;
         if (turn->is_awaited)
             order->events[i] = *clock;
@@ -96,7 +91,7 @@ static TgStatus check_launches(Order *order, int first, int end, TgError *error)
 static TgStatus check_joined(Order *order, int first, int end, TgError *error)
 {
     for (int i = first; i < end; i++) {
-        const TgStep *step = step_at(order->context, i);
+        const TgStep *step = tg_context_step(order->context, i);
         const TgImage *image = order->context->image;
         if (i >= order->streams[0].upto[step->turn.stream])
             return TG_FAIL(error, TG_ERROR_FAULT, "kernel %s (%s): nothing waits for it on stream %d",
@@ -109,13 +104,13 @@ static TgStatus check_steps(Order *order, int first, int end, TgError *error)
 {
     while (first < end) {
         int next = first;
-        while (next < end && step_at(order->context, next)->kind == TG_STEP_LAUNCH)
+        while (next < end && tg_context_step(order->context, next)->kind == TG_STEP_LAUNCH)
             next++;
         TG_TRY(check_launches(order, first, next, error));
         TG_TRY(check_joined(order, first, next, error));
         if (next == end)
             break;
-        const TgStep *step = step_at(order->context, next);
+        const TgStep *step = tg_context_step(order->context, next);
         first = next + 1 + (tg_step_governs(step) ? step->length : 0);
         order->streams[0].upto[0] = next + 1;
         TG_TRY(check_steps(order, next + 1, first, error));

@@ -117,6 +117,10 @@ static void test_calls(Setting *setting, User *user)
         setting->mock->lacks_conditions = i == 2;
         CHECK(tour(user, setting, i > 0) == TG_OK);
         CHECK(calls_made(user) == 8);
+        int64_t one = 1, calls = 100;
+        DLTensor source = host_vector(&calls, TG_DTYPE_I64, &one);
+        CHECK(tg_state_write(user->context, "calls", &source, NULL, NULL) == TG_OK);
+        CHECK(call(user, 5, 0) == TG_OK && calls_made(user) == 101);
         stop(user);
     }
 }

@@ -62,7 +62,9 @@ static bool is_refused(const char *function)
 {
 #define SYMBOL(name, suffix, parameters) #name #suffix,
     static const char *const SYMBOLS[] = {TG_CUDA_FUNCTIONS(SYMBOL) TG_CUDA_CONDITION_FUNCTIONS(SYMBOL)};
-    if (!mock_cuda.calls_until_failure || --mock_cuda.calls_until_failure)
+    if (!mock_cuda.calls_until_failure)
+        return false;
+    if (--mock_cuda.calls_until_failure)
         return false;
     for (int i = 0; i < MOCK_FUNCTIONS; i++)
         mock_cuda.failures[i] += strcmp(SYMBOLS[i], function) == 0;

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import fast_paths
+
 
 def _grouped_product(
     rows: Tensor, matrices: Tensor, offs: Tensor | None = None, bias: None = None, out_dtype: None = None
@@ -33,6 +35,8 @@ def _weight_norm_gradients(gradient: Tensor, v: Tensor, g: Tensor, norms: Tensor
 
 
 RULES: dict[str, Callable] = {
+    "aten::_native_multi_head_attention": fast_paths.multi_head_attention,
+    "aten::_transformer_encoder_layer_fwd": fast_paths.encoder_layer,
     "aten::_trilinear": _trilinear,
     "aten::_weight_norm_interface_backward": _weight_norm_gradients,
     "aten::_grouped_mm": _grouped_product,

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from .checks import F32_ERROR, assert_accurate, assert_call_matches, assert_same, relative_error
+from .checks import F32_ERROR, assert_accurate, assert_call_matches, assert_same, moved, relative_error
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +28,24 @@ def test_modules_of_one_class_share_a_build_but_not_weights(device, builds):
     for model in (nn.Sequential(nn.Linear(4, 2), nn.GELU()).to(device) for _ in range(2)):
         assert_same(torch.compile(model, backend="tgc")(x), model(x))
     assert len(builds) == 1 and "weight " in builds[0]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("is_modern", [False, True])
+def test_the_fast_paths_of_pytorchs_transformer(is_modern, device, builds):
+    options = {"activation": "gelu", "norm_first": True} if is_modern else {}
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, **options).eval()
+    x, padding = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[5], [3]])
+    causal = torch.ones(5, 5, dtype=torch.bool).triu(1) if is_modern else None
+
+    def function(layer, x, padding, causal):
+        attended, weights = layer.self_attn(x, x, x, padding, attn_mask=causal, average_attn_weights=is_modern)
+        return layer(x), layer(x, causal, padding), layer.self_attn(x, x, x, need_weights=False)[0], attended, weights
+
+    want = function(layer, x, padding, causal)
+    got = torch.compile(function, backend="tgc")(layer.to(device), *moved((x, padding, causal), device))
+    assert_same(got, want)
+    assert "scaled_dot_product_attention" in "".join(builds)
 
 
 def test_a_size_that_changes_becomes_a_dim(device, builds):

@@ -70,7 +70,8 @@ def rows_and_columns(b, x):
     rows = most_elements(x.shape[:-1])
     require(rows)
     times = TALL_ELEMENTS // (rows * min(columns.low, 128)) + 1
-    tall = f"({{0}}.flatten(0, -2).repeat({times}, 1) + (arange(({math.prod(x.shape[:-1], start=ONE)}) * {times}) % 3)[:, None])"
+    positions = f"arange(({math.prod(x.shape[:-1], start=ONE)}) * {times})"
+    tall = f"({{0}}.flatten(0, -2).repeat({times}, 1) + ({positions} % 3)[:, None])"
     total = b.choice("(t - t.amax(1, keepdim=True)).sum(0)", "t.sum(0) - (t * (t.sum(1, keepdim=True) % 2)).sum(0)")
     b.compute(f"(lambda t: {total})({tall})", [x], (columns,), bound=20 * rows * times)
 

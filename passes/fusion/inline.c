@@ -194,7 +194,8 @@ static Scalar inline_gather(Inliner *inliner, const Node *node, const Index *ind
     return element;
 }
 
-Scalar inline_node(Inliner *inliner, const Node *node, const Index *index, Expr mask)
+/* The node is no reduction or the like. */
+static Scalar inline_node(Inliner *inliner, const Node *node, const Index *index, Expr mask)
 {
     Context *ctx = inliner->ctx;
     if (node_is(node, FAMILY_VIEW)) {

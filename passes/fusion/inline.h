@@ -22,9 +22,6 @@ struct Inliner {
 /* The index need be in range only where `mask` is 1. */
 Scalar inline_tensor(Inliner *inliner, const Tensor *tensor, const Index *index, Expr mask);
 
-/* Likewise, without asking `fetch` about the node's own result. The node is no reduction or the like. */
-Scalar inline_node(Inliner *inliner, const Node *node, const Index *index, Expr mask);
-
 /* The element of the first operand that a gather or a scatter names at `index`. Multiplies `*valid` by the
  * condition under which it exists. */
 Index inline_indices(Inliner *inliner, const Node *node, const Index *index, Expr mask, Expr *valid);

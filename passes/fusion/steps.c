@@ -1,23 +1,9 @@
 /* Steps are made from the last to the first, so that a tensor is stored just if a later step reads it. */
 #include "passes/fusion/steps.h"
 
-#include "ir/control.h"
+#include "passes/fusion/fuser.h"
 #include "passes/fusion/group.h"
 #include "passes/fusion/naming.h"
-
-/* Of one graph: an entry, or a function that it runs. */
-typedef struct {
-    Context *ctx;
-    const Planner *planner;
-    Schedule *schedule;
-    const Graph *graph;
-    Anchors anchors;
-    Buffer **buffers; /* by tensor id */
-    bool *is_needed;
-} Fuser;
-
-static void add_graph(const Planner *planner, Schedule *schedule, const Graph *graph, Buffer **inputs,
-                      Buffer **targets);
 
 Buffer *buffer_new(Context *ctx, BufferKind kind, const char *name, const Type *type)
 {
@@ -26,13 +12,13 @@ Buffer *buffer_new(Context *ctx, BufferKind kind, const char *name, const Type *
     return buffer;
 }
 
-static Buffer *new_temporary(Context *ctx, const Tensor *tensor)
+Buffer *temporary_like(Context *ctx, const Tensor *tensor)
 {
     const Type *type = tensor->type;
     return buffer_new(ctx, BUFFER_TEMPORARY, NULL, type_contiguous(ctx, type->dtype, &type->shape));
 }
 
-static Buffer *buffer_of(Fuser *fuser, const Tensor *tensor)
+Buffer *fuser_buffer(Fuser *fuser, const Tensor *tensor)
 {
     if (tensor->node->kind == NODE_GLOBAL)
         return map_get(&fuser->planner->globals, tensor->node->global);
@@ -58,7 +44,8 @@ static Step *add_step(Fuser *fuser, const Group *group, const Draft *draft, Buff
         if (target && kernel->arguments.items[i].is_written)
             step.bindings[i] = (Binding){target, tensor, group->copy_layout};
         else
-            step.bindings[i] = (Binding){buffer_of(fuser, tensor), tensor, fuser->anchors.layout[tensor->id]};
+            step.bindings[i] =
+                (Binding){fuser_buffer(fuser, tensor), tensor, fuser->anchors.layout[tensor->id]};
     }
     kernel->stem = step_describe(fuser->ctx, &step, draft->nodes);
     const Tensor *last = draft->tensors.items[draft->tensors.count - 1];
@@ -68,7 +55,7 @@ static Step *add_step(Fuser *fuser, const Group *group, const Draft *draft, Buff
     return &fuser->schedule->steps.items[fuser->schedule->steps.count - 1];
 }
 
-static Step *add_copy(Fuser *fuser, const Tensor *tensor, Buffer *target, const char *boundary)
+Step *fuser_add_copy(Fuser *fuser, const Tensor *tensor, Buffer *target, const char *boundary)
 {
     Group group = {.copied = tensor, .copy_layout = target->type, .boundary = boundary};
     Draft draft;
@@ -100,103 +87,17 @@ static void start_scatters(Fuser *fuser, const Group *group)
 {
     const Node *node = group_collective(group);
     if (node && node->prim == PRIM_SCATTER && is_needed(fuser, group))
-        add_copy(fuser, node->operands[0], buffer_of(fuser, node->results[0]), "a scatter starts from it");
+        fuser_add_copy(fuser, node->operands[0], fuser_buffer(fuser, node->results[0]),
+                       "a scatter starts from it");
     VEC_EACH (follower, group->followers)
         start_scatters(fuser, follower->group);
-}
-
-/* A function's operands lie contiguously. One that has been given another layout needs a copy. */
-static Buffer *argument_buffer(Fuser *fuser, const Tensor *operand)
-{
-    if (shape_is_empty(&operand->type->shape) ||
-        !type_is_contiguous(fuser->ctx, fuser->anchors.layout[operand->id]))
-        return new_temporary(fuser->ctx, operand);
-    return buffer_of(fuser, operand);
-}
-
-/* Runs `function` under `test`, on the buffers in `inputs`. */
-static void add_control(Fuser *fuser, const Node *node, StepKind kind, Binding test, const Graph *function,
-                        Buffer **inputs, Buffer **targets)
-{
-    static const char *const NAMES[] = {[STEP_IF] = "if", [STEP_UNLESS] = "unless", [STEP_WHILE] = "while"};
-    Context *ctx = fuser->ctx;
-    int end = fuser->schedule->steps.count;
-    add_graph(fuser->planner, fuser->schedule, function, inputs, targets);
-    Kernel *kernel = kernel_stand_in(ctx, NAMES[kind]);
-    VEC_PUSH(&ctx->arena, kernel->arguments, (Argument){.dtype = DTYPE_BOOL, .elements = expr_int(ctx, 1)});
-    Step step = {.kind = kind,
-                 .length = fuser->schedule->steps.count - end,
-                 .graph = fuser->graph,
-                 .kernel = kernel,
-                 .bindings = arena_copy(&ctx->arena, &test, sizeof test),
-                 .boundary = "it decides what runs next"};
-    step_describe(ctx, &step, (SourceList){&node, 1, 1});
-    VEC_PUSH(&ctx->arena, fuser->schedule->steps, step);
-}
-
-/* A loop's `go` and what it carries have buffers of their own, which each round updates as a call does state.
- */
-static void add_choice_or_loop(Fuser *fuser, const Node *node)
-{
-    Context *ctx = fuser->ctx;
-    bool loops = node->prim == PRIM_WHILE_LOOP;
-    Buffer **operands = NEW_ARRAY(&ctx->arena, Buffer *, node->operand_count);
-    Buffer **results = NEW_ARRAY(&ctx->arena, Buffer *, node->result_count);
-    for (int i = 0; i < node->result_count; i++)
-        results[i] =
-            loops || fuser->is_needed[node->results[i]->id] ? buffer_of(fuser, node->results[i]) : NULL;
-    int carried = loops ? 1 + node->result_count : 0;
-    for (int i = 0; i < node->operand_count; i++)
-        operands[i] = i >= carried ? argument_buffer(fuser, node->operands[i])
-                      : i          ? results[i - 1]
-                                   : new_temporary(ctx, node->operands[0]);
-    Binding test = {operands[0], node->operands[0], operands[0]->type};
-    if (loops) {
-        add_control(fuser, node, STEP_WHILE, test, node->args[LOOP_BODY].graph, operands + 1, operands);
-    } else {
-        Buffer **others = operands + 1 + node->args[COND_THEN_OPERANDS].count;
-        add_control(fuser, node, STEP_UNLESS, test, node->args[COND_ELSE].graph, others, results);
-        add_control(fuser, node, STEP_IF, test, node->args[COND_THEN].graph, operands + 1, results);
-    }
-    for (int i = node->operand_count - 1; i >= 0; i--)
-        if (!shape_is_empty(&node->operands[i]->type->shape) &&
-            operands[i] != buffer_of(fuser, node->operands[i]))
-            add_copy(fuser, node->operands[i], operands[i], "a choice or a loop starts from it");
-}
-
-static void add_exchange(Fuser *fuser, const Node *node)
-{
-    Context *ctx = fuser->ctx;
-    const Tensor *source = node->operands[0], *result = node->results[0];
-    Buffer *from = argument_buffer(fuser, source), *to = buffer_of(fuser, result);
-    Binding ends[] = {{from, source, from->type}, {to, result, to->type}};
-    bool combines = node->args[1].kind == ARG_STRING && node->prim != PRIM_ALL_TO_ALL;
-    Kernel *kernel = kernel_stand_in(
-        ctx, combines ? arena_printf(&ctx->arena, "%s[%s]", node_name(node), node->args[1].string)
-                      : node_name(node));
-    for (int i = 0; i < COUNT_OF(ends); i++) {
-        const Type *type = ends[i].tensor->type;
-        VEC_PUSH(
-            &ctx->arena, kernel->arguments,
-            (Argument){.dtype = type->dtype, .is_written = i, .elements = shape_elements(ctx, &type->shape)});
-    }
-    Step step = {.kind = STEP_EXCHANGE,
-                 .node = node,
-                 .graph = fuser->graph,
-                 .kernel = kernel,
-                 .bindings = arena_copy(&ctx->arena, ends, sizeof ends),
-                 .boundary = "the other ranks take part"};
-    step_describe(ctx, &step, (SourceList){&node, 1, 1});
-    VEC_PUSH(&ctx->arena, fuser->schedule->steps, step);
-    if (from != buffer_of(fuser, source))
-        add_copy(fuser, source, from, "a collective starts from it");
 }
 
 /* The steps that make them are yet to be added. */
 static void add_parts(Fuser *fuser, const Group *joined)
 {
     VEC_EACH (part, joined->reads) {
-        fuser->buffers[(*part)->id] = buffer_of(fuser, joined->members.items[0]);
+        fuser->buffers[(*part)->id] = fuser_buffer(fuser, joined->members.items[0]);
         fuser->is_needed[(*part)->id] = true;
     }
 }
@@ -211,7 +112,7 @@ static void add_group(Fuser *fuser, const Group *group)
     }
     const Node *node = group_collective(group);
     if (node && node_is_call(node)) {
-        (node_is(node, FAMILY_CONTROL) ? add_choice_or_loop : add_exchange)(fuser, node);
+        fuser_add_call(fuser, node);
         return;
     }
     Draft draft;
@@ -248,14 +149,14 @@ static CopyList add_outputs(Fuser *fuser, Buffer **targets)
     CopyList early = {0};
     for (int i = outputs.count - 1; i >= 0; i--) {
         const Tensor *value = outputs.items[i]->operands[0];
-        if (!targets[i] || shape_is_empty(&value->type->shape) || buffer_of(fuser, value) == targets[i])
+        if (!targets[i] || shape_is_empty(&value->type->shape) || fuser_buffer(fuser, value) == targets[i])
             continue;
-        if (!map_get(&changed, buffer_of(fuser, value))) {
-            add_copy(fuser, value, targets[i], NULL);
+        if (!map_get(&changed, fuser_buffer(fuser, value))) {
+            fuser_add_copy(fuser, value, targets[i], NULL);
             continue;
         }
-        Buffer *saved = new_temporary(fuser->ctx, value);
-        add_copy(fuser, value, targets[i], NULL)->bindings[0].buffer = saved;
+        Buffer *saved = temporary_like(fuser->ctx, value);
+        fuser_add_copy(fuser, value, targets[i], NULL)->bindings[0].buffer = saved;
         VEC_PUSH(arena, early, (Copy){value, saved});
     }
     return early;
@@ -267,13 +168,13 @@ static void find_replacements(Fuser *fuser, Buffer **targets)
     Map held = {0}; /* from a buffer to the tensor in it at the start */
     VEC_EACH (node, graph->nodes)
         if ((*node)->kind == NODE_INPUT || (*node)->kind == NODE_GLOBAL)
-            map_put(&fuser->ctx->arena, &held, buffer_of(fuser, (*node)->results[0]), (*node)->results[0]);
+            map_put(&fuser->ctx->arena, &held, fuser_buffer(fuser, (*node)->results[0]), (*node)->results[0]);
     for (int i = 0; i < graph->outputs.count; i++)
         fuser->anchors.replaces[graph->outputs.items[i]->operands[0]->id] = map_get(&held, targets[i]);
 }
 
-static void add_graph(const Planner *planner, Schedule *schedule, const Graph *graph, Buffer **inputs,
-                      Buffer **targets)
+void schedule_add_graph(const Planner *planner, Schedule *schedule, const Graph *graph, Buffer **inputs,
+                        Buffer **targets)
 {
     Arena *arena = &graph->ctx->arena;
     Fuser fuser = {.ctx = graph->ctx,
@@ -293,12 +194,12 @@ static void add_graph(const Planner *planner, Schedule *schedule, const Graph *g
     for (int i = groups.count - 1; i >= 0; i--)
         add_group(&fuser, groups.items[i]);
     VEC_EACH (copy, early)
-        add_copy(&fuser, copy->value, copy->target, "it keeps a value that is about to change");
+        fuser_add_copy(&fuser, copy->value, copy->target, "it keeps a value that is about to change");
 }
 
 void schedule_fill(const Planner *planner, Schedule *schedule, Buffer **targets)
 {
-    add_graph(planner, schedule, schedule->graph, schedule->inputs.items, targets);
+    schedule_add_graph(planner, schedule, schedule->graph, schedule->inputs.items, targets);
     Step *steps = schedule->steps.items;
     for (int i = 0, j = schedule->steps.count - 1; i < j; i++, j--) {
         Step first = steps[i];

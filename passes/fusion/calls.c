@@ -1,0 +1,97 @@
+/* The steps that are no kernels: choices, loops and exchanges between ranks. Like all, they are added from
+ * the last to the first. */
+#include "ir/control.h"
+#include "passes/fusion/fuser.h"
+#include "passes/fusion/naming.h"
+
+/* A function's operands lie contiguously. One that has been given another layout needs a copy. */
+static Buffer *argument_buffer(Fuser *fuser, const Tensor *operand)
+{
+    if (shape_is_empty(&operand->type->shape) ||
+        !type_is_contiguous(fuser->ctx, fuser->anchors.layout[operand->id]))
+        return temporary_like(fuser->ctx, operand);
+    return fuser_buffer(fuser, operand);
+}
+
+/* Runs `function` under `test`, on the buffers in `inputs`. */
+static void add_control(Fuser *fuser, const Node *node, StepKind kind, Binding test, const Graph *function,
+                        Buffer **inputs, Buffer **targets)
+{
+    static const char *const NAMES[] = {[STEP_IF] = "if", [STEP_UNLESS] = "unless", [STEP_WHILE] = "while"};
+    Context *ctx = fuser->ctx;
+    int end = fuser->schedule->steps.count;
+    schedule_add_graph(fuser->planner, fuser->schedule, function, inputs, targets);
+    Kernel *kernel = kernel_stand_in(ctx, NAMES[kind]);
+    VEC_PUSH(&ctx->arena, kernel->arguments, (Argument){.dtype = DTYPE_BOOL, .elements = expr_int(ctx, 1)});
+    Step step = {.kind = kind,
+                 .length = fuser->schedule->steps.count - end,
+                 .graph = fuser->graph,
+                 .kernel = kernel,
+                 .bindings = arena_copy(&ctx->arena, &test, sizeof test),
+                 .boundary = "it decides what runs next"};
+    step_describe(ctx, &step, (SourceList){&node, 1, 1});
+    VEC_PUSH(&ctx->arena, fuser->schedule->steps, step);
+}
+
+/* A loop's `go` and what it carries have buffers of their own, which each round updates as a call does state.
+ */
+static void add_choice_or_loop(Fuser *fuser, const Node *node)
+{
+    Context *ctx = fuser->ctx;
+    bool loops = node->prim == PRIM_WHILE_LOOP;
+    Buffer **operands = NEW_ARRAY(&ctx->arena, Buffer *, node->operand_count);
+    Buffer **results = NEW_ARRAY(&ctx->arena, Buffer *, node->result_count);
+    for (int i = 0; i < node->result_count; i++)
+        results[i] =
+            loops || fuser->is_needed[node->results[i]->id] ? fuser_buffer(fuser, node->results[i]) : NULL;
+    int carried = loops ? 1 + node->result_count : 0;
+    for (int i = 0; i < node->operand_count; i++)
+        operands[i] = i >= carried ? argument_buffer(fuser, node->operands[i])
+                      : i          ? results[i - 1]
+                                   : temporary_like(ctx, node->operands[0]);
+    Binding test = {operands[0], node->operands[0], operands[0]->type};
+    if (loops) {
+        add_control(fuser, node, STEP_WHILE, test, node->args[LOOP_BODY].graph, operands + 1, operands);
+    } else {
+        Buffer **others = operands + 1 + node->args[COND_THEN_OPERANDS].count;
+        add_control(fuser, node, STEP_UNLESS, test, node->args[COND_ELSE].graph, others, results);
+        add_control(fuser, node, STEP_IF, test, node->args[COND_THEN].graph, operands + 1, results);
+    }
+    for (int i = node->operand_count - 1; i >= 0; i--)
+        if (!shape_is_empty(&node->operands[i]->type->shape) &&
+            operands[i] != fuser_buffer(fuser, node->operands[i]))
+            fuser_add_copy(fuser, node->operands[i], operands[i], "a choice or a loop starts from it");
+}
+
+static void add_exchange(Fuser *fuser, const Node *node)
+{
+    Context *ctx = fuser->ctx;
+    const Tensor *source = node->operands[0], *result = node->results[0];
+    Buffer *from = argument_buffer(fuser, source), *to = fuser_buffer(fuser, result);
+    Binding ends[] = {{from, source, from->type}, {to, result, to->type}};
+    bool combines = node->args[1].kind == ARG_STRING && node->prim != PRIM_ALL_TO_ALL;
+    Kernel *kernel = kernel_stand_in(
+        ctx, combines ? arena_printf(&ctx->arena, "%s[%s]", node_name(node), node->args[1].string)
+                      : node_name(node));
+    for (int i = 0; i < COUNT_OF(ends); i++) {
+        const Type *type = ends[i].tensor->type;
+        VEC_PUSH(
+            &ctx->arena, kernel->arguments,
+            (Argument){.dtype = type->dtype, .is_written = i, .elements = shape_elements(ctx, &type->shape)});
+    }
+    Step step = {.kind = STEP_EXCHANGE,
+                 .node = node,
+                 .graph = fuser->graph,
+                 .kernel = kernel,
+                 .bindings = arena_copy(&ctx->arena, ends, sizeof ends),
+                 .boundary = "the other ranks take part"};
+    step_describe(ctx, &step, (SourceList){&node, 1, 1});
+    VEC_PUSH(&ctx->arena, fuser->schedule->steps, step);
+    if (from != fuser_buffer(fuser, source))
+        fuser_add_copy(fuser, source, from, "a collective starts from it");
+}
+
+void fuser_add_call(Fuser *fuser, const Node *node)
+{
+    (node_is(node, FAMILY_CONTROL) ? add_choice_or_loop : add_exchange)(fuser, node);
+}

@@ -64,6 +64,7 @@ typedef struct {
     VEC(Store) stores;
     ScalarList scalars; /* all that the stores use, each after its parts */
     ScalarList checks;  /* by their number */
+    const Loc *loc;     /* a line of its first step, or NULL */
     Map origins;        /* from a scalar to its Loc, in the kernel's first step; a load has none of its own */
 } Kernel;
 

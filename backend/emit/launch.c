@@ -19,10 +19,10 @@ const char *launch_next_name(const Lowering *lowering)
     return earlier ? arena_printf(arena, "%s__%d", name, earlier) : name;
 }
 
-/* The skeleton's own instructions belong to the last scalar that it computes, or else to the first store. */
+/* The skeleton's own instructions belong to the last scalar that it computes, or else to the first line. */
 static const Loc *chief_origin(const Kernel *kernel)
 {
-    const Loc *loc = kernel->stores.count ? map_get(&kernel->origins, kernel->stores.items[0].value) : NULL;
+    const Loc *loc = kernel->loc;
     VEC_EACH (s, kernel->scalars)
         if (scalar_is_collective(*s) && map_get(&kernel->origins, *s))
             loc = map_get(&kernel->origins, *s);

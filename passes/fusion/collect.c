@@ -34,14 +34,16 @@ static Text kernel_key(Context *ctx, const Kernel *kernel)
     return key;
 }
 
-static const Kernel *shared_kernel(Collector *collector, const Kernel *kernel)
+static const Kernel *shared_kernel(Collector *collector, const Step *step)
 {
+    const Kernel *kernel = step->kernel;
     Context *ctx = collector->ctx;
     Text key = kernel_key(ctx, kernel);
     Kernel *shared = map_get_bytes(&collector->kernels, key.data, key.length);
     if (shared)
         return shared;
     shared = arena_copy(&ctx->arena, kernel, sizeof *kernel);
+    shared->loc = step->sources.items;
     shared->number = collector->plan->kernels.count;
     shared->name = arena_printf(&ctx->arena, "%s_%d", kernel->stem, shared->number);
     VEC_PUSH(&ctx->arena, collector->plan->kernels, shared);
@@ -56,7 +58,7 @@ static void collect_schedule(Collector *collector, Schedule *schedule)
     schedule->temporaries = (BufferList){0};
     VEC_EACH (step, schedule->steps) {
         if (step->kind == STEP_LAUNCH)
-            step->kernel = shared_kernel(collector, step->kernel);
+            step->kernel = shared_kernel(collector, step);
         for (int i = 0; i < step->kernel->arguments.count; i++) {
             Buffer *buffer = step->bindings[i].buffer;
             if (buffer->kind != BUFFER_TEMPORARY || map_get(&seen, buffer))

@@ -189,7 +189,6 @@ static void add_store(Drafter *drafter, const Tensor *tensor, Place place, Expr 
     store.is_scattered = node->prim == PRIM_SCATTER && !drafter->group->copied;
     store.value = inline_tensor(&drafter->inliner, store.is_scattered ? node->args[3].tensor : tensor,
                                 &place.index, mask);
-    inline_note_origin(&drafter->inliner, store.value, node);
     if (store.is_scattered) {
         store.combiner = prim_scatter_combiner(node->args[4].string);
         place.index = inline_indices(&drafter->inliner, node, &place.index, mask, &store.mask);

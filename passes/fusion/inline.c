@@ -5,12 +5,6 @@ void inline_note_source(Inliner *inliner, const Node *node)
     VEC_PUSH(&inliner->ctx->arena, inliner->nodes, node);
 }
 
-void inline_note_origin(Inliner *inliner, Scalar s, const Node *node)
-{
-    if (!map_get(&inliner->origins, s))
-        map_put(&inliner->ctx->arena, &inliner->origins, s, &node->loc);
-}
-
 Scalar inline_load(Context *ctx, int number, const Type *layout, const Index *index, Expr mask)
 {
     return scalar_intern(ctx, (struct ScalarNode){.kind = SCALAR_LOAD,
@@ -231,8 +225,8 @@ Scalar inline_tensor(Inliner *inliner, const Tensor *tensor, const Index *index,
     result = inliner->fetch(inliner, tensor, index, mask);
     if (!result)
         result = inline_node(inliner, tensor->node, index, mask);
-    if (result->kind != SCALAR_LOAD)
-        inline_note_origin(inliner, result, tensor->node);
+    if (result->kind != SCALAR_LOAD && !map_get(&inliner->origins, result))
+        map_put(&inliner->ctx->arena, &inliner->origins, result, &tensor->node->loc);
     map_put_bytes(&inliner->ctx->arena, &inliner->done, (const void *)key, size, result);
     return result;
 }

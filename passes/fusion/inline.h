@@ -28,9 +28,6 @@ Index inline_indices(Inliner *inliner, const Node *node, const Index *index, Exp
 
 void inline_note_source(Inliner *inliner, const Node *node);
 
-/* The first node to give a scalar is its origin. */
-void inline_note_origin(Inliner *inliner, Scalar s, const Node *node);
-
 /* An element of argument `number`. */
 Scalar inline_load(Context *ctx, int number, const Type *layout, const Index *index, Expr mask);
 

@@ -74,6 +74,8 @@ void build_outputs(Session *session)
     const char *output = options->output ? options->output : default_output(ctx, options->source, emit);
     const char *symbol = emit == EMIT_EXE ? EXECUTABLE_SYMBOL : program_symbol(ctx, output, emit);
     const char *header = arena_printf(&ctx->arena, "%.*s.h", length_without_suffix(output), output);
+    if (!session->unit.module->entries.count)
+        fail(ctx, "'%s' has no entry to build; write one as 'export def'", options->source);
     session_check_output(session, output);
     if (emit != EMIT_EXE)
         check_header_path(ctx, header, output);

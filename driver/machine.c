@@ -82,6 +82,8 @@ Target machine_target(Context *ctx, WantedTarget wanted, const char *arch)
 {
     static const TargetKind KINDS[] = {
         [WANT_CUDA] = TARGET_CUDA, [WANT_CUDA_SIM] = TARGET_CUDA_SIM, [WANT_CPU] = TARGET_CPU};
+    if (arch && strcmp(arch, "sm_90") == 0)
+        fprintf(ctx->errors, "tgc: note: sm_90 gets the general kernels; those of sm_90a are much faster\n");
     return wanted == WANT_AUTO ? automatic_target(ctx, arch) : named_target(ctx, KINDS[wanted], arch);
 }
 

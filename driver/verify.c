@@ -8,6 +8,7 @@
 #include "driver/compare.h"
 #include "driver/link.h"
 #include "ir/base/text.h"
+#include "runtime/image.h"
 
 typedef struct {
     const Plan *plan;
@@ -34,7 +35,7 @@ static Moment moment_of(Verifier *self, TgContext *context, const TgEntry *entry
 {
     int number = call_entry_number(self->image, entry);
     const Schedule *schedule = number == TG_NONE ? &self->plan->load : &self->plan->entries.items[number];
-    const TgStep *current = (const TgStep *)tg_span(self->image, entry->steps) + launch;
+    const TgStep *current = tg_step(self->image, entry, launch);
     return (Moment){self, context, error, schedule, current, &schedule->steps.items[current->origin]};
 }
 
@@ -48,8 +49,7 @@ static TgStatus snapshot(const Moment *now, Arena *arena, int buffer, bool is_co
     }
     if (is_constant && (*data = self->constants[buffer]))
         return TG_OK;
-    const TgBuffer *buffers = tg_span(self->image, self->image->buffers);
-    size_t bytes = (size_t)tg_context_size(now->context, buffers[buffer].bytes);
+    size_t bytes = (size_t)tg_context_size(now->context, tg_buffer(self->image, buffer)->bytes);
     *data = arena_alloc(is_constant ? &self->plan->module->ctx->arena : arena, bytes);
     if (is_constant)
         self->constants[buffer] = *data;
@@ -103,7 +103,7 @@ static TgStatus before_launch(void *user, TgContext *context, const TgEntry *ent
 
 static bool is_last_of_step(const Moment *now, const TgEntry *entry)
 {
-    const TgStep *end = (const TgStep *)tg_span(now->verifier->image, entry->steps) + entry->steps.count;
+    const TgStep *end = tg_step(now->verifier->image, entry, entry->steps.count);
     for (const TgStep *later = now->launch + 1; later < end && later->origin == now->launch->origin; later++)
         if (tg_context_size(now->context, later->blocks) > 0)
             return false;
@@ -124,7 +124,7 @@ static TgStatus report(const Moment *now, const Tensor *tensor, const Comparison
 {
     const TgImage *image = now->verifier->image;
     Context *ctx = now->verifier->plan->module->ctx;
-    const TgKernel *kernel = (const TgKernel *)tg_span(image, image->kernels) + now->launch->kernel;
+    const TgKernel *kernel = tg_kernel(image, now->launch->kernel);
     Text text = {.arena = &now->verifier->step_arena};
     text_printf(&text, "kernel %s, step %d of '%s', differs from the interpreter\n",
                 tg_string(image, kernel->name), now->launch->origin, now->schedule->graph->name);

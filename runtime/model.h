@@ -54,6 +54,11 @@ void tg_model_give_up(TgModel *model, const TgError *cause);
 /* Checks that the source has every weight, and that what it has fits. Touches no device. */
 TgStatus tg_check_weights(const TgImage *image, const TgWeightSource *source, TgError *error);
 
+/* The name in the archive, of no use to the program, that is `name` but for a prefix or a few edits; or NULL.
+ */
+const char *tg_near_match(const TgImage *image, const TgArchive *archive, const char *name,
+                          size_t most_edits);
+
 /* Allocates a slot's memory, and releases it if the slot owns it. */
 TgStatus tg_slot_allocate(TgSlot *slot, TgDevice *device, size_t bytes, TgError *error);
 void tg_slot_release(TgSlot *slot, TgDevice *device);

@@ -52,14 +52,14 @@ static bool is_declared(const TgImage *image, const char *name)
     return false;
 }
 
-/* The name in the archive, of no use to the program, that is most like `name`. NULL if none is close. */
-static const char *near_match(const TgImage *image, const TgArchive *archive, const char *name)
+const char *tg_near_match(const TgImage *image, const TgArchive *archive, const char *name, size_t most_edits)
 {
     const char *best = NULL;
-    size_t best_edits = least(MOST_EDITS, strlen(name) / 2) + 1;
+    size_t best_edits = least(most_edits, strlen(name) / 2) + 1;
     for (size_t i = 0; i < archive->count; i++) {
         const char *other = archive->items[i].name;
-        size_t distance = has_prefix(other, name) || has_prefix(name, other) ? 0 : edits(name, other);
+        bool is_moved = has_prefix(other, name) || has_prefix(name, other);
+        size_t distance = is_moved ? 0 : most_edits ? edits(name, other) : 1;
         if (distance < best_edits && !is_declared(image, other)) {
             best = other;
             best_edits = distance;
@@ -79,7 +79,7 @@ static TgStatus check_missing(const TgImage *image, const TgWeightSource *source
             ++missing > MOST_LISTED)
             continue;
         tg_say_more(&list, "\n  %s: %s", name, tg_string(image, buffer->type));
-        const char *near = near_match(image, source->archive, name);
+        const char *near = tg_near_match(image, source->archive, name, MOST_EDITS);
         if (near)
             tg_say_more(&list, " (found '%s')", near);
     }

@@ -59,13 +59,19 @@ static TgStatus name_file(const char *path, TgStatus status, TgError *error)
     return status;
 }
 
-static TgStatus read_safetensors(TgArchive *archive, const char *path, const TgFile *file, TgError *error)
+static TgStatus refuse_mistakes(const char *path, const TgFile *file, TgError *error)
 {
     if (file->bytes == 0)
         return TG_FAIL(error, TG_ERROR_FILE, "'%s' is empty", path);
     for (size_t i = 0; i < sizeof MISTAKES / sizeof *MISTAKES && !is_safetensors(file); i++)
         if (starts_with(file, MISTAKES[i].start))
             return TG_FAIL(error, TG_ERROR_FILE, "'%s' %s", path, MISTAKES[i].message);
+    return TG_OK;
+}
+
+static TgStatus read_safetensors(TgArchive *archive, const char *path, const TgFile *file, TgError *error)
+{
+    TG_TRY(refuse_mistakes(path, file, error));
     return name_file(path, tg_parse_safetensors(archive, file, error), error);
 }
 
@@ -129,11 +135,10 @@ static TgStatus read_file(TgArchive *archive, const char *path, const TgFile *fi
     return status;
 }
 
-/* How surely a file of this name is a folder's checkpoint, or 0. A pickle is chosen only to be refused. */
+/* How surely a file of this name is a folder's checkpoint, or 0. */
 static int preference(const char *name)
 {
-    static const char *const BY_RISING_PREFERENCE[] = {"pytorch_model.bin", ".safetensors",
-                                                       ".safetensors.index.json",
+    static const char *const BY_RISING_PREFERENCE[] = {".safetensors", ".safetensors.index.json",
                                                        "/model.safetensors.index.json", "/model.safetensors"};
     int rank = sizeof BY_RISING_PREFERENCE / sizeof *BY_RISING_PREFERENCE;
     for (; rank > 0 && name[0] != '.'; rank--) {
@@ -142,6 +147,12 @@ static int preference(const char *name)
             return rank;
     }
     return 0;
+}
+
+static bool is_pickle_name(const char *name)
+{
+    return ends_with(name, ".bin") || ends_with(name, ".pt") || ends_with(name, ".pth") ||
+           ends_with(name, ".ckpt");
 }
 
 static TgStatus choose_in_folder(const char *folder, char path[PATH_MAX], TgError *error)
@@ -155,12 +166,16 @@ static TgStatus choose_in_folder(const char *folder, char path[PATH_MAX], TgErro
     for (const struct dirent *item; (item = readdir(listing));) {
         int rank = preference(item->d_name);
         rivals = rank > best ? 1 : rivals + (rank == best);
-        if (rank > best) {
+        if (rank > best || (best == 0 && is_pickle_name(item->d_name))) {
             best = rank;
             snprintf(chosen, sizeof chosen, "%s", item->d_name);
         }
     }
     closedir(listing);
+    if (best == 0 && *chosen)
+        return TG_FAIL(error, TG_ERROR_FILE,
+                       "the folder '%s' holds no .safetensors file, and '%s' " PICKLE CONVERT, folder,
+                       chosen);
     if (best == 0)
         return TG_FAIL(error, TG_ERROR_FILE, "the folder '%s' holds no .safetensors file", folder);
     if (rivals > 1)
@@ -202,8 +217,9 @@ TgStatus tg_read_tensor(TgArchive *archive, const char *name, const char *path, 
         TG_TRY(name_file(path, tg_parse_npy(&tensor, file, error), error));
         return tg_archive_add(archive, name, &tensor, error);
     }
-    if (ends_with(path, ".npy") && file->bytes && !starts_with(file, MISTAKES[0].start))
-        return TG_FAIL(error, TG_ERROR_FILE, "'%s' is no .npy file", path);
+    TG_TRY(refuse_mistakes(path, file, error));
+    if (!is_safetensors(file))
+        return TG_FAIL(error, TG_ERROR_FILE, "'%s' is no .npy or .safetensors file", path);
     TgArchive all = {0};
     TgStatus status = read_safetensors(&all, path, file, error);
     if (status == TG_OK)

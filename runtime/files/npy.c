@@ -140,7 +140,8 @@ TgStatus tg_parse_npy(TgTensor *tensor, const TgFile *file, TgError *error)
     tensor->element = element_named(header.type);
     tensor->is_big_endian = header.type[0] == '>';
     if (tensor->element == TG_ELEMENT_UNSUPPORTED)
-        return TG_FAIL(error, TG_ERROR_FILE, "holds NumPy's type '%s', and no bools, integers or real floats",
+        return TG_FAIL(error, TG_ERROR_FILE,
+                       "holds NumPy's type '%s', which is no bool, integer or float of up to 64 bits",
                        header.type);
     if (!tg_tensor_pack(tensor))
         return TG_FAIL(error, TG_ERROR_FILE, "has an impossible shape");

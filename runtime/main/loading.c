@@ -52,6 +52,23 @@ static TgStatus resume(TgJob *job, TgError *error)
     return TG_OK;
 }
 
+/* A state that the checkpoint lacks is no error, but parameters that start as zeros would spoil a run. */
+static void warn_of_missed_state(const TgJob *job)
+{
+    for (uint32_t i = 0; i < job->image->buffers.count; i++) {
+        const TgBuffer *buffer = tg_buffer(job->image, i);
+        const char *name = tg_string(job->image, buffer->name);
+        bool is_missing = buffer->kind == TG_BUFFER_STATE && !tg_archive_find(&job->weights, name);
+        const char *near = is_missing ? tg_near_match(job->image, &job->weights, name, 0) : NULL;
+        if (near) {
+            fprintf(stderr,
+                    "warning: the state '%s' starts as zeros, as the checkpoint lacks it (found '%s')\n",
+                    name, near);
+            return;
+        }
+    }
+}
+
 TgStatus tg_job_load_model(TgJob *job, const TgHooks *hooks, TgError *error)
 {
     const TgOptions *options = &job->options;
@@ -66,6 +83,8 @@ TgStatus tg_job_load_model(TgJob *job, const TgHooks *hooks, TgError *error)
     }
     if (options->resume)
         TG_TRY(resume(job, error));
+    if (tg_job_writes(job, ""))
+        warn_of_missed_state(job);
     TgWeightSource source = {.archive = &job->weights,
                              .origin = options->weights.count ? origin.message : NULL,
                              .invent = options->random ? tg_random_weight : NULL,

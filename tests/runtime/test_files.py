@@ -148,6 +148,31 @@ def test_missing_weights_are_listed_with_near_matches(model):
     ]
 
 
+def test_a_state_under_another_prefix_gets_a_warning(build):
+    model = build("state wte: f32[3]\nstate moment: f32[3]\nexport def f() { return wte + moment }")
+    for key, warns in (("wte", False), ("transformer.wte", True)):
+        save_file({key: X[1], "moments": X[0]}, "w.safetensors")
+        errors = model.start("--weights", "w.safetensors").communicate()[1]
+        warning = f"warning: the state 'wte' starts as zeros, as the checkpoint lacks it (found '{key}')\n"
+        assert errors == warning * warns
+
+
+@pytest.mark.parametrize("names", [["model.pt"], [f"pytorch_model-0000{i}-of-00002.bin" for i in (1, 2)]])
+def test_a_folder_of_pickles_is_named(model, names):
+    Path("folder").mkdir()
+    for name in names:
+        torch.save({}, Path("folder", name))
+    assert "is a pickle checkpoint" in model.run("--weights", "folder", "--random", status=1)
+    save_file(WEIGHTS, "folder/converted.safetensors")
+    check_affine(model, weights="folder")
+
+
+@pytest.mark.parametrize(("contents", "message"), [(pickle.dumps(X), "pickle"), (b"1,2,3", "no .npy or .safetensors")])
+def test_an_input_of_another_format_is_named(model, contents, message):
+    Path("bad.npy").write_bytes(contents)
+    assert message in model.run("--random", "--input", "x=bad.npy", status=1)
+
+
 def tensor_with(**fields):
     return lambda path: write_raw(
         path, {"t": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4], **fields}}, b"1234"

@@ -71,6 +71,8 @@ static int execute(Session *session)
         tune_program(session);
         break;
     case COMMAND_CHECK:
+        if (session->options.world_size > 1)
+            session_run_through(session, pass_find("check-ranks"));
         break;
     case COMMAND_DUMP:
         print_result(session, dump_text(session));

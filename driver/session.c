@@ -84,11 +84,15 @@ static const Pass *last_pass_of(Stage stage)
     return NULL;
 }
 
-void session_run_to(Session *session, Stage stage)
+void session_run_through(Session *session, const Pass *last)
 {
-    const Pass *last = last_pass_of(stage);
     while (last && &PIPELINE[session->passes_run] <= last)
         session_run_pass(session, &PIPELINE[session->passes_run++]);
+}
+
+void session_run_to(Session *session, Stage stage)
+{
+    session_run_through(session, last_pass_of(stage));
 }
 
 static void show_kernels(void *data, int done, int total)

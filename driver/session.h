@@ -35,6 +35,9 @@ void session_choose_portable_target(Session *session);
 
 void session_run_pass(Session *session, const Pass *pass);
 
+/* Runs the pipeline on to the end of one of its passes; or not at all, for NULL. */
+void session_run_through(Session *session, const Pass *last);
+
 /* Runs the pipeline on to a stage no later than STAGE_PLAN. */
 void session_run_to(Session *session, Stage stage);
 

@@ -23,12 +23,20 @@ bool tg_device_can_use(const TgDevice *device, const TgTensor *tensor)
 /* Dropping a page of a mapped file loses nothing: it comes back from the page cache if it is read again. */
 static void advise(const TgTensor *source, int64_t first, int64_t count, int advice)
 {
-    if (!source->is_mapped || !tg_tensor_is_contiguous(source))
-        return;
     int64_t bytes = tg_element(source->element)->bytes;
     char *start = source->data + first * bytes;
+    size_t length = (size_t)(count * bytes);
+    if (!source->is_mapped)
+        return;
+    if (!tg_tensor_is_contiguous(source)) {
+        /* A rank's columns lie among the other ranks', whose pages come in with them. */
+        if (advice != MADV_DONTNEED || source->strides[0] <= source->strides[source->ndim - 1])
+            return;
+        start = source->data;
+        length = tg_tensor_extent(source).end - (uintptr_t)start;
+    }
     size_t slack = (uintptr_t)start % (uintptr_t)sysconf(_SC_PAGESIZE);
-    madvise(start - slack, (size_t)(count * bytes) + slack, advice);
+    madvise(start - slack, length + slack, advice);
 }
 
 /* `bounce` holds a converted piece on its way to a GPU. It is NULL where pieces need no such stop. */

@@ -116,6 +116,9 @@ static TgStatus round_dims(TgJob *job, TgTensor *tensors, TgError *error)
         const char *word = job->options.dims.items[i];
         int64_t value;
         int dim = find_dim(image, word, &value);
+        if (job->dims[dim] != value && value % tg_world_size(image))
+            return TG_FAIL(error, TG_ERROR_ARGUMENT, "--dim %s does not divide among %d ranks", word,
+                           tg_world_size(image));
         if (job->dims[dim] != value)
             return TG_FAIL(error, TG_ERROR_ARGUMENT,
                            "--dim %s gives the inputs the shapes that mean %" PRId64 "; use that", word,

@@ -98,6 +98,9 @@ static TgStatus print_result(const TgJob *job, const TgItem *item, TgError *erro
 TgStatus tg_job_report_results(TgJob *job, TgError *error)
 {
     const TgOptions *options = &job->options;
+    /* A fault on another rank may have spoilt this one's results. */
+    if (job->model->world)
+        TG_TRY(tg_world_agree(job->model->world, "has its results", error));
     for (int i = 0; i < options->outputs.count; i++)
         if (tg_job_writes(job, options->outputs.items[i]))
             TG_TRY(write_results(job, request_of(job, options->outputs.items[i]), error));

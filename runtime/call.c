@@ -114,8 +114,8 @@ TgStatus tg_context_bind(TgContext *context, const TgEntry *entry, const DLTenso
 {
     TG_TRY(take_tensors(context, entry, inputs, outputs, error));
     TG_TRY(choose_layout(context, entry, error));
-    TG_TRY(tg_context_agree(context, error));
-    return assign_addresses(context, stream, error);
+    TG_TRY(assign_addresses(context, stream, error));
+    return tg_context_agree(context, error);
 }
 
 TgStatus tg_context_call(TgContext *context, const TgEntry *entry, const DLTensor *inputs,

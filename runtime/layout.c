@@ -92,17 +92,18 @@ static TgStatus pack(const TgImage *image, const TgEntry *entry, TgLayout *layou
     return status;
 }
 
-static void survey(const TgImage *image, const TgEntry *entry, TgLayout *layout)
+TgSurvey tg_survey(const TgImage *image, const TgEntry *entry, int first, int count)
 {
-    layout->has_control = layout->has_collectives = layout->has_governed_collectives = false;
-    for (int64_t i = 0, last_governed = TG_NONE; i < entry->steps.count; i++) {
+    TgSurvey survey = {0};
+    for (int i = first, last_governed = TG_NONE; i < first + count; i++) {
         const TgStep *step = tg_step(image, entry, i);
         if (tg_step_governs(step) && i > last_governed)
             last_governed = i + step->length;
-        layout->has_control |= tg_step_governs(step);
-        layout->has_collectives |= tg_step_communicates(step);
-        layout->has_governed_collectives |= tg_step_communicates(step) && i <= last_governed;
+        survey.has_control |= tg_step_governs(step);
+        survey.has_collectives |= tg_step_communicates(step);
+        survey.has_governed_collectives |= tg_step_communicates(step) && i <= last_governed;
     }
+    return survey;
 }
 
 static TgStatus make(TgLayout *layout, const TgDevice *device, const TgEntry *entry, const TgTensor *inputs,
@@ -122,7 +123,7 @@ static TgStatus make(TgLayout *layout, const TgDevice *device, const TgEntry *en
     TG_TRY(tg_solve_dims(image, entry, inputs, layout->dims, error));
     TG_TRY(tg_evaluate_sizes(image, layout->dims, device->processors, device->rank, layout->sizes, error));
     TG_TRY(pack(image, entry, layout, error));
-    survey(image, entry, layout);
+    layout->survey = tg_survey(image, entry, 0, (int)entry->steps.count);
     layout->entry = entry;
     return TG_OK;
 }

@@ -5,13 +5,20 @@
 #include "runtime/device.h"
 #include "runtime/image.h"
 
+/* The kinds of step among some. */
+typedef struct {
+    bool has_control, has_collectives, has_governed_collectives;
+} TgSurvey;
+
+TgSurvey tg_survey(const TgImage *image, const TgEntry *entry, int first, int count);
+
 typedef struct {
     const TgEntry *entry; /* NULL while the layout is not in use */
     int64_t *dims;        /* the start of one allocation, which holds the other arrays too */
     int64_t *sizes;
     int64_t *offsets; /* in the workspace, parallel to the entry's temporaries */
     int64_t workspace_bytes;
-    bool has_control, has_collectives, has_governed_collectives;
+    TgSurvey survey; /* of all the entry's steps */
     uint64_t last_use;
 } TgLayout;
 

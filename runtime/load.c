@@ -117,10 +117,11 @@ static TgStatus run_steps(TgContext *context, Loader *loader, TgError *error)
         return tg_context_observe(context, NULL, error);
     for (int i = 0; i < (int)image->buffers.count; i++) {
         loader->last_reader[i] = TG_NONE;
-        if (context->layout->has_control)
+        if (context->layout->survey.has_control)
             TG_TRY(fetch(context, loader, i, error));
     }
-    for (int number = 0; number < (int)image->load.steps.count && !context->layout->has_control; number++) {
+    for (int number = 0; number < (int)image->load.steps.count && !context->layout->survey.has_control;
+         number++) {
         const TgStep *step = tg_step(image, &image->load, number);
         for (uint32_t i = 0; i < step->arguments.count && step->kind != TG_STEP_WAIT; i++)
             if (buffer_at(image, step, i) != TG_NONE)

@@ -127,6 +127,7 @@ typedef struct {
     X(cuGraphDestroy, , (TgCuHandle graph)) \
     X(cuGraphExecDestroy, , (TgCuHandle executable)) \
     X(cuEventCreate, , (TgCuHandle *event, unsigned flags)) \
+    X(cuEventQuery, , (TgCuHandle event)) \
     X(cuEventRecord, , (TgCuHandle event, TgCuHandle stream)) \
     X(cuEventElapsedTime, , (float *milliseconds, TgCuHandle start, TgCuHandle end)) \
     X(cuEventDestroy, _v2, (TgCuHandle event))

@@ -30,11 +30,12 @@ typedef struct {
     pthread_mutex_t load_lock;
 } TgGpu;
 
-/* A call that has been seen. Its key has all that the launches depend on: the entry, dims and addresses. */
+/* Steps that have been run: a call, or what a step governs. The key has all that their launches depend on. */
 typedef struct {
     uint64_t *key;
     TgCuHandle executable; /* NULL until the call has been captured */
     bool is_refused;       /* capturing it has failed */
+    uint64_t origin;       /* with collectives, the agreement at which all ranks first met it */
     uint64_t last_use;     /* 0 while the place is free */
 } TgReplay;
 
@@ -77,11 +78,22 @@ TgStatus tg_gpu_ensure_stream(const TgCudaDriver *driver, TgCuHandle *stream, Tg
 void tg_gpu_free_lanes(const TgCudaDriver *driver, TgLanes *lanes);
 
 TgStatus tg_gpu_enqueue(TgContext *context, int first, int count, TgLanes *lanes, TgError *error);
+
+/* Like the last, on a stream that is not capturing, and from a graph where it can. */
+TgStatus tg_gpu_replay(TgContext *context, int first, int count, void *stream, TgError *error);
+
 TgStatus tg_gpu_prepare_conditions(TgGpu *gpu, TgError *error);
 TgStatus tg_gpu_capture_condition(TgContext *context, int index, void *stream, TgError *error);
 
 /* Waits for the stream as long as all ranks and NCCL are well. */
 TgStatus tg_nccl_wait(TgDevice *device, void *stream, TgError *error);
+
+/* Waits likewise for the work that came before the last such call but one. A launch blocks once the driver's
+ * queue is full, and would do so for ever behind a collective whose peer is lost. */
+TgStatus tg_nccl_pace(TgDevice *device, void *stream, TgError *error);
+
+/* Notes that a graph of the caller's holds collectives. */
+void tg_nccl_lend(TgDevice *device);
 
 /* Ends the collectives that a failed world will never complete, and that freeing memory would wait for. */
 void tg_nccl_give_up(TgDevice *device);

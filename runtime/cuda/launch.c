@@ -5,6 +5,8 @@
 #include "runtime/error.h"
 #include "runtime/ranks/collective.h"
 
+enum { STEPS_PER_PACE = 128 };
+
 /* Steps that one step governs, or that none does. */
 typedef struct {
     TgContext *context;
@@ -150,7 +152,7 @@ static TgStatus govern(const Run *run, int index, TgError *error)
         TG_TRY(tg_context_decide(context, step, is_first_round, run->lanes->streams[0], &runs, error));
         if (!runs)
             return TG_OK;
-        TG_TRY(tg_gpu_enqueue(context, index + 1, step->length, run->lanes, error));
+        TG_TRY(tg_gpu_replay(context, index + 1, step->length, run->lanes->streams[0], error));
     }
 }
 
@@ -158,7 +160,12 @@ static TgStatus govern(const Run *run, int index, TgError *error)
 static TgStatus enqueue_steps(Run *run, int first, int count, TgError *error)
 {
     const TgContext *context = run->context;
-    for (int i = first, end = first + count; i < end; i++) {
+    for (int i = first, end = first + count, paced = first; i < end; i++) {
+        if (context->device->link && !run->lanes->is_captured && i - paced >= STEPS_PER_PACE) {
+            TG_TRY(tg_nccl_pace(context->device, run->lanes->streams[0], error));
+            run->follows_kernel[0] = false;
+            paced = i;
+        }
         const TgStep *step = tg_context_step(context, i);
         run->follows_kernel[0] &= step->kind == TG_STEP_LAUNCH;
         if (step->kind == TG_STEP_LAUNCH) {

@@ -63,7 +63,9 @@ typedef struct {
     FUNCTIONS(DECLARE)
     void *comm;
     bool is_aborted, has_aborter;
+    bool is_lent; /* to a graph of the caller's, which may outlive the model */
     pthread_t aborter;
+    TgCuHandle paces[2]; /* events, the older first */
 } Nccl;
 
 #define DESCRIBE(type, name, parameters) {#name, offsetof(Nccl, name)},
@@ -115,18 +117,40 @@ static TgStatus settle(TgDevice *device, int result, TgError *error)
     return TG_OK;
 }
 
-TgStatus tg_nccl_wait(TgDevice *device, void *stream, TgError *error)
+/* For a stream or an event. */
+static TgStatus await(TgDevice *device, int (*query)(TgCuHandle), TgCuHandle awaited, TgError *error)
 {
-    const TgCudaDriver *driver = &((TgGpu *)device)->driver;
     double start = tg_host_seconds();
     int result, state;
-    for (unsigned polls = 1; (result = driver->cuStreamQuery(stream)) == TG_CU_NOT_READY; polls++) {
+    for (unsigned polls = 1; (result = query(awaited)) == TG_CU_NOT_READY; polls++) {
         if (polls % POLLS_PER_WATCH == 0)
             TG_TRY(look(device, start, &state, error));
         sched_yield();
     }
-    TG_TRY(tg_cuda_check(driver, result, "cuStreamQuery", error));
+    TG_TRY(tg_cuda_check(&((TgGpu *)device)->driver, result, "waiting for the GPU", error));
     return look(device, tg_host_seconds(), &state, error);
+}
+
+TgStatus tg_nccl_wait(TgDevice *device, void *stream, TgError *error)
+{
+    return await(device, ((TgGpu *)device)->driver.cuStreamQuery, stream, error);
+}
+
+TgStatus tg_nccl_pace(TgDevice *device, void *stream, TgError *error)
+{
+    const TgCudaDriver *driver = &((TgGpu *)device)->driver;
+    Nccl *nccl = device->link;
+    TgCuHandle event = nccl->paces[0];
+    TG_TRY(event ? await(device, driver->cuEventQuery, event, error)
+                 : TG_CUDA(driver, error, cuEventCreate, &event, TG_CU_EVENT_UNTIMED));
+    nccl->paces[0] = nccl->paces[1];
+    nccl->paces[1] = event;
+    return TG_CUDA(driver, error, cuEventRecord, event, stream);
+}
+
+void tg_nccl_lend(TgDevice *device)
+{
+    ((Nccl *)device->link)->is_lent = true;
 }
 
 void tg_nccl_give_up(TgDevice *device)
@@ -169,7 +193,9 @@ TgStatus tg_nccl_connect(TgDevice *device, TgError *error)
     UniqueId id = {{0}};
     if (device->rank == 0)
         TG_TRY(check(device, nccl->ncclGetUniqueId(&id), error));
-    TG_TRY(tg_world_follow(device->world, "starts NCCL", &id, sizeof id, error));
+    bool has_graphs = ((const TgGpu *)device)->graphs != TG_GRAPHS_NEVER;
+    TG_TRY(tg_world_follow(device->world, has_graphs ? "starts NCCL" : "starts NCCL with TG_GRAPHS=0", &id,
+                           sizeof id, error));
     Config config = {sizeof config, CONFIG_MAGIC, CONFIG_VERSION, false, INT_MIN};
     TG_TRY(
         check(device,
@@ -178,16 +204,28 @@ TgStatus tg_nccl_connect(TgDevice *device, TgError *error)
     return settle(device, IN_PROGRESS, error);
 }
 
+/* Ending a communicator in either way waits for every graph that holds it. So one that is lent is left to
+ * the end of the process. */
 void tg_nccl_disconnect(TgDevice *device)
 {
     Nccl *nccl = device->link;
-    if (nccl && nccl->comm &&
-        abort_unless_ok(device, tg_world_agree(device->world, "has finished", NULL)) == TG_OK &&
-        settle(device, nccl->ncclCommFinalize(nccl->comm), NULL) == TG_OK)
+    if (!nccl)
+        return;
+    for (size_t i = 0; i < sizeof nccl->paces / sizeof *nccl->paces; i++)
+        if (nccl->paces[i])
+            ((TgGpu *)device)->driver.cuEventDestroy(nccl->paces[i]);
+    bool is_orderly =
+        nccl->comm && abort_unless_ok(device, tg_world_agree(device->world, "has finished", NULL)) == TG_OK;
+    if (nccl->is_lent) {
+        if (nccl->has_aborter)
+            pthread_detach(nccl->aborter);
+        return;
+    }
+    if (is_orderly && settle(device, nccl->ncclCommFinalize(nccl->comm), NULL) == TG_OK)
         nccl->ncclCommDestroy(nccl->comm);
-    if (nccl && nccl->has_aborter)
+    if (nccl->has_aborter)
         pthread_join(nccl->aborter, NULL);
-    else if (nccl && nccl->is_aborted)
+    else if (nccl->is_aborted)
         abort_now(nccl);
     free(nccl);
 }

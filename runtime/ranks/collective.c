@@ -56,7 +56,7 @@ TgStatus tg_context_agree(TgContext *context, TgError *error)
 {
     const TgImage *image = context->image;
     const TgEntry *entry = context->layout->entry;
-    if (!context->device->world || !context->layout->has_collectives)
+    if (!context->device->world || !context->layout->survey.has_collectives)
         return TG_OK;
     TgError intent;
     tg_say(&intent, "calls '%s'", tg_string(image, entry->name));
@@ -65,6 +65,8 @@ TgStatus tg_context_agree(TgContext *context, TgError *error)
         tg_say_more(&intent, "%s %s = %" PRId64, i ? "," : " with",
                     tg_string(image, tg_dim(image, dim)->name), tg_context_dim(context, dim));
     }
+    if (context->is_capturing)
+        tg_say_more(&intent, " while it captures a CUDA graph");
     return tg_world_agree(context->device->world, intent.message, error);
 }
 

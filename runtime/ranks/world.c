@@ -143,6 +143,7 @@ TgStatus tg_world_share(TgWorld *world, const char *intent, const void *data, si
     TgMessage message = {.attached_bytes = bytes};
     memcpy(message.text, intent, strnlen(intent, sizeof message.text - 1));
     double deadline = tg_host_seconds() + (double)world->timeout;
+    world->agreements++;
     world->shared_bytes = 0;
     if (world->self.rank == 0)
         return preside(world, &message, data, deadline, error);
@@ -163,6 +164,15 @@ TgStatus tg_world_follow(TgWorld *world, const char *intent, void *data, size_t 
         return tg_world_fail(world, error, "rank %d %s, but got %zu bytes for %zu", world->self.rank, intent,
                              world->shared_bytes, bytes);
     memcpy(data, world->shared, bytes);
+    return TG_OK;
+}
+
+TgStatus tg_world_compare(TgWorld *world, const char *intent, uint64_t value, bool *is_common, TgError *error)
+{
+    TG_TRY(tg_world_share(world, intent, &value, sizeof value, error));
+    *is_common = true;
+    for (size_t at = 0; at + sizeof value <= world->shared_bytes; at += sizeof value)
+        *is_common &= memcmp(world->shared + at, &value, sizeof value) == 0;
     return TG_OK;
 }
 

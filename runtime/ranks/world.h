@@ -13,7 +13,8 @@ typedef struct {
     int64_t timeout; /* in seconds */
     bool has_failed;
     TgError failure;
-    char *shared; /* see tg_world_share */
+    uint64_t agreements; /* so far, and so the same on all ranks */
+    char *shared;        /* see tg_world_share */
     size_t shared_bytes, shared_capacity;
     struct pollfd peers[]; /* by rank; -1 where there is no connection */
 } TgWorld;
@@ -36,6 +37,10 @@ TgStatus tg_world_share(TgWorld *world, const char *intent, const void *data, si
 
 /* Agrees, and gives every rank the data of rank 0. */
 TgStatus tg_world_follow(TgWorld *world, const char *intent, void *data, size_t bytes, TgError *error);
+
+/* Agrees, and tells whether all ranks have this value. */
+TgStatus tg_world_compare(TgWorld *world, const char *intent, uint64_t value, bool *is_common,
+                          TgError *error);
 
 /* For a loop that has waited since `start` for other ranks' work: fails if one is gone or the time is up. */
 TgStatus tg_world_watch(TgWorld *world, double start, TgError *error);

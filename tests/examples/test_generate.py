@@ -79,8 +79,7 @@ def test_tensor_parallel_llama(started, tmp_path):
     with pytest.raises(CommandError, match="12 key heads do not divide among 8 ranks"):
         command("tgc", "check", llama.source, *llama.options, "--world-size", "8")
     llama.options += started.options
-    # A loop with collectives is no CUDA graph.
-    llama.launcher = [word.replace("TG_GRAPHS=2", "TG_GRAPHS=1") for word in started.before]
+    llama.launcher = started.before
     assert llama.generate(started.target, 8, *started.after) == llama.greedy(8)
 
 

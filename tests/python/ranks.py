@@ -8,6 +8,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
+# A graph that outlives the model must not keep the process from ending.
+KEPT_TO_THE_END = []
+
 
 def function(x):
     group = dist.group.WORLD
@@ -38,6 +41,12 @@ def main(meeting_file, device):
     for call in range(8):
         kept.append(x.clone() if rank == 1 and call in (1, 5) else x)
         torch.testing.assert_close(compiled(kept[-1]), expected, check_device=False)
+    if device == "cuda":
+        KEPT_TO_THE_END.append(graph := torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graph):
+            results = compiled(x)
+        graph.replay()
+        torch.testing.assert_close(results, expected, check_device=False)
     torch.testing.assert_close(torch.compile(in_place, backend="tgc", fullgraph=True)(x).cpu(), in_place(on_host))
     part = dist.new_group([0])
     if rank == 0:

@@ -297,6 +297,7 @@ static bool is_spared(int function)
                                  MOCK_cuGetErrorString,
                                  MOCK_cuDriverGetVersion,
                                  MOCK_cuStreamQuery,
+                                 MOCK_cuEventQuery,
                                  MOCK_cuEventElapsedTime};
     for (int i = 0; i < COUNT_OF(SPARED); i++)
         if (SPARED[i] == function)

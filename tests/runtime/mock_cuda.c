@@ -458,6 +458,13 @@ int cuEventRecord(TgCuHandle event, TgCuHandle stream)
     return 0;
 }
 
+int cuEventQuery(TgCuHandle event)
+{
+    IN_CONTEXT();
+    REQUIRE(event && !capture_of(event));
+    return 0;
+}
+
 /* Waiting for a captured event draws a stream into that capture, until it ends. */
 int cuStreamWaitEvent(TgCuHandle handle, TgCuHandle event, unsigned flags)
 {

@@ -4,6 +4,8 @@ import contextlib
 import os
 import shutil
 import signal
+import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -50,6 +52,35 @@ def test_state_saved_at_one_world_size_opens_at_another(build):
     assert Path("parts.safetensors").read_bytes() == Path("whole.safetensors").read_bytes()
 
 
+@needs_mpi
+def test_a_rank_reads_only_its_part_of_a_checkpoint(build):
+    megabytes = 128
+    save_file({"w": torch.ones(1024, megabytes * 256)}, "weights.safetensors")
+    source = f"weight w: f32[1024, {megabytes * 256}] shard(1)\nexport def main() {{ return w[0].sum() }}"
+    # A child of this process would count its memory too.
+    measure = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrss)"
+    model = build(source, "--world-size", "4")
+    output = model.run("--nproc", 4, "--weights", "weights.safetensors", launcher=[sys.executable, "-c", measure])
+    assert "tensor(32768.)" in output
+    assert int(output.split()[-1]) < megabytes * 1024
+
+
+@needs_mpi
+def test_a_batch_must_divide_among_the_ranks(build):
+    model = build("dim B in 1..9\nexport def main(x: f32[B] shard(0)) { return x.sum() }", "--world-size", "2")
+    assert "--dim B=5 does not divide among 2 ranks" in model.run("--nproc", 2, "--random", "--dim", "B=5", status=1)
+    save_file({"x": torch.ones(5)}, "in.safetensors")
+    assert "axis 0 is split over 2 ranks" in model.run("--nproc", 2, "--input", "in.safetensors", status=1)
+
+
+@needs_mpi
+def test_a_fault_on_one_rank_leaves_no_results_on_another(build):
+    model = build("export def main(x: f32[1]) { return all_reduce(x[tensor(rank())]) }", "--world-size", "2")
+    errors = model.run("--nproc", 2, "--random", *OUTPUT, status=1)
+    assert "rank 1 failed: model.tg:1" in errors
+    assert not Path("out0.safetensors").exists()
+
+
 @contextlib.contextmanager
 def running(build, started, **env):
     """The launcher's process, once the ranks are in an endless loop of collectives."""
@@ -88,6 +119,18 @@ def test_a_killed_rank_stops_the_others(build, started):
     assert "rank 1 has died" in errors
 
 
+@pytest.mark.parametrize("started", [launch("cuda", "nproc", 2)])
+def test_a_rank_that_is_far_ahead_of_its_gpu_still_stops(build, started):
+    model = build(ENDLESS, *started.options, target="cuda")
+    with model.start("--random", "--repeat", 10**12, *started.after, launcher=started.before) as launcher:
+        try:
+            time.sleep(6)
+            os.kill(process_of_rank(launcher.pid, 1), signal.SIGKILL)
+            assert "rank 1 has died" in launcher.communicate(timeout=60)[1]
+        finally:
+            launcher.terminate()
+
+
 @pytest.mark.parametrize("started", [launch("cpu", "nproc", 3), launch("cuda", "nproc", 2)])
 def test_a_stopped_rank_stops_the_others(build, started):
     with running(build, started, TG_TIMEOUT="8" if started.target == "cuda" else "4") as launcher:
@@ -118,10 +161,13 @@ def test_slurm_without_its_own_mpi(build, machines):
     assert second.returncode == 0
 
 
-def run_by_hand(*commands, size=2, env=None):
+def run_by_hand(*commands, size=2, env=None, launcher=()):
     """Starts one rank for each (executable, *words) with torchrun's variables. Returns what each said on failing."""
     shared = {"WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size), "MASTER_PORT": str(os.getpid()), **(env or {})}
-    ranks = [model.start(*words, env={"RANK": str(rank), **shared}) for rank, (model, *words) in enumerate(commands)]
+    ranks = [
+        model.start(*words, launcher=launcher, env={"RANK": str(rank), **shared})
+        for rank, (model, *words) in enumerate(commands)
+    ]
     errors = [rank.communicate(timeout=60)[1] for rank in ranks]
     assert [rank.returncode for rank in ranks] == [1] * len(ranks), errors
     return errors
@@ -176,6 +222,11 @@ class TestWithMockNccl:
     def test_other_sizes(self, model):
         for errors in run_by_hand((model, "--random", "--dim", "N=3"), (model, "--random", "--dim", "N=5"), env=MOCKS):
             assert "rank 0 calls 'main' with N = 3, but rank 1 calls 'main' with N = 5" in errors
+
+    def test_ranks_must_all_use_graphs_or_none(self, model):
+        differing = ["sh", "-c", 'TG_GRAPHS=$RANK exec "$@"', "sh"]
+        for errors in run_by_hand((model, "--random"), (model, "--random"), env=MOCKS, launcher=differing):
+            assert "rank 0 starts NCCL with TG_GRAPHS=0, but rank 1 starts NCCL" in errors
 
     def test_an_asynchronous_error_aborts_every_rank(self, model):
         errors = model.run("--nproc", 2, "--random", status=1, env=MOCKS | {"MOCK_NCCL_FAILS": "1"})

@@ -190,7 +190,7 @@ bool is_namespace(const Syntax *syntax)
 /* A dump needs these even where a dim, an entry or an input has taken the name. */
 static bool is_primitive_builtin(const Binding *builtin, const char *name)
 {
-    static const char *const WORDS[] = {"inf", "nan", "int", "min", "max", "world_size"};
+    static const char *const WORDS[] = {"inf", "nan", "int", "min", "max", "rank", "world_size"};
     static const Names NAMES = CONSTANT_NAMES(WORDS);
     return builtin && (builtin->value.kind == VALUE_DTYPE || names_find(&NAMES, name) >= 0);
 }

@@ -7,7 +7,7 @@
 #include "passes/passes.h"
 #include "passes/shard/dims.h"
 #include "passes/shard/regather.h"
-#include "passes/shard/spread.h"
+#include "passes/shard/rules.h"
 
 static Spread declared_spread(Context *ctx, const Type *type, bool is_input)
 {
@@ -105,7 +105,7 @@ static const Spread *shard_body(const Sharder *s, Arg *args, Spread *operands)
         has_changed = false;
         for (int i = 1; i < body->outputs.count; i++) {
             Spread next = settled(&inner, output_of(body, i));
-            if (operands[i].kind == SPREAD_WHOLE && next.kind == SPREAD_SPLIT) {
+            if (operands[i].kind == SPREAD_WHOLE && is_split(next)) {
                 operands[i] = next;
                 has_changed = true;
             }
@@ -172,10 +172,10 @@ static void find_wishes(Sharder *s, const Graph *entry)
         Spread wish = WHOLE;
         if (node->kind == NODE_OUTPUT && node->global)
             wish = declared_spread(s->ctx, node->global->type, false);
-        else if (node->result_count && s->wishes[node->results[0]->id].kind == SPREAD_SPLIT)
+        else if (node->result_count && is_split(s->wishes[node->results[0]->id]))
             wish = spread_before(s, node, s->wishes[node->results[0]->id]);
         int wishing = node->prim == PRIM_GATHER ? 1 : node->operand_count;
-        for (int i = 0; wish.kind == SPREAD_SPLIT && i < wishing; i++)
+        for (int i = 0; is_split(wish) && i < wishing; i++)
             s->wishes[node->operands[i]->id] = wish;
     }
 }

@@ -26,7 +26,7 @@ Spread spread_partial(Spread split)
 Shape spread_shape(const Sharder *s, const Shape *whole, Spread spread)
 {
     Shape shape = *whole;
-    if (spread.kind == SPREAD_SPLIT)
+    if (is_split(spread))
         shape.at[spread.axis] = expr_exact_div(s->ctx, shape.at[spread.axis], s->ranks);
     return shape;
 }
@@ -128,13 +128,13 @@ static bool follows_its_operand(const Sharder *s, const Node *node)
 static Tensor *change(Sharder *s, const Tensor *old, Spread wanted)
 {
     Local local = s->locals[old->id];
-    if (wanted.kind == SPREAD_SPLIT && local.spread.kind != SPREAD_PARTIAL)
+    if (is_split(wanted) && local.spread.kind != SPREAD_PARTIAL)
         return own_part(s, spread_as(s, old, WHOLE), wanted);
     if (wanted.kind == SPREAD_WHOLE && follows_its_operand(s, old->node)) {
         Tensor *operand = spread_as(s, old->node->operands[0], WHOLE);
         return spread_rebuild(s, old->node, &operand, WHOLE)->results[0];
     }
-    if (local.spread.kind == SPREAD_SPLIT)
+    if (is_split(local.spread))
         return gathered(s, old, local);
     DType dtype = old->type->dtype;
     Tensor *wide = convert_to(s->to, local.tensor, dtype_is_half(dtype) ? DTYPE_F32 : dtype);
@@ -146,9 +146,8 @@ Tensor *spread_as(Sharder *s, const Tensor *old, Spread wanted)
     if (spread_equal(spread_of(s, old), wanted))
         return s->locals[old->id].tensor;
     ASSERT(wanted.kind != SPREAD_PARTIAL);
-    bool is_split = wanted.kind == SPREAD_SPLIT;
-    uintptr_t key[] = {(uintptr_t)old, is_split ? wanted.axis : 0,
-                       (uintptr_t)(is_split ? wanted.blocks : NULL)};
+    uintptr_t key[] = {(uintptr_t)old, is_split(wanted) ? wanted.axis : 0,
+                       (uintptr_t)(is_split(wanted) ? wanted.blocks : NULL)};
     Tensor *tensor = map_get_bytes(&s->others, key, sizeof key);
     if (!tensor) {
         tensor = change(s, old, wanted);

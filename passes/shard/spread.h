@@ -39,6 +39,11 @@ typedef struct {
     Map others;     /* from an id and a spread to the tensor in that form */
 } Sharder;
 
+static inline bool is_split(Spread spread)
+{
+    return spread.kind == SPREAD_SPLIT;
+}
+
 Spread spread_of(const Sharder *s, const Tensor *old);
 bool spread_equal(Spread a, Spread b);
 Spread spread_along(Spread spread, int axis);
@@ -51,12 +56,5 @@ Tensor *spread_as(Sharder *s, const Tensor *old, Spread wanted);
 
 /* The old primitive on new operands. A broadcast or a reshape gets the shape that `result` gives a part. */
 Node *spread_rebuild(Sharder *s, const Node *node, Tensor *const *operands, Spread result);
-
-/* The split of its first operand from which the node makes that one, or else WHOLE. In rules.c, like the
- * next. */
-Spread spread_before(const Sharder *s, const Node *node, Spread split);
-
-/* Sets the locals of a primitive's results, unless it is control flow. */
-void spread_through(Sharder *s, const Node *node);
 
 #endif

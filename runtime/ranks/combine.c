@@ -1,5 +1,4 @@
-/* Reduces the ranks' parts on the host, in the order of the ranks, so that each gets the same bits. */
-#include "runtime/ranks/mpi.h"
+#include "runtime/ranks/combine.h"
 
 #include "runtime/narrow.h"
 

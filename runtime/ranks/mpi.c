@@ -5,6 +5,7 @@
 #include "runtime/error.h"
 #include "runtime/host.h"
 #include "runtime/library.h"
+#include "runtime/ranks/combine.h"
 #include "runtime/ranks/pmix.h"
 
 #include <dlfcn.h>

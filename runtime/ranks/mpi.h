@@ -9,8 +9,4 @@ void tg_mpi_disconnect(TgDevice *device);
 TgStatus tg_mpi_communicate(TgDevice *device, const TgCollective *group, int count, void *stream,
                             TgError *error);
 
-/* `parts` has `part_bytes` bytes from each rank. */
-void tg_combine(const TgCollective *collective, char *target, const char *parts, size_t part_bytes,
-                int ranks);
-
 #endif

@@ -183,6 +183,14 @@ def test_wrong_launches(build):
 
 
 @needs_mpi
+def test_a_rank_that_dies_inside_mpi_init_stops_the_others(build):
+    """Open MPI ends a process that is told to use a component that does not exist."""
+    model = build(ENDLESS, "--world-size", "2")
+    spoiling = ["sh", "-c", '[ $RANK = 0 ] || export OMPI_MCA_shmem=none; exec "$@"', "sh"]
+    assert "rank 1 has died" in run_by_hand((model, "--random"), (model, "--random"), launcher=spoiling)[0]
+
+
+@needs_mpi
 def test_a_missing_mpi_library_is_named(build):
     errors = build(ENDLESS, "--world-size", "2").run(
         "--random", "--nproc", 2, status=1, env={"TG_MPI_LIBRARY": "libnone.so"}

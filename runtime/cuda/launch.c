@@ -47,8 +47,8 @@ static TgCuHandle *spare_event(const TgContext *context)
     return &((TgGpuLauncher *)context->launcher)->events[context->most_steps];
 }
 
-/* A kernel that starts early reads weights before it waits. So it must follow a kernel of the same call, and
- * none may start early while derived weights are written. */
+/* A kernel that starts early reads weights before it waits. So it must directly follow a kernel of the same
+ * call, with no event between them, and none may start early while derived weights are written. */
 static TgStatus launch_kernel(Run *run, const TgStep *step, int stream, TgError *error)
 {
     TgContext *context = run->context;
@@ -65,14 +65,13 @@ static TgStatus launch_kernel(Run *run, const TgStep *step, int stream, TgError 
     return status;
 }
 
-/* `event` was recorded on the stream `leader`. */
-static TgStatus await(Run *run, int stream, int leader, TgCuHandle event, TgError *error)
+static TgStatus await(Run *run, int stream, TgCuHandle event, TgError *error)
 {
     const TgCudaDriver *driver = tg_driver_of(run->context);
     if (stream)
         TG_TRY(tg_gpu_ensure_stream(driver, &run->lanes->streams[stream], error));
     TG_TRY(TG_CUDA(driver, error, cuStreamWaitEvent, run->lanes->streams[stream], event, 0));
-    run->follows_kernel[stream] = run->follows_kernel[leader];
+    run->follows_kernel[stream] = false;
     run->used |= 1 << stream;
     return TG_OK;
 }
@@ -82,7 +81,7 @@ static TgStatus follow(Run *run, int stream, int leader, TgError *error)
 {
     TgCuHandle *event = spare_event(run->context);
     TG_TRY(record(tg_driver_of(run->context), event, run->lanes->streams[leader], error));
-    return await(run, stream, leader, *event, error);
+    return await(run, stream, *event, error);
 }
 
 static TgStatus join(Run *run, int streams, TgError *error)
@@ -104,7 +103,7 @@ static TgStatus take_turn(Run *run, int index, TgError *error)
             TG_TRY(follow(run, i, 0, error));
     for (int i = 0; i < TG_STREAMS; i++)
         if (turn->awaits[i])
-            TG_TRY(await(run, turn->stream, i, events[index - turn->awaits[i]], error));
+            TG_TRY(await(run, turn->stream, events[index - turn->awaits[i]], error));
     TG_TRY(launch_kernel(run, step, turn->stream, error));
     if (turn->is_awaited)
         TG_TRY(record(tg_driver_of(context), &events[index], run->lanes->streams[turn->stream], error));

@@ -12,36 +12,6 @@ static void merge_owners(Grouper *grouper, const Tensor *anchor, const Tensor *o
         theirs->boundary = refusal;
 }
 
-/* The most products on any way to each node. */
-static int *product_depths(const Graph *graph)
-{
-    int *depths = NEW_ARRAY(&graph->ctx->arena, int, graph->nodes.count);
-    VEC_EACH (item, graph->nodes) {
-        const Node *node = *item;
-        for (int i = 0; i < node->operand_count; i++)
-            if (depths[node->operands[i]->node->id] > depths[node->id])
-                depths[node->id] = depths[node->operands[i]->node->id];
-        depths[node->id] += node_is(node, FAMILY_CONTRACT);
-    }
-    return depths;
-}
-
-/* Where branches meet, the work joins the longest, so that a shorter one can run beside that. */
-static TensorList deepest_last(const Grouper *grouper, TensorList reads)
-{
-    TensorList sorted = {0};
-    VEC_EACH (read, reads) {
-        VEC_PUSH(&grouper->ctx->arena, sorted, *read);
-        for (int i = sorted.count - 1;
-             i > 0 && grouper->depths[sorted.items[i - 1]->node->id] > grouper->depths[(*read)->node->id];
-             i--) {
-            sorted.items[i] = sorted.items[i - 1];
-            sorted.items[i - 1] = *read;
-        }
-    }
-    return sorted;
-}
-
 /* The latest first, and those with a skeleton before the rest, as their results are the dearest to store. */
 static void merge_with_sources(Grouper *grouper, const Tensor *anchor, TensorList reads)
 {
@@ -86,7 +56,7 @@ static bool needs_a_group(const Anchors *anchors, const Node *node)
 static void add_anchor(Grouper *grouper, const Node *node)
 {
     TensorList reads = grouper_add(grouper, node)->reads;
-    merge_with_sources(grouper, node->results[0], deepest_last(grouper, reads));
+    merge_with_sources(grouper, node->results[0], reads);
     merge_with_siblings(grouper, node->results[0], reads);
     if (node->prim == PRIM_CHAIN)
         VEC_EACH (user, node->operands[1]->users)
@@ -141,7 +111,6 @@ GroupList groups_form(const Anchors *anchors, const Graph *graph, const Unit *un
     Grouper grouper = {.ctx = graph->ctx,
                        .anchors = anchors,
                        .unit = unit,
-                       .depths = product_depths(graph),
                        .group_of = NEW_ARRAY(arena, Group *, graph->tensor_count),
                        .readers = NEW_ARRAY(arena, TensorList, graph->tensor_count),
                        .visitor = NEW_ARRAY(arena, const Group *, graph->tensor_count)};

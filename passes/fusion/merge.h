@@ -8,9 +8,8 @@ typedef struct {
     Context *ctx;
     const Anchors *anchors;
     const Unit *unit;
-    GroupList groups;  /* by position; NULL where one was merged into another */
-    int early_count;   /* the positions below this were taken ahead of the graph's order */
-    const int *depths; /* by node id: the most products on a way to it */
+    GroupList groups; /* by position; NULL where one was merged into another */
+    int early_count;  /* the positions below this were taken ahead of the graph's order */
     /* By tensor id. */
     Group **group_of;
     TensorList *readers;

@@ -29,6 +29,7 @@ COPIES = {aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default,
 COPIES |= {aten._to_copy.default}
 RESHAPES = {aten.view.default, aten._unsafe_view.default}
 SQUEEZES = {aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims}
+NORMS = re.compile(r"_?native_(layer|group|batch)_norm")  # and their variants and gradients
 
 # A Python number that is known only at run time is a tensor of rank 0. These are the operators on it.
 NUMBER_DTYPES = {torch.SymInt: "i64", torch.SymFloat: "f64", torch.SymBool: "bool"}
@@ -69,6 +70,18 @@ def _is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return _is_view(node.args[0])
     return isinstance(node.target, OpOverload) and node.target.is_view
+
+
+def _is_narrow(value: object) -> bool:
+    return isinstance(value, Node) and getattr(value_of(value), "dtype", None) in (torch.float16, torch.bfloat16)
+
+
+def _has_narrow_statistics(node: Node) -> bool:
+    """Whether a norm of 16-bit floats gives more than its first result. The types of the others depend on the
+    device, and even differ between a trace and an eager run."""
+    if not NORMS.match(node.target.overloadpacket.__name__) or not isinstance(value_of(node), (list, tuple)):
+        return False
+    return _is_narrow(node.args[0]) and any(user.args[1] and user.users for user in node.users)
 
 
 def _storage_owner(node: Node) -> Node:
@@ -207,6 +220,11 @@ class Printer:
             return self._bitcast(node)
         if indexed := positions.expression(self, node):
             return indexed
+        if _has_narrow_statistics(node):
+            dtypes = list_text("None" if value is None else dtype_text(value.dtype) for value in value_of(node))
+            result, dtype = map(self.names.fresh, ("result", "type_of_result"))
+            pairs = f"zip({self._call(node, widens=True)}, {dtypes})"
+            return f"[aten._to_copy({result}, dtype={dtype}) for {result}, {dtype} in {pairs}]"
         call = self._call(node)
         if any(self.is_run_time_number(operand) for operand in node.all_input_nodes):
             # A tensor of rank 0 can widen a result where a Python number does not.
@@ -230,7 +248,7 @@ class Printer:
         dtype = "f64" if any(isinstance(value, (float, torch.SymFloat)) for value in values) else "i64"
         return NUMBER_OPERATORS[node.target].format(*(self.number(operand, dtype) for operand in node.args))
 
-    def _call(self, node: Node) -> str:
+    def _call(self, node: Node, widens: bool = False) -> str:
         binding = prelude.bind(node.target)
         assert binding
         given = self._given_arguments(node)
@@ -245,6 +263,8 @@ class Printer:
             if "int" in str(argument.type) and any(map(self.is_run_time_number, pytree.tree_leaves(value))):
                 raise UnsupportedError(f"its argument '{argument.name}' depends on the values in a tensor")
             text = self.argument(value)
+            if widens and _is_narrow(value):
+                text = f"aten._to_copy({text}, dtype=f32)"
             if text.replace('"', "'") == defaults.get(parameter):
                 continue
             is_next = positional == len(texts) and binding.definition.parameters[positional] == parameter

@@ -168,6 +168,22 @@ def test_training_under_autocast(device):
     assert_accurate(*(torch.autograd.grad(loss, model.qkv.weight)[0] for loss in losses), exact)
 
 
+@pytest.mark.parametrize("parameters", [torch.bfloat16, torch.float32])
+def test_training_norms_of_16_bit_activations(parameters, device):
+    if device == "cuda" and parameters == torch.float32:
+        pytest.skip("PyTorch's layer norm takes no mixed types on a GPU")
+    exact = nn.Sequential(nn.BatchNorm1d(4), nn.GroupNorm(2, 4), nn.LayerNorm(24)).to(device)
+    x, weights = torch.randn(2, 16, 4, 24, device=device).bfloat16()
+
+    def gradients(call, model, x):
+        found = torch.autograd.grad((call(x.requires_grad_()) * weights).sum(), [x, *model.parameters()])
+        return torch.cat([each.flatten().float() for each in found])
+
+    ours, eager = (copy.deepcopy(exact).to(parameters) for _ in range(2))
+    got = gradients(torch.compile(ours, backend="tgc"), ours, x.clone())
+    assert_accurate(got, gradients(eager, eager, x.clone()), gradients(exact, exact, x.float()))
+
+
 def test_dropout_has_the_same_mask_in_both_passes(device):
     x = torch.ones(1000, device=device, requires_grad=True)
     y = torch.compile(lambda x: F.dropout(x, 0.25), backend="tgc")(x)

@@ -37,14 +37,14 @@ POINTWISE = [
     *unary("sign frac square sigmoid relu gelu silu mish softplus logsigmoid elu selu celu leaky_relu", real(N)),
     *unary("hardtanh hardswish relu6 hardshrink softshrink nan_to_num", real(2, 4)),
     *unary("sqrt rsqrt log log2 log10 log1p reciprocal", positive(N)),
-    *unary("asin acos atanh logit", chance(N)),
+    *unary("asin acos atanh logit erfinv lgamma", chance(N)),
     *each("acosh(x + 1); x ** 2.5; x ** -2; x ** 0.5; x ** 0; 2 ** x; logit(x / 2, 0.3)", x=positive(4)),
     *each("gelu(x, approximate='tanh'); softplus(x, 2, 1); elu(x, 0.5); x.clamp(-0.5, 0.5); glu(x)", x=real(N, 4)),
     *each(
         "a + b; a - b; a * b; a / b; a % b; div(a, b, rounding_mode='floor'); fmod(a, b); atan2(a, b); maximum(a, b);"
         "minimum(a, b); fmax(a, b); logaddexp(a, b); xlogy(a, b); where(a > 0, a * a, b); b ** a; lerp(a, b, 0.3);"
         "addcmul(a, a, b); copysign(a, b); addcdiv(a, a, b, value=2); add(a, b, alpha=3); a.clamp(b - 1.5, b - 1);"
-        "a.masked_fill(a > 0, 1.5) * b",
+        "a.masked_fill(a > 0, 1.5) * b; hypot(a, b)",
         a=real(N, 1, 3),
         b=positive(2, 1),
     ),
@@ -115,7 +115,8 @@ LAYERS = [
     *each(
         "max_pool2d(x, 3, 2, 1); max_pool1d(x[0], 2, 1); max_pool3d(x, 2, 1); avg_pool2d(x, 2, 1, 1); avg_pool3d(x, 2);"
         "adaptive_avg_pool2d(x, [3, 2]); adaptive_max_pool2d(x, [2, 3]); interpolate(x, scale_factor=2.0);"
-        "interpolate(x, [5, 3], mode='bilinear'); interpolate(x, [3, 6], mode='bicubic'); pixel_unshuffle(x, 2)",
+        "interpolate(x, [5, 3], mode='bilinear'); interpolate(x, [3, 6], mode='bicubic'); pixel_unshuffle(x, 2);"
+        "adaptive_max_pool1d(x[0], 3); adaptive_max_pool3d(x, [1, 2, 3])",
         x=real(1, 2, 4, 4),
     ),
     case("grid_sample(x, grid, align_corners=False)", x=real(1, 2, 3, 3), grid=real(1, 2, 2, 2, within=(-0.9, 0.9))),

@@ -145,6 +145,18 @@ static void repeat_rows(const Target *target, const Kernel *kernel, int streams,
         shape->repeats *= 2;
 }
 
+/* Many long rows of one 16-bit input go faster in small blocks whose threads hold more: more of the blocks
+ * are in different passes at a time, and a length that is no power of 2 leaves fewer lanes idle. */
+static bool suits_small_blocks(const Target *target, const Kernel *kernel, StreamList streams, int width)
+{
+    int loads = 0;
+    VEC_EACH (stream, streams)
+        loads += stream->load != NULL;
+    return loads == 1 && width * HELD_VECTORS == 2 * HELD_ELEMENTS &&
+           kernel->extents[ROLE_ROW]->max >= target->processors &&
+           width * HELD_VECTORS * kernel->scalars.count <= MAX_UNROLLED_WORK / 2;
+}
+
 static ReduceShape shape_along_columns(Context *ctx, const Target *target, const Kernel *kernel,
                                        StreamList streams, int64_t columns)
 {
@@ -168,6 +180,11 @@ static ReduceShape shape_along_columns(Context *ctx, const Target *target, const
         shape.team *= 2;
     if (must_hold && target->has_wgmma && vectors <= (int64_t)LARGEST_CLUSTER * most * held)
         shape.cluster = power_of_2_within(ceil_div(vectors, (int64_t)most * held), 1, LARGEST_CLUSTER);
+    if (shape.cluster > 1 && suits_small_blocks(target, kernel, streams, shape.width)) {
+        held = HELD_VECTORS;
+        shape.team = power_of_2_within(ceil_div(vectors, LARGEST_CLUSTER * held), SMALL_BLOCK, most);
+        shape.cluster = power_of_2_within(ceil_div(vectors, shape.team * held), 1, LARGEST_CLUSTER);
+    }
     shape.teams = shape.team < SMALL_BLOCK ? SMALL_BLOCK / shape.team : 1;
     hold_or_loop(kernel, &shape, vectors, is_bounded ? held : LOOP_STEPS);
     /* Short rows in narrow vectors would leave a block too little to pay for its start. */

@@ -70,6 +70,7 @@ def test_rows_that_are_short_clustered_or_of_any_length(target, tmp_path):
     cases = [
         close("softmax(x, dim=1)", x=tensor("bf16", 3, length)),
         close("x - x.mean(dim=1, keepdim=True), x.argmax(dim=1)", x=tensor("f32", 2, 40_003)),
+        close("log_softmax(x, dim=1)", x=tensor("bf16", Dim(1, 4096, (2,)), 20_001)),
         rounded("x.sum(dim=1)", x=small("i32", 5, length)),
         rounded("x.sum(dim=1), x - x.amax(dim=1, keepdim=True)", x=small("f32", 17_001, 33)),
     ]

@@ -124,5 +124,6 @@ GroupList groups_form(const Anchors *anchors, const Graph *graph, const Unit *un
             grouper_gather_runs(&grouper);
         grouper_bundle(&grouper);
     }
-    return in_running_order(&grouper);
+    GroupList groups = in_running_order(&grouper);
+    return unit->target.is_gpu ? groups_postpone(&grouper, groups) : groups;
 }

@@ -41,4 +41,7 @@ void grouper_gather_runs(Grouper *grouper);
 /* Puts unrelated groups that are too short to be worth a launch each side by side. */
 void grouper_bundle(Grouper *grouper);
 
+/* The same groups, with the small last stages of reductions as late as they can be. */
+GroupList groups_postpone(const Grouper *grouper, GroupList groups);
+
 #endif

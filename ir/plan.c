@@ -7,6 +7,11 @@ Expr kernel_var(Context *ctx, const Kernel *kernel, Role role)
     return expr_var(ctx, (int)role, kernel->extents[role]);
 }
 
+Retention kernel_retention(const Kernel *kernel, int argument)
+{
+    return kernel->retentions ? kernel->retentions[argument] : RETAIN_NORMAL;
+}
+
 ScalarList kernel_find(Context *ctx, const Kernel *kernel, ScalarKind kind)
 {
     ScalarList found = {0};

@@ -54,6 +54,9 @@ typedef struct {
     Expr elements;
 } Argument;
 
+/* How long the L2 cache should keep what a kernel reads or writes. */
+typedef enum { RETAIN_NORMAL, RETAIN_BRIEFLY, RETAIN_LONG, RETENTION_COUNT } Retention;
+
 /* Any number of steps may share a kernel. */
 typedef struct {
     KernelKind kind;
@@ -61,6 +64,7 @@ typedef struct {
     int number;               /* its position in Plan.kernels */
     Expr extents[ROLE_COUNT]; /* 1 for a role that it lacks */
     VEC(Argument) arguments;
+    const Retention *retentions; /* parallel to `arguments`; NULL if all are normal */
     VEC(Store) stores;
     ScalarList scalars; /* all that the stores use, each after its parts */
     ScalarList checks;  /* by their number */
@@ -135,6 +139,8 @@ typedef struct Plan {
 
 /* The variable of a role, or 0 where its extent is 1. */
 Expr kernel_var(Context *ctx, const Kernel *kernel, Role role);
+
+Retention kernel_retention(const Kernel *kernel, int argument);
 
 /* The kernel's scalars of one kind, each after those that it depends on. */
 ScalarList kernel_find(Context *ctx, const Kernel *kernel, ScalarKind kind);

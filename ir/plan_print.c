@@ -6,6 +6,7 @@
 #include "ir/print.h"
 
 static const char *const ROLE_NAMES[ROLE_COUNT] = {"batch", "row", "column", "inner", "key"};
+static const char *const RETENTION_NAMES[RETENTION_COUNT] = {"", " streamed", " kept"};
 
 typedef struct {
     Context *ctx;
@@ -93,7 +94,7 @@ static void print_kernel(Printer *printer, const Kernel *kernel)
     Text *text = &printer->text;
     text_printf(text, "kernel %s(", kernel->name);
     for (int i = 0; i < kernel->arguments.count; i++)
-        text_printf(text, "%sa%d", i ? ", " : "", i);
+        text_printf(text, "%sa%d%s", i ? ", " : "", i, RETENTION_NAMES[kernel_retention(kernel, i)]);
     text_puts(text, ")");
     const char *separator = " for";
     for (int role = 0; role < ROLE_COUNT; role++) {

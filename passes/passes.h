@@ -34,6 +34,7 @@ void pass_fuse(Unit *unit);
 void pass_coalesce(Unit *unit);
 void pass_overlap(Unit *unit);
 void pass_streams(Unit *unit);
+void pass_retention(Unit *unit);
 void pass_lifetimes(Unit *unit);
 
 #endif

@@ -43,6 +43,7 @@ const Pass PIPELINE[] = {
     {"coalesce", pass_coalesce, "fused"},
     {"overlap", pass_overlap, NULL},
     {"streams", pass_streams, NULL},
+    {"retention", pass_retention, NULL},
     {"lifetimes", pass_lifetimes, "plan"},
     {NULL, NULL, NULL},
 };

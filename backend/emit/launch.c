@@ -68,15 +68,18 @@ static Value input_value(Emitter *e, LaunchInput input, Lane lane)
 
 static Memory input_memory(Emitter *e, InputKind kind, int number, Lane lane, Caching caching)
 {
-    return (Memory){input_value(e, (LaunchInput){.kind = kind, .number = number}, LANE_POINTER), lane,
-                    caching};
+    return (Memory){.base = input_value(e, (LaunchInput){.kind = kind, .number = number}, LANE_POINTER),
+                    .lane = lane,
+                    .caching = caching};
 }
 
 Memory launch_argument(Emitter *e, int number)
 {
     Argument argument = e->kernel->arguments.items[number];
-    return input_memory(e, INPUT_ARGUMENT, number, lane_in_memory(argument.dtype),
-                        argument.is_constant ? CACHE_CONSTANT : CACHE_NORMAL);
+    Memory memory = input_memory(e, INPUT_ARGUMENT, number, lane_in_memory(argument.dtype),
+                                 argument.is_constant ? CACHE_CONSTANT : CACHE_NORMAL);
+    memory.retention = kernel_retention(e->kernel, number);
+    return memory;
 }
 
 Memory launch_scratch(Emitter *e, int number, Lane lane)

@@ -3,7 +3,7 @@
 #include "ir/base/text.h"
 #include "runtime/sim/abi.h"
 
-enum { WIDEST_ACCESS = 16, WORD_BYTES = 4, MAX_WORDS = WIDEST_ACCESS / WORD_BYTES };
+enum { WIDEST_ACCESS = 16, WORD_BYTES = 4, MAX_WORDS = WIDEST_ACCESS / WORD_BYTES, MAX_EXTRAS = 2 };
 
 static int form_bytes(Form form)
 {
@@ -19,10 +19,35 @@ static Form register_form(Form form)
     return bytes >= WORD_BYTES ? (Form){LANE_I32, bytes / WORD_BYTES} : (Form){LANE_I16, 1};
 }
 
-static void put_operation(Text *text, const char *verb, const char *space, Form form)
+/* What a load and a store have in common. The last two may be NULL. Among the instruction's operands they
+ * come after the registers and the address. */
+typedef struct {
+    const char *space;
+    Value address;
+    int64_t offset;
+    Value mask, policy;
+} Access;
+
+/* Appends the mask and the policy to `extras`, and returns how many of them there are. */
+static int put_end(Text *text, Access access, int registers, Value *extras)
+{
+    int count = 0;
+    if (access.mask)
+        extras[count++] = access.mask;
+    if (access.policy) {
+        extras[count++] = access.policy;
+        text_printf(text, ", $%d", registers + count);
+    }
+    text_puts(text, ";");
+    return count;
+}
+
+static void put_operation(Text *text, const char *verb, Access access, Form form)
 {
     int count = register_form(form).width;
-    text_printf(text, "%s.%s", verb, space);
+    if (access.mask)
+        text_printf(text, "@$%d ", count + 1);
+    text_printf(text, "%s.%s%s", verb, access.space, access.policy ? ".L2::cache_hint" : "");
     if (count > 1)
         text_printf(text, ".v%d", count);
     text_printf(text, ".b%d ", 8 * form_bytes(form) / count);
@@ -38,43 +63,58 @@ static void put_registers(Text *text, int first, int count)
                     first + i, count > 1 && i == count - 1 ? "}" : "");
 }
 
-Value ptx_load(Gen *g, const char *space, Form form, Value address, int64_t offset, Value mask)
+Value ptx_policy(Gen *g, Retention retention)
+{
+    static const char *const TEXTS[] = {[RETAIN_BRIEFLY] = "createpolicy.fractional.L2::evict_first.b64 $0;",
+                                        [RETAIN_LONG] = "createpolicy.fractional.L2::evict_last.b64 $0;"};
+    return TEXTS[retention] ? gen_pure_asm(g, TEXTS[retention], LANE_I64, NO_VALUES) : NULL;
+}
+
+static Value load_with(Gen *g, Form form, Access access)
 {
     Form registers = register_form(form);
     int count = registers.width;
     Text text = {.arena = &g->ctx->arena};
-    if (mask)
-        text_printf(&text, "@$%d ", count + 1);
-    put_operation(&text, "ld", space, form);
+    put_operation(&text, "ld", access, form);
     put_registers(&text, 0, count);
-    text_printf(&text, ", [$%d+%lld];", count, (long long)offset);
-    Value results[MAX_WORDS];
+    text_printf(&text, ", [$%d+%lld]", count, (long long)access.offset);
+    Value results[MAX_WORDS], inputs[MAX_EXTRAS + 1] = {access.address};
+    int extras = put_end(&text, access, count, inputs + 1);
     for (int i = 0; i < count; i++)
         results[i] = gen_zero(g, (Form){registers.lane, 1});
-    Asm code = {
-        .text = text_string(&text), .lane = registers.lane, .result_count = count, .is_tied = mask != NULL};
-    gen_asm(g, code, mask ? VALUES(address, mask) : VALUES(address), results);
+    Asm code = {.text = text_string(&text),
+                .lane = registers.lane,
+                .result_count = count,
+                .is_tied = access.mask != NULL};
+    gen_asm(g, code, (Values){inputs, 1 + extras}, results);
     Value value = gen_join(g, results, count);
     return form_bytes(form) == 1 ? gen_cast(g, value, LANE_I8) : gen_bitcast(g, value, form.lane);
 }
 
-void ptx_store(Gen *g, const char *space, Value address, int64_t offset, Value value, Value mask)
+static void store_with(Gen *g, Value value, Access access)
 {
     Form form = form_of(value), registers = register_form(form);
     int count = registers.width;
     value = form_bytes(form) == 1 ? gen_cast(g, value, LANE_I16) : gen_bitcast(g, value, registers.lane);
-    Value inputs[MAX_WORDS + 2] = {address};
+    Value inputs[MAX_WORDS + MAX_EXTRAS + 1] = {access.address};
     for (int i = 0; i < count; i++)
         inputs[i + 1] = gen_lane(g, value, i);
-    inputs[count + 1] = mask;
     Text text = {.arena = &g->ctx->arena};
-    if (mask)
-        text_printf(&text, "@$%d ", count + 1);
-    put_operation(&text, "st", space, form);
-    text_printf(&text, "[$0+%lld], ", (long long)offset);
+    put_operation(&text, "st", access, form);
+    text_printf(&text, "[$0+%lld], ", (long long)access.offset);
     put_registers(&text, 1, count);
-    text_puts(&text, ";");
-    gen_instruction(g, text_string(&text), (Values){inputs, count + 1 + (mask != NULL)});
+    int extras = put_end(&text, access, count, inputs + count + 1);
+    gen_instruction(g, text_string(&text), (Values){inputs, count + 1 + extras});
+}
+
+Value ptx_load(Gen *g, const char *space, Form form, Value address, int64_t offset, Value mask)
+{
+    return load_with(g, form, (Access){space, address, offset, mask, NULL});
+}
+
+void ptx_store(Gen *g, const char *space, Value address, int64_t offset, Value value, Value mask)
+{
+    store_with(g, value, (Access){space, address, offset, mask, NULL});
 }
 
 static Value element_index(Gen *g, Place place)
@@ -109,7 +149,9 @@ static Value load_piece(Gen *g, Memory memory, Place place)
     Form form = {memory.lane, place.width};
     if (g->target.kind == TARGET_CUDA) {
         Value address = ptx_address(g, memory, &place);
-        return ptx_load(g, SPACES[memory.caching], form, address, place.offset, place.mask);
+        return load_with(g, form,
+                         (Access){SPACES[memory.caching], address, place.offset, place.mask,
+                                  ptx_policy(g, memory.retention)});
     }
     Variable loaded = gen_variable(g, "loaded", gen_zero(g, form));
     GEN_IF (g, place.mask)
@@ -121,8 +163,9 @@ static void store_piece(Gen *g, Memory memory, Place place, Value value)
 {
     if (g->target.kind == TARGET_CUDA) {
         Value address = ptx_address(g, memory, &place);
-        ptx_store(g, memory.caching == CACHE_COHERENT ? "relaxed.gpu.global" : "global", address,
-                  place.offset, value, place.mask);
+        store_with(g, value,
+                   (Access){memory.caching == CACHE_COHERENT ? "relaxed.gpu.global" : "global", address,
+                            place.offset, place.mask, ptx_policy(g, memory.retention)});
         return;
     }
     GEN_IF (g, place.mask)

@@ -3,6 +3,7 @@
 #define TG_BACKEND_EMIT_MEMORY_H
 
 #include "backend/llvm/gen.h"
+#include "ir/plan.h"
 
 typedef enum {
     CACHE_NORMAL,
@@ -14,6 +15,7 @@ typedef struct {
     Value base;
     Lane lane;
     Caching caching;
+    Retention retention;
 } Memory;
 
 /* `width` neighbours from element `index + offset`, or one element for each lane of a vector of indices. */
@@ -33,6 +35,9 @@ void memory_prefetch(Gen *g, Memory memory, Place place); /* the first lane, int
 
 /* The address of one element, for an atomic operation. */
 Value memory_atomic_address(Gen *g, Memory memory, Value index);
+
+/* The operand of PTX's .L2::cache_hint, or NULL for the normal retention. */
+Value ptx_policy(Gen *g, Retention retention);
 
 /* In the state space of PTX that `space` names. The value is at most 16 bytes, and `mask` may be NULL. */
 Value ptx_load(Gen *g, const char *space, Form form, Value address, int64_t offset, Value mask);

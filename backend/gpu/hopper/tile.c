@@ -70,7 +70,8 @@ void tile_load(Emitter *e, const Tile *tile, Value target, TileOrigin origin, Va
         Values corner = {coordinates, 2 + view->batch_axes};
         if (barrier)
             tma_load(g, gen_opi(g, OP_ADD, target, panel * panel_rows(tile) * PANEL_ROW_BYTES), tile->map,
-                     corner, barrier, tile->cluster, tile->is_streamed);
+                     corner, barrier, tile->cluster,
+                     tile->is_streamed || kernel_retention(e->kernel, tile->load->number) == RETAIN_BRIEFLY);
         else
             tma_prefetch(g, tile->map, corner);
     }

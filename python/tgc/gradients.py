@@ -23,8 +23,13 @@ class Forward(NamedTuple):
 _WINDOW = "{kernel_size}, {stride}, {padding}"
 _SAMPLING = "{x}, {y}, {interpolation_mode}, {padding_mode}, {align_corners}"
 _LIKE = "dtype={grad_output}.dtype"
+_ANTIALIASED = ("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa")  # autograd also turns these into other overloads
 
 FORWARDS = {
+    **{
+        name: Forward(f"aten.{name}({{x}}, {{resizing}})", (f"aten.zeros({{input_size}}, {_LIKE})",))
+        for name in _ANTIALIASED
+    },
     **{f"replication_pad{n}d": Forward(f"aten.replication_pad{n}d({{x}}, {{padding}})") for n in (1, 2, 3)},
     **{f"grid_sampler_{n}d": Forward(f"aten.grid_sampler_{n}d({_SAMPLING})", ("{input}", "{grid}")) for n in (2, 3)},
     "adaptive_max_pool2d": Forward("aten.adaptive_max_pool2d({x}, {grad_output}.shape[-2:])[0]"),
@@ -42,13 +47,29 @@ FORWARDS = {
 }
 
 
-def _print(printer: Printer, node: Node) -> str:
+def _texts(printer: Printer, node: Node) -> dict[str, str]:
+    given = named_arguments(node)
+    texts = {name: printer.argument(value) for name, value in given.items()}
+    if "output_size" in given:  # the prelude takes a size or scales, where these overloads take both
+        has_scales = given.get("scales_h") is not None and given.get("scales_w") is not None
+        resizing = "None, {align_corners}, [{scales_h}, {scales_w}]" if has_scales else "{output_size}, {align_corners}"
+        texts["resizing"] = resizing.format_map(texts)
+    return texts
+
+
+def _print_backward(printer: Printer, node: Node) -> str:
     forward = FORWARDS[node.target.overloadpacket.__name__.removesuffix("_backward")]
     parameters = {name: printer.names.fresh(name) for name in "xy"[: len(forward.primals)]}
-    texts = {name: printer.argument(value) for name, value in named_arguments(node).items()} | parameters
+    texts = _texts(printer, node) | parameters
     function = f"lambda {', '.join(parameters.values())}: {forward.call.format_map(texts)}"
     gradients = f"vjp({function}, {', '.join(forward.primals).format_map(texts)})[1]({printer.argument(node.args[0])})"
     return gradients if len(parameters) > 1 else f"{gradients}[0]"
 
 
-RULES = {getattr(torch.ops.aten, f"{name}_backward").default: _print for name in FORWARDS}
+def _print_forward(printer: Printer, node: Node) -> str:
+    texts = _texts(printer, node)
+    return FORWARDS[node.target.overloadpacket.__name__].call.format_map(texts | {"x": texts["self"]})
+
+
+RULES = {getattr(torch.ops.aten, f"{name}_backward").default: _print_backward for name in FORWARDS}
+RULES |= {getattr(torch.ops.aten, name).default: _print_forward for name in _ANTIALIASED}

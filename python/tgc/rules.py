@@ -35,6 +35,7 @@ def _weight_norm_gradients(gradient: Tensor, v: Tensor, g: Tensor, norms: Tensor
 
 
 RULES: dict[str, Callable] = {
+    "prims::fma": lambda a, b, c: a * b + c,  # TorchDynamo puts it in an optimizer's step
     "aten::_native_multi_head_attention": fast_paths.multi_head_attention,
     "aten::_transformer_encoder_layer_fwd": fast_paths.encoder_layer,
     "aten::_trilinear": _trilinear,

@@ -147,6 +147,8 @@ def test_gradients_that_pytorch_keeps_as_operators(device):
             F.adaptive_max_pool2d(x, (2, 4)),
             F.adaptive_avg_pool3d(volume, 2),
             F.grid_sample(x, x[..., :2].tanh(), align_corners=False),
+            F.interpolate(x, (3, 4), mode="bilinear", antialias=True),
+            F.interpolate(x, scale_factor=0.7, mode="bicubic", antialias=True),
             x.masked_scatter(x > 0, x * 2),
             torch.cdist(x[0], x[1], p=1),
             torch.pdist(x[0, 0]),
@@ -182,6 +184,17 @@ def test_training_norms_of_16_bit_activations(parameters, device):
     ours, eager = (copy.deepcopy(exact).to(parameters) for _ in range(2))
     got = gradients(torch.compile(ours, backend="tgc"), ours, x.clone())
     assert_accurate(got, gradients(eager, eager, x.clone()), gradients(exact, exact, x.float()))
+
+
+def test_a_compiled_optimizer_follows_eager(device):
+    ours, theirs = (torch.arange(6.0, device=device).requires_grad_() for _ in range(2))
+    first, second = (torch.optim.AdamW([parameter], lr=0.1) for parameter in (ours, theirs))
+    steps = torch.compile(first.step, backend="tgc"), second.step
+    for _ in range(3):
+        for parameter, step in zip((ours, theirs), steps, strict=True):
+            parameter.grad = parameter.detach().cos()
+            step()
+    assert relative_error(ours, theirs) < F32_ERROR
 
 
 def test_dropout_has_the_same_mask_in_both_passes(device):

@@ -117,3 +117,18 @@ Scalar matrix_gather(Context *ctx, Scalar s, Expr inner)
         return NULL;
     return access_along(ctx, s->index, s->mask, inner, width) == ACCESS_ALIGNED ? s : NULL;
 }
+
+bool index_runs_along(Context *ctx, const Kernel *kernel, Expr index, Role role)
+{
+    /* An axis of odd length hides from vectors, but shows as a remainder of stride 1. */
+    Expr var = kernel_var(ctx, kernel, role);
+    Terms terms = expr_terms(index);
+    for (int i = 0; i < terms.count; i++) {
+        Term term = term_at(&terms, i);
+        if (term.coefficient == 1 &&
+            (term.factor == var || (term.factor->kind == EXPR_MOD && term.factor->a == var)))
+            return true;
+    }
+    Access access = access_along(ctx, index, NULL, var, 2);
+    return access == ACCESS_ALIGNED || access == ACCESS_CONTIGUOUS;
+}

@@ -3,7 +3,7 @@
 #ifndef TG_IR_ACCESS_H
 #define TG_IR_ACCESS_H
 
-#include "ir/scalar.h"
+#include "ir/plan.h"
 
 enum { SLOT_LANE = ROLE_COUNT, SLOT_VECTOR };
 
@@ -19,6 +19,9 @@ Access access_of_lanes(Context *ctx, Expr index, int width, Expr *first);
 
 /* Of `width` neighbouring values of `var` that start at a multiple of `width`. `mask` may be NULL. */
 Access access_along(Context *ctx, Expr index, Expr mask, Expr var, int width);
+
+/* Whether neighbours in memory lie along `role`. */
+bool index_runs_along(Context *ctx, const Kernel *kernel, Expr index, Role role);
 
 /* `index` with the variable of `role` replaced. A value computed from the role then depends on `by`. */
 Expr index_replace(Context *ctx, Expr index, Role role, Expr by);

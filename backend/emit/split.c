@@ -1,7 +1,6 @@
 #include "backend/emit/split.h"
 
 #include "backend/emit/reindex.h"
-#include "ir/access.h"
 
 typedef struct {
     Context *ctx;
@@ -57,21 +56,6 @@ const Kernel *kernel_split(Context *ctx, const Kernel *kernel, Role role, Role o
 const Kernel *kernel_split_inward(Context *ctx, const Kernel *kernel, Role role, Role inner)
 {
     return split_into(ctx, kernel, role, role, inner, 2);
-}
-
-bool index_runs_along(Context *ctx, const Kernel *kernel, Expr index, Role role)
-{
-    /* An axis of odd length hides from vectors, but shows as a remainder of stride 1. */
-    Expr var = kernel_var(ctx, kernel, role);
-    Terms terms = expr_terms(index);
-    for (int i = 0; i < terms.count; i++) {
-        Term term = term_at(&terms, i);
-        if (term.coefficient == 1 &&
-            (term.factor == var || (term.factor->kind == EXPR_MOD && term.factor->a == var)))
-            return true;
-    }
-    Access access = access_along(ctx, index, NULL, var, 2);
-    return access == ACCESS_ALIGNED || access == ACCESS_CONTIGUOUS;
 }
 
 int loads_along(Context *ctx, const Kernel *kernel, ScalarList scalars, Role role, uint64_t roles)

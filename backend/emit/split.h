@@ -3,7 +3,7 @@
 #ifndef TG_BACKEND_EMIT_SPLIT_H
 #define TG_BACKEND_EMIT_SPLIT_H
 
-#include "ir/plan.h"
+#include "ir/access.h"
 
 /* The same kernel, with `role` counting within its innermost run that can have `least` elements, and `outer`,
  * which the kernel must lack, counting the runs. */
@@ -11,9 +11,6 @@ const Kernel *kernel_split(Context *ctx, const Kernel *kernel, Role role, Role o
 
 /* Likewise, but `role` counts the runs, and `inner` within them. */
 const Kernel *kernel_split_inward(Context *ctx, const Kernel *kernel, Role role, Role inner);
-
-/* Whether neighbours in memory lie along `role`. */
-bool index_runs_along(Context *ctx, const Kernel *kernel, Expr index, Role role);
 
 /* How many of `scalars` are loads that run along `role`, and depend on all of `roles`. */
 int loads_along(Context *ctx, const Kernel *kernel, ScalarList scalars, Role role, uint64_t roles);

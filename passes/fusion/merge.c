@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "ir/access.h"
+
 enum {
     MAX_MEMBERS = 24,
     MAX_ARGUMENTS = 96,
@@ -9,6 +11,8 @@ enum {
     MAX_EPILOGUE_LOAD_BYTES = 8,
     NEARBY_POSITIONS = 16,
     FEW_SHARE = 16,
+    LEAST_TURNED_SIDE = 16,
+    LEAST_TURNED_ELEMENTS = 1 << 18,
     NEGLIGIBLE_BYTES = 4 << 20
 };
 
@@ -178,6 +182,31 @@ static bool overloads_epilogue(const Grouper *grouper, const Group *group, const
     return false;
 }
 
+/* A bit for each of the row and the column, if the index runs along it. */
+static unsigned directions_of(Context *ctx, const Kernel *kernel, Expr index)
+{
+    return index_runs_along(ctx, kernel, index, ROLE_ROW) | index_runs_along(ctx, kernel, index, ROLE_COLUMN)
+                                                                << 1;
+}
+
+/* A reduction has no tiles, so it would store a transposed result element by element. Reading its operand
+ * again in a pointwise kernel is faster. */
+static bool transposes_in_reduction(Context *ctx, const Kernel *kernel)
+{
+    Expr rows = kernel->extents[ROLE_ROW], columns = kernel->extents[ROLE_COLUMN];
+    if (kernel->kind != KERNEL_REDUCE || (double)rows->max * (double)columns->max < LEAST_TURNED_ELEMENTS ||
+        rows->max < LEAST_TURNED_SIDE || columns->max < LEAST_TURNED_SIDE)
+        return false;
+    unsigned read = 0;
+    VEC_EACH (s, kernel->scalars)
+        if ((*s)->kind == SCALAR_LOAD && (*s)->roles == (ROLE_BIT(ROLE_ROW) | ROLE_BIT(ROLE_COLUMN)))
+            read |= directions_of(ctx, kernel, (*s)->index);
+    VEC_EACH (store, kernel->stores)
+        if (read && !store->is_by_row && !store->run && !(read & directions_of(ctx, kernel, store->index)))
+            return true;
+    return false;
+}
+
 static int compare_tensors(const void *a, const void *b)
 {
     return (*(const Tensor *const *)a)->id - (*(const Tensor *const *)b)->id;
@@ -231,6 +260,8 @@ const char *grouper_merge(Grouper *grouper, Group *a, Group *b)
                    : "what uses it reads its elements in another arrangement";
     if (overloads_epilogue(grouper, &both, &draft.kernel))
         return "what uses it is too much work for a product's epilogue";
+    if (transposes_in_reduction(grouper->ctx, &draft.kernel))
+        return "what uses it is stored in another order than it is read";
     both.position = home->position;
     both.boundary = early->boundary ? early->boundary : late->boundary;
     grouper->groups.items[(home == early ? late : early)->position] = NULL;

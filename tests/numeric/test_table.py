@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from numeric import contractions, elements, movement, reductions, rules
+from numeric import contractions, elements, movement, reductions, rules, windows
 from numeric.batch import Batch
 from numeric.program import HOST_TARGETS
 
-GROUPS = [*elements.GROUPS, *movement.GROUPS, *reductions.GROUPS, *contractions.GROUPS, *rules.GROUPS]
+GROUPS = [group for table in (elements, movement, reductions, contractions, windows, rules) for group in table.GROUPS]
 CASES_PER_PROGRAM = 40
 
 

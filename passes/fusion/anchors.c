@@ -65,13 +65,33 @@ static int element_bytes(const Tensor *tensor)
     return dtype_bytes(tensor->type->dtype);
 }
 
+static int *count_products(const Graph *graph)
+{
+    int *products = NEW_ARRAY(&graph->ctx->arena, int, graph->tensor_count);
+    VEC_EACH (item, graph->nodes) {
+        const Node *node = *item;
+        int most = 0;
+        for (int i = 0; i < node->operand_count; i++)
+            most = products[node->operands[i]->id] > most ? products[node->operands[i]->id] : most;
+        for (int i = 0; i < node->result_count; i++)
+            products[node->results[i]->id] = most + node_is(node, FAMILY_CONTRACT);
+    }
+    return products;
+}
+
+bool anchors_comes_later(const Anchors *anchors, const Tensor *a, const Tensor *b)
+{
+    int lead = anchors->products[a->id] - anchors->products[b->id];
+    return lead ? lead > 0 : a->id > b->id;
+}
+
 static void extend_epilogue(Chooser *chooser, const Node *node)
 {
     const Tensor *result = node->results[0];
     Facts *facts = &chooser->facts[result->id];
     for (int i = 0; i < node->operand_count; i++) {
         const Tensor *latest = chooser->facts[node->operands[i]->id].latest;
-        if (latest && (!facts->latest || latest->id > facts->latest->id))
+        if (latest && (!facts->latest || anchors_comes_later(&chooser->anchors, latest, facts->latest)))
             facts->latest = latest;
     }
     if (!facts->latest || !node_is_one_to_one(node))
@@ -274,6 +294,7 @@ Anchors anchors_choose(const Graph *graph, bool everything)
 {
     Arena *arena = &graph->ctx->arena;
     Chooser chooser = {.anchors = {.ctx = graph->ctx,
+                                   .products = count_products(graph),
                                    .is_anchor = NEW_ARRAY(arena, bool, graph->tensor_count),
                                    .replaces = NEW_ARRAY(arena, const Tensor *, graph->tensor_count),
                                    .layout = NEW_ARRAY(arena, const Type *, graph->tensor_count)},

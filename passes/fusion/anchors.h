@@ -9,6 +9,7 @@
 /* Each array has an element for each tensor id. */
 typedef struct {
     Context *ctx;
+    int *products;           /* the most matrix products on any way to the tensor */
     bool *is_anchor;         /* inputs and globals too */
     const Type **layout;     /* of an anchor in memory */
     const Tensor **replaces; /* of a result that goes where a state or an input was: that tensor */
@@ -19,6 +20,10 @@ typedef struct {
 } Anchors;
 
 Anchors anchors_choose(const Graph *graph, bool everything);
+
+/* An order in which every tensor follows its sources. Where branches meet, the work joins the one that comes
+ * last in it, which is the longest, so that a shorter one can run beside that. */
+bool anchors_comes_later(const Anchors *anchors, const Tensor *a, const Tensor *b);
 
 /* Fills Anchors.layout: what is demanded, else the order in which the tensor's sources lie in memory. */
 void anchors_lay_out(Anchors *anchors, const Graph *graph, const Target *target);

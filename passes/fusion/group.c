@@ -12,6 +12,20 @@ static void merge_owners(Grouper *grouper, const Tensor *anchor, const Tensor *o
         theirs->boundary = refusal;
 }
 
+static TensorList latest_last(const Grouper *grouper, TensorList reads)
+{
+    TensorList sorted = {0};
+    VEC_EACH (read, reads) {
+        VEC_PUSH(&grouper->ctx->arena, sorted, *read);
+        for (int i = sorted.count - 1;
+             i > 0 && anchors_comes_later(grouper->anchors, sorted.items[i - 1], *read); i--) {
+            sorted.items[i] = sorted.items[i - 1];
+            sorted.items[i - 1] = *read;
+        }
+    }
+    return sorted;
+}
+
 /* The latest first, and those with a skeleton before the rest, as their results are the dearest to store. */
 static void merge_with_sources(Grouper *grouper, const Tensor *anchor, TensorList reads)
 {
@@ -56,7 +70,7 @@ static bool needs_a_group(const Anchors *anchors, const Node *node)
 static void add_anchor(Grouper *grouper, const Node *node)
 {
     TensorList reads = grouper_add(grouper, node)->reads;
-    merge_with_sources(grouper, node->results[0], reads);
+    merge_with_sources(grouper, node->results[0], latest_last(grouper, reads));
     merge_with_siblings(grouper, node->results[0], reads);
     if (node->prim == PRIM_CHAIN)
         VEC_EACH (user, node->operands[1]->users)

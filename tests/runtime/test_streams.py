@@ -8,15 +8,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-# Attention that splits its keys has counters, a long sort and a long scan have scratch, and N skips launches.
+# Without clusters, attention that splits its keys has counters. A long sort has scratch, and N skips launches.
 KINDS = """
 dim N in 0..40
 def attend(q, k) {
     return scaled_dot_product_attention(q, k, k).float().flatten()
 }
 export def run(q: f16[2, 1, 1, 1, 32], k: f16[2, 1, 1, 8192, 32], x: f32[5000], y: f32[N, 33], w: f32[33, 33]) {
-    both = attend(q[0], k[0]) + attend(q[1], k[1])
-    return both, x.sort()[0].cumsum(0), (softmax(y @ w, dim=1) @ w).cumsum(0), (x * x).flip(0).sort()[0]
+    return attend(q[0], k[0]), attend(q[1], k[1]), x.sort()[0].cumsum(0), (softmax(y @ w, dim=1) @ w).cumsum(0)
 }
 """
 
@@ -55,13 +54,15 @@ def ask(source, *words):
 
 @pytest.mark.parametrize(("target", "graphs"), [("cuda-sim", "1"), *GPU])
 @pytest.mark.parametrize(
-    ("source", "words"), [(KINDS, ("--dim", "N=0")), (KINDS, ("--dim", "N=37")), (LOOP, ())], ids=["0", "37", "loop"]
+    ("source", "arch", "words"),
+    [(KINDS, "sm_80", ("--dim", "N=0")), (KINDS, "sm_90a", ("--dim", "N=37")), (LOOP, "sm_90a", ())],
+    ids=["counters", "scratch", "loop"],
 )
-def test_branches_agree_with_the_cpu(build, source, words, target, graphs):
-    assert "on side stream" in ask(source, "dump", "--stage", "plan", "--target", target)
+def test_branches_agree_with_the_cpu(build, source, arch, words, target, graphs):
+    assert "on side stream" in ask(source, "dump", "--stage", "plan", "--target", target, "--arch", arch)
     build(source).run("--random", *words, "--output", "cpu.safetensors")
     words = ("--random", *words, "--repeat", 20 if target == "cuda" else 1, "--output", "gpu.safetensors")
-    build(source, target=target).run(*words, env={"TG_GRAPHS": graphs})
+    build(source, "--arch", arch, target=target).run(*words, env={"TG_GRAPHS": graphs})
     expected, got = load_file("cpu.safetensors"), load_file("gpu.safetensors")
     for name, value in expected.items():
         np.testing.assert_allclose(got[name], value, rtol=1e-4, atol=1e-3 * np.abs(value).max(initial=0), err_msg=name)

@@ -19,6 +19,7 @@ static Compiled compile(const Plan *plan, const BackendOptions *options, Product
         Lowering *lowering = &compiled.lowerings[i];
         *lowering = (Lowering){.ctx = ctx,
                                .target = options->target,
+                               .plan = plan,
                                .kernel = plan->kernels.items[i],
                                .prefix = prefix,
                                .tuner = options->tuner};

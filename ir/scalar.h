@@ -30,7 +30,7 @@ typedef enum {
     SCALAR_CHECK_INDEX,
     SCALAR_CHECK_DIVISOR,
     /* From here on a scalar depends on its operands at many points, and the kernel's skeleton computes it. */
-    SCALAR_REDUCE,  /* the operand of all columns, combined by `prim` */
+    SCALAR_REDUCE,  /* the operand of all columns, or in a matmul of a piece of them, combined by `prim` */
     SCALAR_SCAN,    /* result `number` of `combine` over the operands of the columns up to this one */
     SCALAR_SORT,    /* the column whose operand sorts into this one; descending with `flag` */
     SCALAR_PRODUCT, /* the sum over inner of a(batch, row, inner) * b(batch, inner, column) */

@@ -46,6 +46,7 @@ typedef struct {
 typedef struct {
     Context *ctx;
     Target target;
+    const Plan *plan;
     const Kernel *kernel;
     const char *prefix; /* of the functions' names */
     Tuner tuner;

@@ -9,15 +9,18 @@ from numeric.case import Dim, close, rounded, small, tensor
 from numeric.test_skeletons import GPUS, SDPA
 from numeric.test_table import report
 
-# The tile's rows and columns, then consumers, alternates, pair and splits.
+# The tile's rows and columns, then consumers, alternates, pair, splits and relays.
 SCHEDULES = [
-    (64, 48, 1, 0, 1, 1),
-    (64, 64, 1, 0, 1, 2),
-    (128, 64, 2, 0, 1, 4),
-    (128, 256, 2, 0, 2, 1),
-    (256, 96, 2, 0, 1, 1),
-    (128, 160, 2, 1, 2, 1),
-    (64, 128, 2, 1, 1, 1),
+    (64, 48, 1, 0, 1, 1, 0),
+    (64, 64, 1, 0, 1, 2, 0),
+    (128, 64, 2, 0, 1, 4, 0),
+    (128, 256, 2, 0, 2, 1, 0),
+    (256, 96, 2, 0, 1, 1, 0),
+    (128, 192, 2, 1, 2, 1, 0),
+    (128, 160, 2, 1, 1, 1, 0),
+    (64, 128, 2, 1, 1, 1, 0),
+    (128, 96, 2, 0, 1, 1, 1),
+    (256, 128, 2, 0, 2, 1, 1),
 ]
 
 
@@ -37,15 +40,16 @@ def tuning_file(path, lines):
 @pytest.mark.parametrize("target", GPUS)
 def test_each_matmul_schedule(target, depth, tmp_path):
     cases, keys, lines = [], [], []
-    for number, (rows, columns, consumers, alternates, pair, splits) in enumerate(SCHEDULES):
-        if splits * 64 > max(depth, 64):
+    for number, (rows, columns, *form) in enumerate(SCHEDULES):
+        consumers, alternates, pair, splits, relays = form
+        if depth < 64 and (splits > 1 or relays):
             continue
         m = 300 + number
         a, b = (tensor("bf16", size, depth, data=range(-1, 2)) for size in (m, 264))
         cases.append(rounded("a @ b.t() + r", a=a, b=b, r=small("bf16", m, 264)))
         keys.append(f"matmul 1x{m}x264x{depth} products=1 gathers=0 panels=0 operations=2 bytes=4")
         schedule = f"tile={rows}x{columns} consumers={consumers} alternates={alternates} pair={pair} splits={splits}"
-        lines.append(f"{keys[-1]} -> {schedule}")
+        lines.append(f"{keys[-1]} -> {schedule}{' relays=1' * relays}")
     batch = Batch(cases)
     report(batch.faults(tmp_path, target, "--tuning", tuning_file(tmp_path / "tuning", lines)))
 

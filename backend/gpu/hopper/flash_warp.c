@@ -17,8 +17,7 @@ FlashWarp flash_warp(const Flash *flash, Value warp)
 Patch flash_patch(const Flash *flash, const FlashWarp *warp, const FlashTile *tile, int columns)
 {
     Context *ctx = flash->e->ctx;
-    return (Patch){tile->batch, expr_add(ctx, tile->row, warp->row), expr_int(ctx, 0), columns, warp->lane,
-                   NULL};
+    return (Patch){tile->batch, expr_add(ctx, tile->row, warp->row), expr_int(ctx, 0), columns, warp->lane};
 }
 
 Patch flash_key_patch(const Flash *flash, Patch rows, Value block)

@@ -7,67 +7,57 @@
 #include "backend/gpu/hopper/matmul_choice.h"
 
 enum {
-    GROUP_ROWS = 2048, /* tiles are taken down this many rows at a time, so that they meet in the L2 cache */
-    SHORT_GROUP_ROWS = 512, /* where the right operand stays there whole */
-    SMALL_OPERAND = 1 << 22,
     CACHED_ELEMENTS = 24 << 20,
     STREAMED_ROWS = 256,
     STREAMED_COLUMNS = 1024,
     EVEN_REGISTERS = 168,
-    WORKING_REGISTERS = 36,
+    WORKING_REGISTERS = 52,
     PLAIN_SUM_REGISTERS = 64, /* past which consumers need the producer's registers */
-    PRODUCER_REGISTERS = 40,
-    CONSUMER_REGISTERS = 232,
+    PRODUCER_REGISTERS = 24,
+    CONSUMER_REGISTERS = 240,
     GATHERER_REGISTERS = 88,
     GATHER_CONSUMER_REGISTERS = 208,
-    MAX_JOBS = 1 << 30,
+    RUN_OPERATIONS = 3, /* for each element, like the next two */
+    PIECE_OPERATIONS = 8,
+    FUNCTION_OPERATIONS = 10,
     TYPICAL_MOST = 16384 /* a dynamic size is taken to be no larger than this */
 };
 
-static bool add_operand(Context *ctx, const Kernel *kernel, Matmul *m, Scalar scalar, Role outer)
+static void add_operand(Context *ctx, const Kernel *kernel, Matmul *m, Scalar scalar, Role outer)
 {
     for (int i = 0; i < m->operand_count; i++)
         if (m->operands[i].scalar == scalar && m->operands[i].tile.outer == outer)
-            return true;
+            return;
     MatmulOperand *operand = &m->operands[m->operand_count++];
     operand->scalar = scalar;
     if (tile_describe(ctx, kernel, scalar, outer, ROLE_INNER, &operand->tile))
-        return true;
-    Scalar load = dtype_is_half(scalar->dtype) && outer == ROLE_ROW
-                      ? matrix_gather(ctx, scalar, kernel_var(ctx, kernel, ROLE_INNER))
-                      : NULL;
+        return;
+    Scalar load = matrix_gather(ctx, scalar, kernel_var(ctx, kernel, ROLE_INNER));
     operand->tile = (Tile){.load = load, .outer = outer, .inner = ROLE_INNER, .cluster = 1};
     operand->is_gathered = m->gathers = true;
-    return load && kernel->extents[ROLE_ROW]->max < MAX_JOBS;
 }
 
-static bool describe(Context *ctx, const Kernel *kernel, Matmul *m)
+static Matmul describe(Context *ctx, const Kernel *kernel)
 {
-    m->products = kernel_find(ctx, kernel, SCALAR_PRODUCT);
-    const Expr *extents = kernel->extents;
-    double most_tiles = (double)extents[ROLE_BATCH]->max * ((double)extents[ROLE_ROW]->max / WGMMA_ROWS + 1) *
-                        ((double)extents[ROLE_COLUMN]->max / WGMMA_ROWS + 1);
-    if (!m->products.count || m->products.count > MAX_PRODUCTS || extents[ROLE_INNER]->min < 1 ||
-        most_tiles > MAX_JOBS)
-        return false;
-    VEC_EACH (product, m->products)
-        if (!add_operand(ctx, kernel, m, (*product)->operands[0], ROLE_ROW) ||
-            !add_operand(ctx, kernel, m, (*product)->operands[1], ROLE_COLUMN))
-            return false;
-    m->epilogue = epilogue_plan(ctx, kernel, m->products);
-    return true;
+    Matmul m = {.products = kernel_find(ctx, kernel, SCALAR_PRODUCT)};
+    VEC_EACH (product, m.products) {
+        add_operand(ctx, kernel, &m, (*product)->operands[0], ROLE_ROW);
+        add_operand(ctx, kernel, &m, (*product)->operands[1], ROLE_COLUMN);
+    }
+    m.epilogue = epilogue_plan(ctx, kernel, m.products);
+    return m;
 }
 
 /* The epilogue is fast only if its stores run along the columns. */
 static void turn_for_stores(Lowering *lowering, Matmul *m)
 {
-    if (!stores_favour_rows(lowering->ctx, lowering->kernel))
+    Context *ctx = lowering->ctx;
+    if (m->epilogue.pieces.count || m->epilogue.runs.count || !stores_favour_rows(ctx, lowering->kernel))
         return;
-    const Kernel *transposed = kernel_transposed(lowering->ctx, lowering->kernel);
-    Matmul turned = {0};
-    if (describe(lowering->ctx, transposed, &turned)) {
+    const Kernel *transposed = kernel_transposed(ctx, lowering->kernel);
+    if (kernel_suits_wgmma(ctx, transposed)) {
         lowering->kernel = transposed;
-        *m = turned;
+        *m = describe(ctx, transposed);
     }
 }
 
@@ -77,15 +67,23 @@ static int64_t typical(Expr size)
     return size->min > capped ? size->min : capped > 0 ? capped : 1;
 }
 
+static int operations_in(Scalar s)
+{
+    if (s->kind == SCALAR_REDUCE)
+        return PIECE_OPERATIONS;
+    return s->kind != SCALAR_APPLY ? 0 : prim_is_library_function(s->prim) ? FUNCTION_OPERATIONS : 1;
+}
+
 static MatmulProblem problem_of(const Lowering *lowering, const Matmul *m)
 {
     const Kernel *kernel = lowering->kernel;
     MatmulProblem problem = {.batches = typical(kernel->extents[ROLE_BATCH]),
-
                              .columns = typical(kernel->extents[ROLE_COLUMN]),
                              .depth = typical(kernel->extents[ROLE_INNER]),
                              .may_split = expr_is_constant(kernel->extents[ROLE_INNER]),
+                             .is_static = expr_is_constant(kernel_flops(lowering->ctx, kernel)),
                              .products = m->products.count,
+                             .has_pieces = m->epilogue.pieces.count > 0,
                              .gathers = m->gathers,
                              .staging_bytes = epilogue_shared_bytes(&m->epilogue, 1),
                              .processors = lowering->target.processors};
@@ -97,41 +95,15 @@ static MatmulProblem problem_of(const Lowering *lowering, const Matmul *m)
     }
     VEC_EACH (s, kernel->scalars) {
         bool is_full = ((*s)->roles & ROLE_BIT(ROLE_ROW)) && ((*s)->roles & ROLE_BIT(ROLE_COLUMN));
-        problem.epilogue_operations += is_full && (*s)->kind == SCALAR_APPLY;
+        problem.epilogue_operations += is_full ? operations_in(*s) : 0;
         problem.epilogue_bytes += is_full && (*s)->kind == SCALAR_LOAD ? dtype_bytes((*s)->dtype) : 0;
     }
+    problem.epilogue_operations += RUN_OPERATIONS * m->epilogue.runs.count;
     problem.epilogue_loads = problem.epilogue_bytes > 0;
     VEC_EACH (store, kernel->stores)
-        problem.epilogue_bytes += dtype_bytes(store->value->dtype) * (m->epilogue.width == 1 ? 2 : 1);
+        problem.epilogue_bytes +=
+            store->is_by_row ? 0 : dtype_bytes(store->value->dtype) * (m->epilogue.width == 1 ? 2 : 1);
     return problem;
-}
-
-TilePlace matmul_place(const Matmul *m, Value job)
-{
-    Emitter *e = m->e;
-    Context *ctx = e->ctx;
-    Gen *g = e->g;
-    bool is_small =
-        e->kernel->extents[ROLE_COLUMN]->max <= SMALL_OPERAND / e->kernel->extents[ROLE_INNER]->max;
-    int rows = matmul_tile_rows(&m->shape),
-        group = (is_small ? SHORT_GROUP_ROWS : GROUP_ROWS) / (rows * m->shape.pair);
-    Value row_jobs = gen_cast(g, emit_index(e, m->row_jobs), LANE_I32),
-          column_jobs = gen_cast(g, emit_index(e, m->column_jobs), LANE_I32);
-    Value per_batch = gen_mul(g, row_jobs, column_jobs), per_group = gen_opi(g, OP_MUL, column_jobs, group);
-    Value in_batch = expr_is(e->kernel->extents[ROLE_BATCH], 1) ? job : gen_op(g, OP_UREM, job, per_batch);
-    Value top = gen_opi(g, OP_MUL, gen_op(g, OP_UDIV, in_batch, per_group), group),
-          in_group = gen_op(g, OP_UREM, in_batch, per_group);
-    Value height =
-        m->row_jobs->max <= group ? row_jobs : gen_opi(g, OP_MIN, gen_sub(g, row_jobs, top), group);
-    Value row_job = gen_add(g, top, gen_op(g, OP_UREM, in_group, height));
-    Value row = gen_mad(g, row_job, m->shape.pair, gen_opi(g, OP_UREM, gpu_block(g), m->shape.pair));
-
-    Expr batch = emit_leaf(e, gen_op(g, OP_UDIV, job, per_batch), e->kernel->extents[ROLE_BATCH]);
-    TilePlace place = {.batch = point_at(point_origin(e), ROLE_BATCH, batch, NULL)};
-    place.row = expr_scale(ctx, emit_leaf(e, row, expr_scale(ctx, m->row_jobs, m->shape.pair)), rows);
-    place.column =
-        expr_scale(ctx, emit_leaf(e, gen_op(g, OP_UDIV, in_group, height), m->column_jobs), m->shape.columns);
-    return place;
 }
 
 static int sum_registers(const Matmul *m)
@@ -192,36 +164,13 @@ static void allocate(Matmul *m)
     rings_start(e, (Ring *[]){&m->ring}, 1);
 }
 
-/* Returns the number of clusters. Those that split a tile take just one. */
-static Expr deal_jobs(Matmul *m)
-{
-    Emitter *e = m->e;
-    Context *ctx = e->ctx;
-    Gen *g = e->g;
-    const MatmulShape *shape = &m->shape;
-    const Expr *extents = e->kernel->extents;
-    m->row_jobs = expr_ceil_div(ctx, extents[ROLE_ROW], expr_int(ctx, matmul_tile_rows(shape) * shape->pair));
-    m->column_jobs = expr_ceil_div(ctx, extents[ROLE_COLUMN], expr_int(ctx, shape->columns));
-    m->jobs = expr_mul(ctx, extents[ROLE_BATCH], expr_mul(ctx, m->row_jobs, m->column_jobs));
-    m->first_job = gen_opi(g, OP_UDIV, gpu_block(g), e->launch->cluster);
-    m->job_stride = gen_opi(g, OP_UDIV, gpu_block_count(g), e->launch->cluster);
-
-    Expr steps = expr_ceil_div(ctx, extents[ROLE_INNER], expr_int(ctx, PANEL_WIDTH));
-    Value share = emit_index(e, expr_ceil_div(ctx, steps, expr_int(ctx, shape->splits)));
-    m->first_step = gen_mul(g, gen_opi(g, OP_UREM, gpu_block(g), shape->splits), share);
-    m->steps = expr_is_multiple(steps, shape->splits)
-                   ? share
-                   : gen_op(g, OP_MIN, share, gen_sub(g, emit_index(e, steps), m->first_step));
-    return shape->splits > 1
-               ? m->jobs
-               : expr_min(ctx, m->jobs, expr_ceil_div(ctx, size_processors(ctx), expr_int(ctx, shape->pair)));
-}
-
-static void lower_shape(Lowering *lowering, const void *described, MatmulShape shape, Expr applies)
+static void lower_shape(Lowering *lowering, const void *described, const MatmulProblem *problem,
+                        MatmulShape shape, Expr applies)
 {
     Matmul m = *(const Matmul *)described;
     Context *ctx = lowering->ctx;
     m.shape = shape;
+    m.epilogue.bands = shape.bands;
     Emitter *e = launch_begin(lowering, shape.consumers * WARPGROUP +
                                             (moves_registers(&m) || m.gathers ? WARPGROUP : WARP_SIZE));
     Gen *g = e->g;
@@ -229,7 +178,7 @@ static void lower_shape(Lowering *lowering, const void *described, MatmulShape s
     e->launch->cluster = shape.pair * shape.splits;
     e->launch->resident_blocks = 1;
     allocate(&m);
-    Expr clusters = deal_jobs(&m);
+    Expr clusters = matmul_deal_jobs(&m, problem);
     Value warp = gpu_warp(g);
     GEN_IF (g, gen_opi(g, OP_GE, warp, shape.consumers * WARPGROUP_WARPS)) {
         if (moves_registers(&m))
@@ -246,9 +195,10 @@ static void lower_shape(Lowering *lowering, const void *described, MatmulShape s
 bool gpu_wgmma_matmul(Lowering *lowering)
 {
     Context *ctx = lowering->ctx;
-    Matmul m = {0};
-    if (!lowering->target.has_wgmma || !describe(ctx, lowering->kernel, &m))
+    if (!lowering->target.has_wgmma || !kernel_suits_wgmma(ctx, lowering->kernel))
         return false;
+    Matmul m = describe(ctx, lowering->kernel);
+    m.epilogue.runs = lowering_take_runs(lowering);
     turn_for_stores(lowering, &m);
     matmul_choose(lowering, problem_of(lowering, &m), lower_shape, &m);
     return true;

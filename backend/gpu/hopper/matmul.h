@@ -8,8 +8,9 @@
 #include "backend/gpu/hopper/matmul_shape.h"
 #include "backend/gpu/hopper/ring.h"
 #include "backend/gpu/hopper/tile.h"
+#include "ir/products.h"
 
-enum { MAX_PRODUCTS = 2 };
+enum { COLUMNS_PER_VECTOR = 8 /* in which a thread has four sums */ };
 
 typedef struct {
     Scalar scalar;
@@ -17,6 +18,14 @@ typedef struct {
     bool is_gathered; /* by the producer's threads, since the copy engine can't describe it */
     int offset;       /* in a stage */
 } MatmulOperand;
+
+typedef struct {
+    RelayPlan plan;
+    Value is_helper;
+    Value team, member;
+    Value start, end; /* of a helper's share, among the tails of all the owners end to end */
+    int blocks, scratch;
+} Relay;
 
 typedef struct {
     Emitter *e;
@@ -31,16 +40,31 @@ typedef struct {
     Mailbox mailbox;
     /* A job is a tile or, in a pair of blocks, one for each. Clusters take them in turn. */
     Expr row_jobs, column_jobs, jobs;
-    Value first_job, job_stride;
-    Value first_step, steps; /* of 64 along the depth, for this block */
+    Value first_job, job_stride, job_count; /* of this block */
+    Value first_step, steps; /* of 64 along the depth, in each of its jobs unless it helps in a relay */
+    Relay relay;
 } Matmul;
+
+/* What a block does of one job. */
+typedef struct {
+    Value job, first_step, steps;
+} Stint;
 
 typedef struct {
     Point batch;
     Expr row, column;
 } TilePlace;
 
+/* Fills in the jobs, and returns the number of clusters. */
+Expr matmul_deal_jobs(Matmul *m, const MatmulProblem *problem);
+Stint matmul_stint(const Matmul *m, Value number);
 TilePlace matmul_place(const Matmul *m, Value job);
+
+/* A helper's warp leaves its sums in memory. The same warp of the job's owner adds those of all its helpers.
+ */
+void relay_give(const Matmul *m, Value job, const Fragment *sums, int count);
+void relay_announce(const Matmul *m); /* after its last job */
+void relay_take(const Matmul *m, Value job, const Fragment *sums, int count);
 
 void matmul_produce(const Matmul *m);
 void matmul_consume(const Matmul *m, Value warp);

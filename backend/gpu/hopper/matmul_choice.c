@@ -5,26 +5,30 @@
 #include <stdlib.h>
 
 enum {
-    MAX_CHOICES = 5,
-    MAX_SAMPLES = 64,
+    /* Each shape takes time to compile, so a program's products with dynamic rows share a number of them. */
+    PROGRAM_CHOICES = 25,
+    LEAST_CHOICES = 5,
+    MAX_CHOICES = 10,
+    MAX_SAMPLES = 96,
     FIRST_SAMPLE = 16,
     SAMPLE_GRAIN = 128,
-    SAMPLE_GROWTH = 8, /* samples lie at least this fraction of their size apart */
+    SAMPLE_GROWTH = 16, /* samples lie at least this fraction of their size apart */
     LAST_SAMPLE = 32768
 };
 
-/* Another launch must lower the mean cost by this much to be worth compiling. */
-static const double LEAST_GAIN = 0.001, LAUNCH_CLOCKS = 1250;
+/* No further shape is compiled once no size loses more than this to its best. */
+static const double TOLERATED_LOSS = 1.06, LAUNCH_CLOCKS = 1250;
 
 /* The problem at several numbers of rows. Each stands for all those above the one before. */
 typedef struct {
     const Lowering *lowering;
     MatmulProblem samples[MAX_SAMPLES];
+    double weights[MAX_SAMPLES]; /* larger where the samples lie further apart for their size */
     int sample_count;
     MatmulShapeList candidates;
-    double (
-        *costs)[MAX_SAMPLES]; /* the square of what each candidate loses to the best, so no size loses much */
-    int chosen[MAX_SAMPLES];  /* the best of the candidates taken so far, or -1 */
+    double (*costs)[MAX_SAMPLES]; /* the square of what each candidate loses, so that no size loses much */
+    int taken[MAX_CHOICES], taken_count;
+    int chosen[MAX_SAMPLES]; /* the best of those */
 } Chooser;
 
 static void take_samples(Chooser *c, MatmulProblem problem, Expr rows)
@@ -32,11 +36,14 @@ static void take_samples(Chooser *c, MatmulProblem problem, Expr rows)
     for (int64_t size = FIRST_SAMPLE;;) {
         bool is_last = size >= rows->max || size >= LAST_SAMPLE;
         problem.rows = size > rows->max ? rows->max : size < rows->min ? rows->min : size;
-        if (size >= rows->min || is_last)
+        int64_t step = size < SAMPLE_GRAIN ? size : (size / SAMPLE_GROWTH / SAMPLE_GRAIN + 1) * SAMPLE_GRAIN;
+        if (size >= rows->min || is_last) {
+            c->weights[c->sample_count] = sqrt((double)step / (double)size);
             c->samples[c->sample_count++] = problem;
+        }
         if (is_last)
             return;
-        size += size < SAMPLE_GRAIN ? size : (size / SAMPLE_GROWTH / SAMPLE_GRAIN + 1) * SAMPLE_GRAIN;
+        size += step;
     }
 }
 
@@ -51,27 +58,57 @@ static void price_sample(Chooser *c, int sample)
         c->costs[i][sample] = pow(log(c->costs[i][sample] / least), 2);
 }
 
-static double cost_with(const Chooser *c, int candidate)
+static int best_taken(const Chooser *c, int sample)
+{
+    int best = c->taken[0];
+    for (int i = 1; i < c->taken_count; i++)
+        best = c->costs[c->taken[i]][sample] < c->costs[best][sample] ? c->taken[i] : best;
+    return best;
+}
+
+static double total_cost(const Chooser *c)
 {
     double total = 0;
     for (int i = 0; i < c->sample_count; i++)
-        total += fmin(c->costs[candidate][i], c->chosen[i] < 0 ? INFINITY : c->costs[c->chosen[i]][i]);
-    return total / c->sample_count;
+        total += c->weights[i] * c->costs[best_taken(c, i)][i];
+    return total;
 }
 
-static void choose_greedily(Chooser *c)
+/* Puts the candidate that goes best with the others in the slot, and tells whether that is another. */
+static bool improve(Chooser *c, int slot)
 {
-    double cost = INFINITY;
-    for (int round = 0; round < MAX_CHOICES; round++) {
-        int best = 0;
-        for (int candidate = 1; candidate < c->candidates.count; candidate++)
-            best = cost_with(c, candidate) < cost_with(c, best) ? candidate : best;
-        if (cost_with(c, best) > cost - LEAST_GAIN)
-            return;
-        cost = cost_with(c, best);
-        for (int i = 0; i < c->sample_count; i++)
-            if (c->chosen[i] < 0 || c->costs[best][i] < c->costs[c->chosen[i]][i])
-                c->chosen[i] = best;
+    int before = c->taken[slot], best = before;
+    double least = total_cost(c);
+    for (c->taken[slot] = 0; c->taken[slot] < c->candidates.count; c->taken[slot]++) {
+        double cost = total_cost(c);
+        best = cost < least ? c->taken[slot] : best;
+        least = fmin(least, cost);
+    }
+    c->taken[slot] = best;
+    return best != before;
+}
+
+static int allowed_choices(const Plan *plan)
+{
+    int sharers = 0;
+    VEC_EACH (kernel, plan->kernels)
+        sharers += (*kernel)->kind == KERNEL_MATMUL && !expr_is_constant((*kernel)->extents[ROLE_ROW]);
+    int share = PROGRAM_CHOICES / (sharers ? sharers : 1);
+    return share < LEAST_CHOICES ? LEAST_CHOICES : share > MAX_CHOICES ? MAX_CHOICES : share;
+}
+
+static void choose(Chooser *c)
+{
+    int allowed = allowed_choices(c->lowering->plan);
+    for (bool is_enough = false; !is_enough && c->taken_count < allowed;) {
+        improve(c, c->taken_count++);
+        for (int slot = 0, settled = 1; settled < c->taken_count; slot = (slot + 1) % c->taken_count)
+            settled = improve(c, slot) ? 1 : settled + 1;
+        is_enough = true;
+        for (int i = 0; i < c->sample_count; i++) {
+            c->chosen[i] = best_taken(c, i);
+            is_enough &= c->costs[c->chosen[i]][i] <= pow(log(TOLERATED_LOSS), 2);
+        }
     }
 }
 
@@ -120,9 +157,9 @@ static int ask_tuner(const Chooser *c, int sample)
     const char **texts = NEW_ARRAY(arena, const char *, count);
     for (int i = 0; i < count; i++) {
         const MatmulShape *shape = &c->candidates.items[ranks[i].candidate];
-        texts[i] = arena_printf(arena, "tile=%dx%d consumers=%d alternates=%d pair=%d splits=%d",
+        texts[i] = arena_printf(arena, "tile=%dx%d consumers=%d alternates=%d pair=%d splits=%d%s",
                                 matmul_tile_rows(shape), shape->columns, shape->consumers, shape->alternates,
-                                shape->pair, shape->splits);
+                                shape->pair, shape->splits, shape->relays ? " relays=1" : "");
     }
     return ranks[lowering->tuner.choose(lowering->tuner.data, launch_next_name(lowering), key, texts, count)]
         .candidate;
@@ -136,11 +173,9 @@ void matmul_choose(Lowering *lowering, MatmulProblem problem, MatmulLowerFn lowe
     c.candidates = matmul_candidates(arena, &c.samples[0]);
     ASSERT(c.candidates.count);
     c.costs = arena_alloc(arena, c.candidates.count * sizeof *c.costs);
-    for (int i = 0; i < c.sample_count; i++) {
-        c.chosen[i] = -1;
+    for (int i = 0; i < c.sample_count; i++)
         price_sample(&c, i);
-    }
-    choose_greedily(&c);
+    choose(&c);
 
     for (int i = 0; i < c.sample_count; i++) {
         bool is_last_use = true;
@@ -149,6 +184,7 @@ void matmul_choose(Lowering *lowering, MatmulProblem problem, MatmulLowerFn lowe
         if (!is_last_use)
             continue;
         MatmulShape shape = c.candidates.items[lowering->tuner.choose ? ask_tuner(&c, i) : c.chosen[i]];
-        lower(lowering, data, matmul_with_stages(&c.samples[i], shape), serves(&c, c.chosen[i]));
+        lower(lowering, data, &c.samples[i], matmul_with_stages(&c.samples[i], shape),
+              serves(&c, c.chosen[i]));
     }
 }

@@ -6,7 +6,8 @@
 #include "backend/gpu/hopper/matmul_shape.h"
 
 /* `applies` is 1 for exactly one of the chosen shapes. */
-typedef void (*MatmulLowerFn)(Lowering *lowering, const void *data, MatmulShape shape, Expr applies);
+typedef void (*MatmulLowerFn)(Lowering *lowering, const void *data, const MatmulProblem *problem,
+                              MatmulShape shape, Expr applies);
 
 /* Calls `lower` for each shape. The problem's rows are those of the kernel. */
 void matmul_choose(Lowering *lowering, MatmulProblem problem, MatmulLowerFn lower, const void *data);

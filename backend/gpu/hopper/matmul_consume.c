@@ -1,13 +1,14 @@
 /* The matmul's consumers: warpgroups that multiply the tiles and store the results. */
 #include "backend/gpu/hopper/matmul.h"
 
-enum { MAX_BANDS = 2, FIRST_ORDER_BARRIER = 1, COLUMNS_PER_VECTOR = 8 /* in which a thread has four sums */ };
+enum { MAX_BANDS = 2, FIRST_ORDER_BARRIER = 1 };
 
 typedef struct {
     const Matmul *m;
-    Value group;
-    Value first_line; /* of its rows in the tile, or NULL for 0 */
-    Fragment sums[MAX_BANDS][MAX_PRODUCTS];
+    Value warp, group;
+    Value first_line;                        /* of its rows in the tile, or NULL for 0 */
+    Fragment sums[MAX_BANDS * MAX_PRODUCTS]; /* those of a band lie together */
+    int sum_count;
 } Consumer;
 
 static const MatmulOperand *operand_of(const Matmul *m, Scalar scalar, Role outer)
@@ -32,7 +33,7 @@ static void multiply_stage(const Consumer *c, Value stage, Value accumulates)
         for (int depth = 0; depth < PANEL_WIDTH; depth += WGMMA_DEPTH) {
             WgmmaOperand columns = tile_advance(g, &right->tile, b, 0, depth);
             for (int band = 0; band < m->shape.bands; band++)
-                wgmma(g, c->sums[band][p], factors[0]->dtype,
+                wgmma(g, c->sums[band * m->products.count + p], factors[0]->dtype,
                       tile_advance(g, &left->tile, a, band * WGMMA_ROWS, depth), columns,
                       depth ? NULL : accumulates);
         }
@@ -41,28 +42,38 @@ static void multiply_stage(const Consumer *c, Value stage, Value accumulates)
 }
 
 /* One stage is always in flight, and a stage is given back once the next has been started. */
-static void multiply_tile(const Consumer *c, Value first_turn, Value hands_over)
+static void multiply_turn(const Consumer *c, Value first_turn, Value turn)
 {
     const Matmul *m = c->m;
     Gen *g = m->e->g;
-    Value end = gen_add(g, first_turn, m->steps);
-    GEN_FOR (g, turn, first_turn, end, gen_int(g, 1)) {
-        Value is_later = gen_op(g, OP_NE, turn, first_turn);
-        ring_wait_full(g, &m->ring, turn);
-        if (m->gathers)
-            gpu_async_fence(g);
-        multiply_stage(c, ring_stage(g, &m->ring, turn), is_later);
-        wgmma_wait(g, 1);
-        GEN_IF (g, is_later)
-            ring_release(g, &m->ring, gen_opi(g, OP_SUB, turn, 1));
+    Value is_later = gen_op(g, OP_NE, turn, first_turn);
+    ring_wait_full(g, &m->ring, turn);
+    if (m->gathers)
+        gpu_async_fence(g);
+    multiply_stage(c, ring_stage(g, &m->ring, turn), is_later);
+    wgmma_wait(g, 1);
+    GEN_IF (g, is_later)
+        ring_release(g, &m->ring, gen_opi(g, OP_SUB, turn, 1));
+}
+
+/* The first product ignores them, but only this tells ptxas that the epilogue may reuse their registers. */
+static void clear_sums(const Consumer *c)
+{
+    Gen *g = c->m->e->g;
+    for (int i = 0; i < c->sum_count; i++) {
+        for (int vector = 0; vector < c->sums[i].columns / COLUMNS_PER_VECTOR; vector++)
+            fragment_set_vector(g, c->sums[i], vector, gen_zero(g, (Form){LANE_F32, 4}));
+        fragment_pin(g, c->sums[i]);
     }
-    if (hands_over)
-        GEN_IF (g, hands_over)
-            gpu_barrier_arrive(g, gen_sub(g, gen_int(g, FIRST_ORDER_BARRIER + 1), c->group), 2 * WARPGROUP);
+}
+
+static void await_sums(const Consumer *c, Value end_turn)
+{
+    Gen *g = c->m->e->g;
     wgmma_wait(g, 0);
-    for (int i = 0; i < m->shape.bands * m->products.count; i++)
-        fragment_pin(g, c->sums[i / m->products.count][i % m->products.count]);
-    ring_release(g, &m->ring, gen_opi(g, OP_SUB, end, 1));
+    for (int i = 0; i < c->sum_count; i++)
+        fragment_pin(g, c->sums[i]);
+    ring_release(g, &c->m->ring, gen_opi(g, OP_SUB, end_turn, 1));
 }
 
 /* Each block of the cluster gets everyone's sums for its share of the columns, and adds them in a fixed
@@ -79,10 +90,8 @@ static void exchange_sums(const Consumer *c, Fragment *totals)
     Value sent = gen_mad(g, gen_opi(g, OP_UREM, gpu_block(g), splits), sender_stride, own);
     for (int i = 0; i < count * splits * vectors; i++) {
         int p = i / (splits * vectors), vector = i % (splits * vectors);
-        Value low = fragment_pair(g, c->sums[0][p], 2 * vector),
-              high = fragment_pair(g, c->sums[0][p], 2 * vector + 1);
         mailbox_send(g, m->mailbox, sent, (p * vectors + vector % vectors) * vector_stride,
-                     gen_join(g, (Value[]){low, high}, 2), gen_int(g, vector / vectors));
+                     fragment_vector(g, c->sums[p], vector), gen_int(g, vector / vectors));
     }
     mailbox_wait(g, m->mailbox);
     for (int i = 0; i < count * vectors; i++) {
@@ -94,13 +103,11 @@ static void exchange_sums(const Consumer *c, Fragment *totals)
         }
         if (i % vectors == 0)
             totals[i / vectors] = fragment_new(g, vectors * COLUMNS_PER_VECTOR);
-        for (int half = 0; half < 2; half++)
-            fragment_set_pair(g, totals[i / vectors], 2 * (i % vectors) + half,
-                              gen_lanes(g, total, 2 * half, 2));
+        fragment_set_vector(g, totals[i / vectors], i % vectors, total);
     }
 }
 
-static Patch first_patch(const Consumer *c, Value job, Value warp)
+static Patch first_patch(const Consumer *c, Value job)
 {
     const Matmul *m = c->m;
     Emitter *e = m->e;
@@ -109,7 +116,7 @@ static Patch first_patch(const Consumer *c, Value job, Value warp)
     const MatmulShape *shape = &m->shape;
     Expr lane = emit_leaf(e, gen_opi(g, OP_UREM, gpu_thread(g), WARP_SIZE), expr_int(ctx, WARP_SIZE));
     Expr row = expr_scale(
-        ctx, emit_leaf(e, gen_opi(g, OP_UREM, warp, WARPGROUP_WARPS), expr_int(ctx, WARPGROUP_WARPS)),
+        ctx, emit_leaf(e, gen_opi(g, OP_UREM, c->warp, WARPGROUP_WARPS), expr_int(ctx, WARPGROUP_WARPS)),
         WARP_ROWS);
     if (c->first_line)
         row = expr_add(ctx, row,
@@ -118,18 +125,8 @@ static Patch first_patch(const Consumer *c, Value job, Value warp)
     int columns = shape->columns / shape->splits;
     Expr share = emit_leaf(e, gen_opi(g, OP_UREM, gpu_block(g), shape->splits), expr_int(ctx, shape->splits));
     TilePlace place = matmul_place(m, job);
-    return (Patch){place.batch,
-                   expr_add(ctx, place.row, row),
-                   expr_add(ctx, place.column, expr_scale(ctx, share, columns)),
-                   columns,
-                   lane,
-                   NULL};
-}
-
-static Patch patch_below(Emitter *e, Patch patch, int bands)
-{
-    patch.row = expr_offset(e->ctx, patch.row, bands * WGMMA_ROWS);
-    return patch;
+    return (Patch){place.batch, expr_add(ctx, place.row, row),
+                   expr_add(ctx, place.column, expr_scale(ctx, share, columns)), columns, lane};
 }
 
 static void store_tile(const Consumer *c, Patch patch)
@@ -141,41 +138,74 @@ static void store_tile(const Consumer *c, Patch patch)
         epilogue_run(&m->epilogue, &patch, totals);
         return;
     }
-    for (int band = 0; band < m->shape.bands; band++) {
-        Patch lower = patch_below(m->e, patch, band), next = patch_below(m->e, patch, band + 1);
-        lower.next = band + 1 < m->shape.bands ? &next : NULL;
-        epilogue_run(&m->epilogue, &lower, c->sums[band]);
+    epilogue_run(&m->epilogue, &patch, c->sums);
+}
+
+/* Consumers that alternate take the tensor cores in turn, tile by tile. */
+static void multiply_tile(const Consumer *c, Value number, Value first_turn, Value steps)
+{
+    const Matmul *m = c->m;
+    Gen *g = m->e->g;
+    clear_sums(c);
+    if (m->shape.alternates)
+        GEN_IF (g, gen_opi(g, OP_GT, number, 0))
+            gpu_barrier(g, gen_opi(g, OP_ADD, c->group, FIRST_ORDER_BARRIER), 2 * WARPGROUP);
+    Value end = gen_add(g, first_turn, steps);
+    GEN_FOR (g, turn, first_turn, end, gen_int(g, 1))
+        multiply_turn(c, first_turn, turn);
+    if (m->shape.alternates)
+        GEN_IF (g, gen_op(g, OP_LT, gen_opi(g, OP_ADD, number, 1), m->job_count))
+            gpu_barrier_arrive(g, gen_sub(g, gen_int(g, FIRST_ORDER_BARRIER + 1), c->group), 2 * WARPGROUP);
+    await_sums(c, end);
+}
+
+static void consume_whole_tiles(const Consumer *c)
+{
+    const Matmul *m = c->m;
+    Gen *g = m->e->g;
+    bool alternates = m->shape.alternates;
+    GEN_FOR (g, number, alternates ? c->group : gen_int(g, 0), m->job_count, gen_int(g, alternates ? 2 : 1)) {
+        Patch patch = first_patch(c, matmul_stint(m, number).job);
+        epilogue_prefetch(&m->epilogue, &patch);
+        epilogue_warm(&m->epilogue, &patch);
+        multiply_tile(c, number, gen_mul(g, number, m->steps), m->steps);
+        store_tile(c, patch);
     }
+}
+
+static void consume_in_relay(const Consumer *c)
+{
+    const Matmul *m = c->m;
+    Gen *g = m->e->g;
+    Variable turns = gen_variable(g, "turns", gen_int(g, 0));
+    GEN_FOR (g, number, gen_int(g, 0), m->job_count, gen_int(g, 1)) {
+        Stint stint = matmul_stint(m, number);
+        Value first_turn = gen_get(g, turns);
+        gen_set(g, turns, gen_add(g, first_turn, stint.steps));
+        multiply_tile(c, number, first_turn, stint.steps);
+        GEN_IF (g, m->relay.is_helper) {
+            relay_give(m, stint.job, c->sums, c->sum_count);
+            gen_else(g);
+            Patch patch = first_patch(c, stint.job);
+            epilogue_warm(&m->epilogue, &patch);
+            relay_take(m, stint.job, c->sums, c->sum_count);
+            store_tile(c, patch);
+        }
+    }
+    GEN_IF (g, m->relay.is_helper)
+        relay_announce(m);
 }
 
 void matmul_consume(const Matmul *m, Value warp)
 {
-    Emitter *e = m->e;
-    Gen *g = e->g;
+    Gen *g = m->e->g;
     const MatmulShape *shape = &m->shape;
-    Consumer c = {m, .group = gen_opi(g, OP_UDIV, warp, WARPGROUP_WARPS)};
+    Consumer c = {m, warp, gen_opi(g, OP_UDIV, warp, WARPGROUP_WARPS),
+                  .sum_count = shape->bands * m->products.count};
     if (!shape->alternates && shape->consumers > 1)
         c.first_line = gen_opi(g, OP_MUL, c.group, shape->bands * WGMMA_ROWS);
-    for (int i = 0; i < shape->bands * m->products.count; i++)
-        c.sums[i / m->products.count][i % m->products.count] = fragment_new(g, shape->columns);
-    Value left = gen_sub(g, gen_cast(g, emit_index(e, m->jobs), LANE_I32), m->first_job);
-    Value count = gen_opi(g, OP_ADD, gen_op(g, OP_UDIV, gen_opi(g, OP_SUB, left, 1), m->job_stride), 1);
-    gpu_follow_previous(e);
-    GEN_FOR (g, number, shape->alternates ? c.group : gen_int(g, 0), count,
-             gen_int(g, shape->alternates ? 2 : 1)) {
-        Patch patch = first_patch(&c, gen_add(g, m->first_job, gen_mul(g, number, m->job_stride)), warp);
-        epilogue_prefetch(&m->epilogue, &patch);
-        for (int band = 0; band < shape->bands; band++) {
-            Patch lower = patch_below(e, patch, band);
-            epilogue_warm(&m->epilogue, &lower);
-        }
-        Value hands_over = NULL;
-        if (shape->alternates) {
-            GEN_IF (g, gen_opi(g, OP_GT, number, 0))
-                gpu_barrier(g, gen_opi(g, OP_ADD, c.group, FIRST_ORDER_BARRIER), 2 * WARPGROUP);
-            hands_over = gen_op(g, OP_LT, gen_opi(g, OP_ADD, number, 1), count);
-        }
-        multiply_tile(&c, gen_mul(g, number, m->steps), hands_over);
-        store_tile(&c, patch);
-    }
+    for (int i = 0; i < c.sum_count; i++)
+        c.sums[i] = fragment_new(g, shape->columns);
+    gpu_follow_previous(m->e);
+    (shape->relays ? consume_in_relay : consume_whole_tiles)(&c);
 }

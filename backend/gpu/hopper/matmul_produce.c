@@ -19,7 +19,7 @@ static void load_tiles(const Matmul *m, const TilePlace *place, Value step, Valu
 {
     Emitter *e = m->e;
     Gen *g = e->g;
-    Value depth = gen_opi(g, OP_MUL, gen_add(g, m->first_step, step), PANEL_WIDTH);
+    Value depth = gen_opi(g, OP_MUL, step, PANEL_WIDTH);
     for (const MatmulOperand *operand = m->operands; operand < m->operands + m->operand_count; operand++) {
         if (operand->is_gathered || is_weight(m, operand) != weights)
             continue;
@@ -53,7 +53,7 @@ static void gather_tiles(const Matmul *m, const TilePlace *place, Expr thread, V
     Expr chunks = expr_int(ctx, ROW_CHUNKS),
          steps = expr_ceil_div(ctx, extents[ROLE_INNER], expr_int(ctx, PANEL_WIDTH));
     Expr row = expr_div(ctx, thread, chunks), chunk = expr_mod(ctx, thread, chunks);
-    Expr start = expr_scale(ctx, emit_leaf(e, gen_add(g, m->first_step, step), steps), PANEL_WIDTH);
+    Expr start = expr_scale(ctx, emit_leaf(e, step, steps), PANEL_WIDTH);
     Expr inner = expr_add(ctx, start, expr_scale(ctx, chunk, CHUNK_ELEMENTS));
     Point along = point_along(e, place->batch, ROLE_INNER, inner, CHUNK_ELEMENTS,
                               emit_condition(e, expr_less(ctx, inner, extents[ROLE_INNER])));
@@ -79,15 +79,17 @@ static void gather_tiles(const Matmul *m, const TilePlace *place, Expr thread, V
 static Value fetch_early(const Matmul *m, Value is_leader)
 {
     Gen *g = m->e->g;
-    Value count = gen_opi(g, OP_MIN, m->steps, m->ring.stages);
+    Stint stint = matmul_stint(m, gen_int(g, 0));
+    Value count = gen_opi(g, OP_MIN, stint.steps, m->ring.stages);
     GEN_IF (g, is_leader) {
-        TilePlace place = matmul_place(m, m->first_job);
-        GEN_FOR (g, step, gen_int(g, 0), count, gen_int(g, 1))
-            fetch_tiles(m, &place, step, step, true);
-        Value ahead = gen_opi(g, OP_MIN, m->steps, PREFETCHED_BYTES / (m->shape.columns * PANEL_ROW_BYTES));
+        TilePlace place = matmul_place(m, stint.job);
+        GEN_FOR (g, turn, gen_int(g, 0), count, gen_int(g, 1))
+            fetch_tiles(m, &place, gen_add(g, stint.first_step, turn), turn, true);
+        Value ahead =
+            gen_opi(g, OP_MIN, stint.steps, PREFETCHED_BYTES / (m->shape.columns * PANEL_ROW_BYTES));
         GEN_IF (g, gen_is_zero(g, emit_index(m->e, place.row)))
-            GEN_FOR (g, step, count, ahead, gen_int(g, 1))
-                load_tiles(m, &place, step, m->ring.memory, NULL, true);
+            GEN_FOR (g, turn, count, ahead, gen_int(g, 1))
+                load_tiles(m, &place, gen_add(g, stint.first_step, turn), m->ring.memory, NULL, true);
     }
     return count;
 }
@@ -102,9 +104,11 @@ void matmul_produce(const Matmul *m)
     GEN_IF (g, m->gathers ? NULL : is_leader) {
         gpu_follow_previous(e);
         Variable turns = gen_variable(g, "turns", gen_int(g, 0));
-        GEN_FOR (g, job, m->first_job, gen_cast(g, emit_index(e, m->jobs), LANE_I32), m->job_stride) {
-            TilePlace place = matmul_place(m, job);
-            GEN_FOR (g, step, gen_int(g, 0), m->steps, gen_int(g, 1)) {
+        GEN_FOR (g, count, gen_int(g, 0), m->job_count, gen_int(g, 1)) {
+            Stint stint = matmul_stint(m, count);
+            TilePlace place = matmul_place(m, stint.job);
+            Value end = gen_add(g, stint.first_step, stint.steps);
+            GEN_FOR (g, step, stint.first_step, end, gen_int(g, 1)) {
                 Value turn = gen_get(g, turns);
                 gen_set(g, turns, gen_opi(g, OP_ADD, turn, 1));
                 ring_wait_empty(g, &m->ring, turn);

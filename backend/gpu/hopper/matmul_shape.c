@@ -4,6 +4,7 @@
 
 #include "backend/gpu/hopper/tile.h"
 #include "backend/gpu/vectors.h"
+#include "ir/products.h"
 
 enum {
     MAX_STAGES = 12,
@@ -11,8 +12,10 @@ enum {
     BARRIER_BYTES = 2 * MAX_STAGES * MBARRIER_BYTES,
     SHARING_BYTES = 112 << 10, /* with no more, the next kernel's block can start beside this one */
     ROOMY_SUM_COLUMNS = 256,   /* which leave registers for a gatherer, or for loads that start early */
-    MAX_SUM_COLUMNS = 320,     /* over all of a consumer's fragments */
-    MAX_SPLITS = 8
+    MAX_SUM_COLUMNS = 384,     /* over all of a consumer's fragments */
+    MAX_SPLITS = 8,
+    HANDOVER_STEPS = 3,
+    MAX_RELAY_STEPS = 1 << 20
 };
 
 /* In clocks of a multiprocessor. They are fitted to about a thousand timings of 54 problems on an H100, and
@@ -23,16 +26,22 @@ static const double PRODUCTS_PER_CLOCK = 3010, SHARED_BYTES_PER_CLOCK = 160, FEE
                     OPERATIONS_PER_CLOCK = 156, EXCHANGED_PER_CLOCK = 3, LATENCY_CLOCKS = 1420,
                     STEP_CLOCKS = 178, GATHERED_ROW_CLOCKS = 2.25, TILE_CLOCKS = 330, SPLIT_CLOCKS = 1050,
                     PAIR_CLOCKS = 3050, CONTENTION = 0.41, ALTERNATE_CONTENTION = 0.21,
-                    ALTERNATE_STORE_COST = 1.34, CRAMPED_STORE_COST = 1.5;
+                    ALTERNATE_STORE_COST = 1.34, CRAMPED_STORE_COST = 1.5, RELAY_CLOCKS = 10000,
+                    RELAYED_BYTES_PER_CLOCK = 40;
 
 int matmul_tile_rows(const MatmulShape *shape)
 {
     return (shape->alternates ? 1 : shape->consumers) * shape->bands * WGMMA_ROWS;
 }
 
+int matmul_sum_bytes(const MatmulShape *shape, int products)
+{
+    return products * matmul_tile_rows(shape) * shape->columns * (int)sizeof(float);
+}
+
 int matmul_exchange_bytes(const MatmulShape *shape, int products)
 {
-    return shape->splits > 1 ? products * matmul_tile_rows(shape) * shape->columns * (int)sizeof(float) : 0;
+    return shape->splits > 1 ? matmul_sum_bytes(shape, products) : 0;
 }
 
 static int64_t tile_count(const MatmulProblem *p, const MatmulShape *shape)
@@ -44,6 +53,24 @@ static int64_t tile_count(const MatmulProblem *p, const MatmulShape *shape)
 static int64_t depth_steps(const MatmulProblem *p, const MatmulShape *shape)
 {
     return ceil_div(ceil_div(p->depth, PANEL_WIDTH), shape->splits);
+}
+
+/* A helper loses some steps to each tile that it hands over. */
+RelayPlan matmul_relay(const MatmulProblem *problem, const MatmulShape *shape)
+{
+    int64_t down = ceil_div(problem->rows, (int64_t)matmul_tile_rows(shape) * shape->pair),
+            across = ceil_div(problem->columns, shape->columns);
+    bool is_wide = problem->rows <= problem->columns;
+    int64_t team = is_wide ? down : across, owners = problem->batches * (is_wide ? across : down);
+    int64_t teams = problem->processors / shape->pair / team, steps = depth_steps(problem, shape);
+    if (teams <= owners || !problem->is_static || steps > MAX_RELAY_STEPS)
+        return (RelayPlan){0};
+    int64_t head = ceil_div(owners * steps, teams) + HANDOVER_STEPS, tail = steps - head;
+    if (tail < 1)
+        return (RelayPlan){0};
+    int64_t share = ceil_div(owners * tail, teams - owners);
+    return (RelayPlan){is_wide,   (int)team, (int)owners, (int)ceil_div(owners * tail, share),
+                       (int)head, (int)tail, (int)share};
 }
 
 static int stage_bytes(const MatmulProblem *p, const MatmulShape *shape)
@@ -67,11 +94,15 @@ static int count_stages(const MatmulProblem *p, const MatmulShape *shape)
 static bool is_possible(const MatmulProblem *p, const MatmulShape *shape)
 {
     int64_t steps = ceil_div(p->depth, PANEL_WIDTH);
+    int grain = p->has_pieces ? PIECE_COLUMNS : WGMMA_DEPTH;
+    if (shape->relays &&
+        (shape->consumers == 1 || shape->alternates || shape->splits > 1 || !matmul_relay(p, shape).helpers))
+        return false;
     return p->products * shape->bands * shape->columns <=
                (p->gathers ? ROOMY_SUM_COLUMNS : MAX_SUM_COLUMNS) &&
            shape->stages >= LEAST_STAGES &&
            shape->columns % (p->has_panel_columns ? PANEL_WIDTH : WGMMA_DEPTH) == 0 &&
-           shape->columns % (shape->splits * WGMMA_DEPTH) == 0 &&
+           shape->columns % (shape->splits * grain) == 0 &&
            (shape->splits - 1) * depth_steps(p, shape) < steps &&
            (shape->splits == 1 ||
             (p->may_split && shape->pair == 1 && !shape->alternates && shape->bands == 1));
@@ -103,7 +134,9 @@ static double store_clocks(const MatmulProblem *p, const MatmulShape *shape)
            elements = fmin(rows, (double)p->rows) * shape->columns / shape->splits;
     double exchange =
         shape->splits > 1 ? SPLIT_CLOCKS + p->products * rows * shape->columns / EXCHANGED_PER_CLOCK : 0;
-    bool is_cramped = p->epilogue_loads && p->products * shape->bands * shape->columns > ROOMY_SUM_COLUMNS;
+    int sums = p->products * shape->bands * shape->columns;
+    bool is_cramped =
+        p->epilogue_loads ? sums > ROOMY_SUM_COLUMNS : sums == MAX_SUM_COLUMNS && !shape->alternates;
     return TILE_CLOCKS + exchange +
            elements * (shape->alternates ? ALTERNATE_STORE_COST : 1) * (is_cramped ? CRAMPED_STORE_COST : 1) *
                (p->epilogue_operations / OPERATIONS_PER_CLOCK + p->epilogue_bytes / STORE_BYTES_PER_CLOCK);
@@ -116,10 +149,20 @@ static double memory_clocks(const MatmulProblem *p)
     return (double)p->batches * (operands + rows * columns * p->epilogue_bytes) / MEMORY_BYTES_PER_CLOCK;
 }
 
+static double relay_clocks(const MatmulProblem *p, const MatmulShape *shape)
+{
+    RelayPlan plan = matmul_relay(p, shape);
+    double slots = (double)ceil_div(plan.tail - 1, plan.share) + 1;
+    return plan.head * step_clocks(p, shape, p->processors) + RELAY_CLOCKS +
+           slots * matmul_sum_bytes(shape, p->products) / RELAYED_BYTES_PER_CLOCK + store_clocks(p, shape);
+}
+
 double matmul_clocks(const MatmulProblem *p, MatmulShape candidate)
 {
     candidate.stages = count_stages(p, &candidate);
     const MatmulShape *shape = &candidate;
+    if (shape->relays)
+        return overlapped(relay_clocks(p, shape), memory_clocks(p)) + (shape->pair > 1 ? PAIR_CLOCKS : 0);
     /* Large clusters don't fit evenly into the groups of multiprocessors. */
     int usable = shape->splits > 2 ? p->processors / 11 * 10 : p->processors;
     int64_t blocks = tile_count(p, shape) * shape->splits;
@@ -130,6 +173,17 @@ double matmul_clocks(const MatmulProblem *p, MatmulShape candidate)
                        : multiply + store;
     return overlapped(multiply + store + (waves - 1) * later, memory_clocks(p)) +
            (shape->pair > 1 ? PAIR_CLOCKS : 0);
+}
+
+/* Without a relay, and with one. */
+static void offer(Arena *arena, const MatmulProblem *problem, MatmulShape shape, MatmulShapeList *candidates)
+{
+    shape.stages = count_stages(problem, &shape);
+    for (int relays = 0; relays < 2; relays++) {
+        shape.relays = relays;
+        if (is_possible(problem, &shape))
+            VEC_PUSH(arena, *candidates, shape);
+    }
 }
 
 MatmulShapeList matmul_candidates(Arena *arena, const MatmulProblem *problem)
@@ -145,11 +199,8 @@ MatmulShapeList matmul_candidates(Arena *arena, const MatmulProblem *problem)
         MatmulShape shape = TEAMS[i / COUNT_OF(COLUMNS)];
         shape.columns = COLUMNS[i % COUNT_OF(COLUMNS)];
         for (shape.pair = 1; shape.pair <= 2; shape.pair++) {
-            for (shape.splits = 1; shape.splits <= MAX_SPLITS; shape.splits *= 2) {
-                shape.stages = count_stages(problem, &shape);
-                if (is_possible(problem, &shape))
-                    VEC_PUSH(arena, candidates, shape);
-            }
+            for (shape.splits = 1; shape.splits <= MAX_SPLITS; shape.splits *= 2)
+                offer(arena, problem, shape, &candidates);
         }
     }
     return candidates;

@@ -11,6 +11,8 @@ typedef struct {
     int64_t batches, rows, columns, depth;
     int products, lefts, rights; /* the last two count distinct operands */
     bool may_split;              /* the depth is known */
+    bool is_static;              /* all the sizes are */
+    bool has_pieces;             /* the epilogue reduces along the rows */
     bool gathers;                /* the left operand needs a warpgroup to fetch it */
     bool has_panel_columns;      /* a right operand is contiguous along its columns */
     int staging_bytes;           /* for each warp */
@@ -27,17 +29,33 @@ typedef struct {
     bool alternates; /* each consumer has tiles of its own, and stores one while the other multiplies */
     int pair;        /* 2 if blocks on neighbouring rows share their right tile */
     int splits;      /* blocks of a cluster that share one tile's depth */
+    bool relays;     /* blocks without a tile of their own do the tails of the others' depth */
     int stages;
 } MatmulShape;
+
+/* The clusters whose tiles share a part of the larger operand form a team, and keep in step so that it is
+ * read once. Each team that owns tiles does the head of their depth, and each that helps does a share of all
+ * the tails.
+ */
+typedef struct {
+    bool is_wide; /* a team has a column of tiles, and not a row */
+    int members;
+    int owners, helpers;   /* teams; there are none if helpers would gain nothing */
+    int head, tail, share; /* steps */
+} RelayPlan;
 
 typedef VEC(MatmulShape) MatmulShapeList;
 
 int matmul_tile_rows(const MatmulShape *shape);
 
+int matmul_sum_bytes(const MatmulShape *shape, int products); /* of a tile */
+
+RelayPlan matmul_relay(const MatmulProblem *problem, const MatmulShape *shape);
+
 /* The bytes in which the blocks of a split tile exchange their sums. */
 int matmul_exchange_bytes(const MatmulShape *shape, int products);
 
-/* Every shape that can do the problem. Which they are does not depend on its rows. */
+/* Every shape that can do the problem. Which they are does not depend on dynamic rows. */
 MatmulShapeList matmul_candidates(Arena *arena, const MatmulProblem *problem);
 
 double matmul_clocks(const MatmulProblem *p, MatmulShape candidate);

@@ -192,6 +192,18 @@ void fragment_set_pair(Gen *g, Fragment fragment, int pair, Value value)
         gen_set(g, fragment.registers[2 * pair + i], gen_lane(g, value, i));
 }
 
+Value fragment_vector(Gen *g, Fragment fragment, int vector)
+{
+    Value low = fragment_pair(g, fragment, 2 * vector);
+    return gen_join(g, (Value[]){low, fragment_pair(g, fragment, 2 * vector + 1)}, 2);
+}
+
+void fragment_set_vector(Gen *g, Fragment fragment, int vector, Value value)
+{
+    for (int half = 0; half < 2; half++)
+        fragment_set_pair(g, fragment, 2 * vector + half, gen_lanes(g, value, 2 * half, 2));
+}
+
 /* The fragment's registers are the instruction's first operands. */
 static void through(Gen *g, Fragment fragment, const char *text, Values inputs)
 {

@@ -54,6 +54,8 @@ Fragment fragment_new(Gen *g, int columns);
 void fragment_discard(Gen *g, Fragment fragment); /* frees its registers until a product overwrites them */
 Value fragment_pair(Gen *g, Fragment fragment, int pair); /* registers 2 pair and 2 pair + 1 */
 void fragment_set_pair(Gen *g, Fragment fragment, int pair, Value value);
+Value fragment_vector(Gen *g, Fragment fragment, int vector); /* pairs 2 vector and 2 vector + 1 */
+void fragment_set_vector(Gen *g, Fragment fragment, int vector, Value value);
 
 typedef struct {
     Value descriptor;

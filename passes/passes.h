@@ -25,6 +25,7 @@ void pass_turn_products(Unit *unit);
 void pass_split_products(Unit *unit);
 void pass_layout(Unit *unit);
 void pass_legalize(Unit *unit);
+void pass_split_statistics(Unit *unit);
 void pass_split_reductions(Unit *unit);
 void pass_relax(Unit *unit);
 void pass_hoist(Unit *unit);

@@ -34,6 +34,7 @@ const Pass PIPELINE[] = {
     {"dce", pass_dce, NULL},
     {"layout", pass_layout, NULL},
     {"legalize", pass_legalize, NULL},
+    {"split-statistics", pass_split_statistics, NULL},
     {"split-reductions", pass_split_reductions, NULL},
     {"dce", pass_dce, NULL},
     {"cse", pass_cse, NULL},

@@ -2,6 +2,8 @@
  *
  * The first stage reduces equal, aligned pieces, the last of them padded. They depend only on the sizes and
  * their bounds, so the order of a sum is the same on every device. */
+#include "ir/products.h"
+#include "passes/epilogues.h"
 #include "passes/fusion/indexing.h"
 #include "passes/match.h"
 #include "passes/passes.h"
@@ -76,32 +78,45 @@ static Tensor *reduce_last(Graph *graph, Prim prim, Tensor *x)
     return SIMPLE(graph, prim, arg_tensor(x), arg_axes(graph->ctx, &last, 1));
 }
 
-/* The numbers of rows and columns of each reduction along rows. */
-static Map *find_row_reductions(const Graph *graph)
+/* The kernels that may take a first stage over. */
+typedef struct {
+    Map row_reductions; /* by their numbers of rows and columns */
+    const Origin *origins;
+} Hosts;
+
+static Hosts *find_hosts(const Graph *graph)
 {
     Context *ctx = graph->ctx;
-    Map *found = NEW(&ctx->arena, Map);
+    Hosts *hosts = NEW(&ctx->arena, Hosts);
+    hosts->origins = find_origins(graph);
     VEC_EACH (node, graph->nodes) {
         if (!node_is(*node, FAMILY_REDUCE))
             continue;
         Reduction reduction = describe(ctx, *node);
         Expr sizes[] = {reduction.results, reduction.length};
         if (!reduction.is_across)
-            map_put_bytes(&ctx->arena, found, (const void *)sizes, sizeof sizes, *node);
+            map_put_bytes(&ctx->arena, &hosts->row_reductions, (const void *)sizes, sizeof sizes, *node);
     }
-    return found;
+    return hosts;
 }
 
-/* The rows of a piece, if a reduction along the same matrix's rows may take the first stage over; else 0. */
-static int64_t choose_run(Rewriter *r, const Reduction *reduction)
+/* The rows of a piece, if a reduction along the same matrix's rows may take the first stage over, or the
+ * product that makes the matrix; else 0. */
+static int64_t choose_run(Rewriter *r, const Tensor *x, const Reduction *reduction)
 {
     const Target *target = r->data;
-    if (!r->state)
-        r->state = find_row_reductions(r->from);
-    Expr sizes[] = {reduction->length, reduction->results};
-    if (!target->is_gpu || !reduction->is_across ||
-        !map_get_bytes(r->state, (const void *)sizes, sizeof sizes))
+    if (!target->is_gpu || !reduction->is_across)
         return 0;
+    if (!r->state)
+        r->state = find_hosts(r->from);
+    const Hosts *hosts = r->state;
+    const Tensor *product = hosts->origins[x->id].product;
+    Expr sizes[] = {reduction->length, reduction->results};
+    if (!map_get_bytes(&hosts->row_reductions, (const void *)sizes, sizeof sizes))
+        return target->has_wgmma && product && size_from_end(product, 2) == sizes[0] &&
+                       size_from_end(product, 1) == sizes[1]
+                   ? PRODUCT_RUN_ROWS
+                   : 0;
     if (!expr_is_constant(reduction->length))
         return DYNAMIC_RUN;
     int64_t wave = (int64_t)RUN_ALIGNMENT * BUSY_BLOCKS * target->processors;
@@ -135,7 +150,7 @@ static Tensor *reduce_pieces(Rewriter *r, Prim prim, Tensor *x, const Reduction 
 static Tensor *split(Rewriter *r, const Node *node)
 {
     Reduction reduction = describe(r->ctx, node);
-    int64_t run = choose_run(r, &reduction);
+    int64_t run = choose_run(r, node->operands[0], &reduction);
     Tensor *pieces = reduce_pieces(r, node->prim, rewrite_get(r, node->operands[0]), &reduction, run);
     if (!pieces)
         return NULL;

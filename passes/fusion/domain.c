@@ -1,6 +1,7 @@
 /* Matches the elements of a group's members with the points of one domain. The collective, if there is one,
  * decides the domain, and places spread from it along the nodes that are one to one. */
 #include "passes/fusion/group.h"
+#include "passes/fusion/pieces.h"
 
 enum { MAX_INDEX_PARTS = 200 };
 enum { DOUBT_NONE, DOUBT_BROADCAST, DOUBT_OUTSIDE };
@@ -115,7 +116,8 @@ static bool place_broadcast(Placer *placer, const Node *node, Place *place)
         is_like_model = is_like_model && index.at[axis] == model->at[axis];
     }
     Expr copies = axes_elements(placer->ctx, &stretched, to);
-    bool fills_columns = place->is_by_row && copies == placer->domain->extents[ROLE_COLUMN];
+    bool fills_columns = place->is_by_row && placer->domain->kind != KERNEL_MATMUL &&
+                         copies == placer->domain->extents[ROLE_COLUMN];
     if (!fills_columns && !expr_is(copies, 1))
         return false;
     index_unflatten(placer->ctx, role_var(placer, ROLE_COLUMN), to, &stretched, &index);
@@ -145,6 +147,17 @@ static const Place *locate_reduction(Placer *placer, const Node *node)
     return put(placer, node->results[0], (Place){index_without(&source->index, &reduced), true, DOUBT_NONE});
 }
 
+static const Place *locate_pieces(Placer *placer, const Node *node)
+{
+    const Tensor *whole = pieces_source(placer->ctx, node);
+    const Place *source = whole ? locate(placer, whole) : NULL;
+    Place place = {.is_by_row = true};
+    if (!source || source->is_by_row ||
+        !pieces_place(placer->ctx, node, &source->index, placer->domain->extents, &place.index))
+        return NULL;
+    return put(placer, node->results[0], place);
+}
+
 static KernelKind kind_of_contraction(const Node *node)
 {
     return node->prim == PRIM_MATMUL  ? KERNEL_MATMUL
@@ -155,7 +168,7 @@ static KernelKind kind_of_contraction(const Node *node)
 static const Place *locate_from_operands(Placer *placer, const Node *node)
 {
     if (node_is(node, FAMILY_REDUCE))
-        return locate_reduction(placer, node);
+        return (placer->domain->kind == KERNEL_MATMUL ? locate_pieces : locate_reduction)(placer, node);
     if (node_is(node, FAMILY_CONTRACT) && placer->domain->kind == kind_of_contraction(node) &&
         node->results[0]->type == placer->model->type)
         return put(placer, node->results[0], *place_of(placer, placer->model));

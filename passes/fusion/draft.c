@@ -1,4 +1,5 @@
 /* Writes the scalars and the stores of a group's kernel. */
+#include "ir/products.h"
 #include "passes/fusion/group.h"
 
 enum { MAX_LANES = 2 };
@@ -116,6 +117,14 @@ static Scalar repeat_reduction(Drafter *drafter, const Node *node)
     return define_reduction(drafter, node, total, 0);
 }
 
+static Scalar define_piece(Drafter *drafter, const Node *node, Index index)
+{
+    Context *ctx = drafter->inliner.ctx;
+    index.at[index.rank++] = expr_mod(ctx, role_var(drafter, ROLE_COLUMN), expr_int(ctx, PIECE_COLUMNS));
+    return define_reduction(drafter, node, everywhere(drafter, node->operands[0], &index),
+                            ROLE_BIT(ROLE_BATCH) | ROLE_BIT(ROLE_ROW) | ROLE_BIT(ROLE_COLUMN));
+}
+
 static Scalar define_along_rows(Drafter *drafter, const Domain *lane, const Tensor *tensor)
 {
     Context *ctx = drafter->inliner.ctx;
@@ -158,6 +167,8 @@ static Scalar fetch_member(Drafter *drafter, const Tensor *tensor, const Index *
             return NULL;
         if (node->prim == PRIM_ATTEND && tensor != node->results[0])
             return define_statistic(drafter, lane, tensor);
+        if (node_is(node, FAMILY_REDUCE) && lane->kind == KERNEL_MATMUL)
+            return define_piece(drafter, node, *index);
         return node_is(node, FAMILY_CONTRACT) ? define_contraction(drafter, node, index, ROLE_COLUMN)
                                               : define_along_rows(drafter, lane, tensor);
     }

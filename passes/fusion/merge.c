@@ -3,11 +3,12 @@
 #include <stdlib.h>
 
 #include "ir/access.h"
+#include "ir/products.h"
+#include "passes/fusion/pieces.h"
 
 enum {
     MAX_MEMBERS = 24,
     MAX_ARGUMENTS = 96,
-    MAX_PRODUCTS = 2,
     MAX_EPILOGUE_LOAD_BYTES = 8,
     NEARBY_POSITIONS = 16,
     FEW_SHARE = 16,
@@ -130,6 +131,12 @@ static bool are_paired_chains(const Group *early, const Group *late)
            count_members(early, PRIM_CHAIN) + count_members(late, PRIM_CHAIN) <= MAX_PRODUCTS;
 }
 
+static bool reduces_pieces(const Grouper *grouper, const Node *product, const Node *node)
+{
+    return grouper->unit->target.has_wgmma && product->prim == PRIM_MATMUL &&
+           pieces_source(grouper->ctx, node);
+}
+
 static const char *skeleton_conflict(const Grouper *grouper, const Group *early, const Group *late)
 {
     const Node *a = group_collective(early), *b = group_collective(late);
@@ -138,7 +145,8 @@ static const char *skeleton_conflict(const Grouper *grouper, const Group *early,
     if ((a && a->prim == PRIM_SCATTER) || (b && b->prim == PRIM_SCATTER))
         return "a scatter has a kernel of its own";
     if (!a || !b || (node_is(a, FAMILY_REDUCE) && node_is(b, FAMILY_REDUCE)) ||
-        are_paired_products(grouper, early, late) || are_paired_chains(early, late))
+        are_paired_products(grouper, early, late) || are_paired_chains(early, late) ||
+        reduces_pieces(grouper, a, b))
         return NULL;
     return node_is(b, FAMILY_CONTRACT) ? "a matrix product reads its operands from memory"
                                        : "what uses it needs another kind of kernel";
@@ -168,11 +176,8 @@ static bool overloads_epilogue(const Grouper *grouper, const Group *group, const
             return true;
         updates |= grouper->anchors->replaces[(*member)->id] != NULL;
     }
-    ScalarWalk epilogue = {.ctx = grouper->ctx, .stops_at_collectives = true};
-    VEC_EACH (store, kernel->stores)
-        walk_scalar(&epilogue, store->value);
     int bytes = 0;
-    VEC_EACH (s, epilogue.found) {
+    VEC_EACH (s, kernel->scalars) {
         if (!((*s)->roles & ROLE_BIT(ROLE_ROW)) || !((*s)->roles & ROLE_BIT(ROLE_COLUMN)))
             continue;
         bytes += (*s)->kind == SCALAR_LOAD ? dtype_bytes((*s)->dtype) : 0;
@@ -258,6 +263,9 @@ const char *grouper_merge(Grouper *grouper, Group *a, Group *b)
         return count_members(late, PRIM_MATMUL) || count_members(late, PRIM_ATTEND)
                    ? "a matrix product reads its operands from memory"
                    : "what uses it reads its elements in another arrangement";
+    if (draft.kernel.kind == KERNEL_MATMUL && kernel_find(grouper->ctx, &draft.kernel, SCALAR_REDUCE).count &&
+        !kernel_suits_wgmma(grouper->ctx, &draft.kernel))
+        return "what uses it needs another kind of kernel";
     if (overloads_epilogue(grouper, &both, &draft.kernel))
         return "what uses it is too much work for a product's epilogue";
     if (transposes_in_reduction(grouper->ctx, &draft.kernel))

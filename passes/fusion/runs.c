@@ -1,6 +1,7 @@
 /* A sum down the columns of a matrix starts with the totals of runs of its rows. This moves that stage into a
  * kernel that has the same elements at hand, row by row. So one pass over its inputs gives all the gradients
- * of a norm, and that of the bias before it. */
+ * of a norm, and that of the bias before it. A product's epilogue can be that kernel too. */
+#include "ir/products.h"
 #include "passes/fusion/merge.h"
 #include "passes/match.h"
 
@@ -63,8 +64,11 @@ static int count_full_loads(const Kernel *kernel)
     return count;
 }
 
-static bool holds_its_rows(const Kernel *kernel)
+static bool can_total_runs(Context *ctx, const Kernel *kernel, int length)
 {
+    if (kernel->kind == KERNEL_MATMUL)
+        return length == PRODUCT_RUN_ROWS && expr_is(kernel->extents[ROLE_BATCH], 1) &&
+               kernel_suits_wgmma(ctx, kernel);
     Expr columns = kernel->extents[ROLE_COLUMN];
     int held = count_full_loads(kernel);
     VEC_EACH (store, kernel->stores)
@@ -77,7 +81,9 @@ static bool join(Grouper *grouper, const Group *group, Group *host)
     Arena *arena = &grouper->ctx->arena;
     const Node *skeleton = group_collective(host);
     Domain domain;
-    if (host == group || !skeleton || !node_is(skeleton, FAMILY_REDUCE) || host->repeated.count ||
+    bool may_host = skeleton && (node_is(skeleton, FAMILY_REDUCE) ||
+                                 (skeleton->prim == PRIM_MATMUL && grouper->unit->target.has_wgmma));
+    if (host == group || !may_host || host->repeated.count ||
         !group_domain(grouper->anchors, host, NULL, &domain))
         return false;
     int length = common_run_length(grouper->ctx, group, host, domain.extents);
@@ -90,7 +96,8 @@ static bool join(Grouper *grouper, const Group *group, Group *host)
     Draft before, after;
     if (!group_draft(grouper->anchors, host, NULL, &before) ||
         !group_draft(grouper->anchors, &trial, NULL, &after) ||
-        count_full_loads(&after.kernel) > count_full_loads(&before.kernel) || !holds_its_rows(&after.kernel))
+        count_full_loads(&after.kernel) > count_full_loads(&before.kernel) ||
+        !can_total_runs(grouper->ctx, &after.kernel, length))
         return false;
     VEC_EACH (read, group->reads)
         if (!tensors_hold(trial.reads, *read) && !tensors_hold(trial.members, *read))

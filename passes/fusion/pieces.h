@@ -1,0 +1,15 @@
+/* The reductions that a product's epilogue can do along its rows: those of pieces of PIECE_COLUMNS. */
+#ifndef TG_PASSES_FUSION_PIECES_H
+#define TG_PASSES_FUSION_PIECES_H
+
+#include "passes/fusion/indexing.h"
+
+/* If the node reduces just a last axis of that length: what it reduces, before any padding with its identity.
+ * Else NULL. */
+const Tensor *pieces_source(Context *ctx, const Node *node);
+
+/* From that tensor's element at each point of a matmul with these extents, to the result's. Fails unless the
+ * pieces are those of the matmul's rows, in order. */
+bool pieces_place(Context *ctx, const Node *node, const Index *source, const Expr *extents, Index *index);
+
+#endif

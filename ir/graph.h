@@ -86,6 +86,7 @@ typedef struct {
     const char *key; /* its name in a checkpoint */
     const Type *type;
     Loc loc;
+    bool is_sealed; /* it is derived by a sealed prim.layout */
 } Global;
 
 typedef enum {

@@ -134,10 +134,11 @@ static const Global *derived_weight(Hoister *h, Tensor *value)
     const Type *type = value->type;
     if (value->node->prim != PRIM_LAYOUT)
         type = type_contiguous(ctx, type->dtype, &type->shape);
-    global = module_add_global(h->module, GLOBAL_DERIVED, key, type);
-    build_global_output(h->load, global, value);
-    remember(h, global, value);
-    return global;
+    Global *made = module_add_global(h->module, GLOBAL_DERIVED, key, type);
+    made->is_sealed = node_is_sealed(value->node);
+    build_global_output(h->load, made, value);
+    remember(h, made, value);
+    return made;
 }
 
 static Graph *hoist_from(Hoister *h, const Graph *graph);

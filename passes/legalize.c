@@ -17,7 +17,7 @@ enum {
 bool product_is_reduction(const Target *target, const Node *matmul)
 {
     const Tensor *result = matmul->results[0];
-    if (product_is_scores(matmul))
+    if (product_is_scores(matmul) || tensor_is_decoded(matmul->operands[1]))
         return false;
     DType dtype = matmul->operands[0]->type->dtype;
     int64_t thin = target->is_gpu && dtype_is_half(dtype) ? THIN_SIDE_ON_TENSOR_CORES : THIN_SIDE;

@@ -15,9 +15,18 @@ static bool is_static(const Arg *args, int count)
     return true;
 }
 
-static bool is_sealed(const Node *node)
+bool node_is_sealed(const Node *node)
 {
-    return node->prim == PRIM_LAYOUT && node->args[2].boolean;
+    return node->kind == NODE_GLOBAL ? node->global->is_sealed
+                                     : node->prim == PRIM_LAYOUT && node->args[2].boolean;
+}
+
+bool tensor_is_decoded(const Tensor *tensor)
+{
+    const Node *node = tensor->node;
+    while (node_is(node, FAMILY_VIEW) || (node_is(node, FAMILY_POINTWISE) && node->prim != PRIM_LAYOUT))
+        node = node->operands[0]->node;
+    return node_is_sealed(node);
 }
 
 bool *find_fixed(const Graph *graph)
@@ -30,7 +39,7 @@ bool *find_fixed(const Graph *graph)
                          : node->kind == NODE_PRIMITIVE && !node_is(node, FAMILY_CONTROL) &&
                                !node_is(node, FAMILY_EXCHANGE) && is_static(node->args, node->arg_count);
         for (int i = 0; i < node->operand_count; i++)
-            fixed = fixed && is_fixed[node->operands[i]->id] && !is_sealed(node->operands[i]->node);
+            fixed = fixed && is_fixed[node->operands[i]->id] && !node_is_sealed(node->operands[i]->node);
         for (int i = 0; i < node->result_count; i++)
             is_fixed[node->results[i]->id] = fixed;
     }

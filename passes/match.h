@@ -10,6 +10,12 @@ bool *find_fixed(const Graph *graph);
 /* That of the graph being rewritten, kept in the rewriter's `state`. */
 const bool *rewrite_fixed(Rewriter *r);
 
+/* Whether it is a sealed prim.layout, or the derived weight that one has become. */
+bool node_is_sealed(const Node *node);
+
+/* Whether first operands lead back to such a node through views and pointwise work alone. */
+bool tensor_is_decoded(const Tensor *tensor);
+
 /* Whether the node is a view that has its operand's elements, in the same row-major order. */
 bool keeps_order(Context *ctx, const Node *node);
 

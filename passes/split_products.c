@@ -32,7 +32,7 @@ static int64_t choose_pieces(const Target *target, const Node *node)
     Expr inner = size_from_end(node->operands[0], 1);
     int64_t tiles = count_tiles(node->results[0]);
     if (!dtype_is_float(dtype) || !tiles || tiles >= limits->few_tiles || inner->max < limits->long_inner ||
-        product_is_reduction(target, node))
+        product_is_reduction(target, node) || tensor_is_decoded(node->operands[1]))
         return 1;
     int64_t pieces = (int64_t)limits->blocks_a_processor * target->processors / tiles;
     while (pieces > 1 &&

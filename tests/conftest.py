@@ -1,6 +1,7 @@
-"""Puts the compiler under test first on PATH, and skips tests marked `gpu` where there is none."""
+"""Puts the compiler and the package under test first on their paths, and skips tests marked `gpu` where there is none."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from gpu_probe import has_gpu
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("TGC_BUILD_DIR") or ROOT / "build").resolve()
 
+sys.path.insert(0, str(ROOT / "python"))
 os.environ["PATH"] = f"{BUILD / 'bin'}{os.pathsep}{os.environ['PATH']}"
 os.environ.setdefault("TGC_CACHE_DIR", str(BUILD / "test-cache"))
 

@@ -53,6 +53,10 @@ void emit_define(Emitter *e, const Point *point, Scalar s, Value value);
 /* Computes now, before a loop, every part of `s` that depends on no role but `roles` and on no collective. */
 void emit_invariants(Emitter *e, const Point *point, Scalar s, uint64_t roles);
 
+/* Makes now, at each point, the loads of `s` that depend on no data, or only those of weights. Loads keep
+ * their order, so this starts them all before any is needed. */
+void emit_loads(Emitter *e, const Point *points, int count, Scalar s, bool only_constants);
+
 /* Whether `mask` holds and the point is inside for each of `roles`; NULL if that is always so. */
 Value emit_is_on(Emitter *e, const Point *point, Expr mask, uint64_t roles);
 

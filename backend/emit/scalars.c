@@ -150,6 +150,19 @@ void emit_invariants(Emitter *e, const Point *point, Scalar s, uint64_t roles)
             emit_scalar(e, point, *part);
 }
 
+void emit_loads(Emitter *e, const Point *points, int count, Scalar s, bool only_constants)
+{
+    ScalarList parts = scalar_parts(e->ctx, s, true);
+    VEC_EACH (item, parts) {
+        Scalar part = *item;
+        if (part->kind != SCALAR_LOAD || part->index->has_value || part->mask->has_value ||
+            (only_constants && !e->kernel->arguments.items[part->number].is_constant))
+            continue;
+        for (int i = 0; i < count; i++)
+            emit_scalar(e, &points[i], part);
+    }
+}
+
 void emit_prefetch(Emitter *e, const Point *point, Scalar s, uint64_t roles)
 {
     ScalarList parts = scalar_parts(e->ctx, s, false);

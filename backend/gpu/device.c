@@ -79,6 +79,11 @@ void gpu_cluster_meet(Gen *g)
                   NO_VALUES);
 }
 
+void gpu_cluster_sync(Gen *g)
+{
+    gpu_operation(g, "tg_sim_cluster_sync", "barrier.cluster.arrive; barrier.cluster.wait;", NO_VALUES);
+}
+
 void gpu_fence(Gen *g)
 {
     gpu_operation(g, NULL, "fence.acq_rel.gpu;", NO_VALUES);
@@ -205,9 +210,9 @@ void gpu_shared_store(Gen *g, Value address, int offset, Value value)
     gpu_remote_store(g, address, offset, value, NULL);
 }
 
-void gpu_copy_async(Gen *g, Value target, Memory memory, Place place)
+void gpu_copy_async_bytes(Gen *g, Value target, Memory memory, Place place, int bytes)
 {
-    Value whole = gen_int(g, VECTOR_BYTES);
+    Value whole = gen_int(g, bytes);
     Value read = gen_select(g, place.mask, whole, gen_int(g, 0));
     Value index = gen_opi(g, OP_ADD, place.index, place.offset);
     if (gpu_is_simulated(g)) {
@@ -216,7 +221,14 @@ void gpu_copy_async(Gen *g, Value target, Memory memory, Place place)
         return;
     }
     Value source = gen_address(g, memory.base, index, lane_bytes(memory.lane));
-    gen_instruction(g, "cp.async.cg.shared.global [$0], [$1], 16, $2;", VALUES(target, source, read));
+    const char *text = arena_printf(&g->ctx->arena, "cp.async.%s.shared.global [$0], [$1], %d, $2;",
+                                    bytes == VECTOR_BYTES ? "cg" : "ca", bytes);
+    gen_instruction(g, text, VALUES(target, source, read));
+}
+
+void gpu_copy_async(Gen *g, Value target, Memory memory, Place place)
+{
+    gpu_copy_async_bytes(g, target, memory, place, VECTOR_BYTES);
 }
 
 void gpu_copy_async_commit(Gen *g)
@@ -235,4 +247,22 @@ void gpu_wait_operation(Gen *g, const char *simulated, const char *ptx, int pend
 void gpu_copy_async_wait(Gen *g, int pending)
 {
     gpu_wait_operation(g, "tg_sim_copy_async_wait", "cp.async.wait_group", pending);
+}
+
+Value gpu_arrives_last(Emitter *e, Value tile, Value blocks)
+{
+    Gen *g = e->g;
+    Memory counters = launch_counters(e, e->lowering->target.processors);
+    Value shared = gpu_shared(e, WORD_BYTES, WORD_BYTES), last = gen_opi(g, OP_SUB, blocks, 1);
+    gpu_sync(e);
+    GEN_IF (g, gen_is_zero(g, gpu_thread(g))) {
+        gpu_fence(g);
+        Value before = gen_atomic_add(g, memory_atomic_address(g, counters, tile), gen_int(g, 1));
+        gpu_fence(g);
+        memory_store(g, counters, (Place){.index = tile, .width = 1, .mask = gen_op(g, OP_EQ, before, last)},
+                     gen_int(g, 0));
+        gpu_shared_store(g, shared, 0, before);
+    }
+    gpu_sync(e);
+    return gen_op(g, OP_EQ, gpu_shared_load(g, (Form){LANE_I32, 1}, shared, 0), last);
 }

@@ -25,8 +25,13 @@ void gpu_barrier(Gen *g, Value id, int threads); /* arrives and waits */
 void gpu_barrier_arrive(Gen *g, Value id, int threads);
 void gpu_warp_sync(Gen *g);
 void gpu_cluster_meet(Gen *g); /* waits for all its threads, but not for their stores */
+void gpu_cluster_sync(Gen *g); /* and for those too */
 void gpu_fence(Gen *g);        /* orders this thread's global accesses, as the whole device sees them */
 void gpu_yield(Gen *g);        /* in each round of a loop that waits for another thread */
+
+/* Counts this block among the `blocks` of a tile, and tells all its threads whether it was the last, which
+ * then sees the others' coherent stores. There are no more tiles than the target has processors. */
+Value gpu_arrives_last(Emitter *e, Value tile, Value blocks);
 
 /* All lanes call these. The value may have any form. */
 Value gpu_shuffle(Gen *g, Value value, Value lane);
@@ -46,6 +51,7 @@ void gpu_remote_store(Gen *g, Value address, int offset, Value value, Value rank
 
 /* Starts a copy of 16 aligned bytes into shared memory, or of zeros where the place's mask is false. */
 void gpu_copy_async(Gen *g, Value target, Memory memory, Place place);
+void gpu_copy_async_bytes(Gen *g, Value target, Memory memory, Place place, int bytes); /* 4, 8 or 16 */
 void gpu_copy_async_commit(Gen *g);
 void gpu_copy_async_wait(Gen *g, int pending);
 

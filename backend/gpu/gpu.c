@@ -10,12 +10,15 @@ static void lower_reduce(Lowering *lowering)
     bool has_runs = false;
     VEC_EACH (store, lowering->kernel->stores)
         has_runs |= store->run != 0;
-    (has_runs ? gpu_reduce_runs : gpu_reduce)(lowering);
+    if (has_runs)
+        gpu_reduce_runs(lowering);
+    else if (!gpu_coded_vector(lowering))
+        gpu_reduce(lowering);
 }
 
 static void lower_matmul(Lowering *lowering)
 {
-    if (!gpu_wgmma_matmul(lowering))
+    if (!gpu_coded_matmul(lowering) && !gpu_wgmma_matmul(lowering))
         gpu_general_matmul(lowering);
 }
 

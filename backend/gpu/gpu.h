@@ -21,6 +21,10 @@ bool gpu_wgmma_matmul(Lowering *lowering);
 bool gpu_wgmma_chain(Lowering *lowering);
 bool gpu_wgmma_attention(Lowering *lowering, Expr serves);
 
+/* For quantized weights, on any GPU: times one row, which is a reduction, and times several. Likewise. */
+bool gpu_coded_vector(Lowering *lowering);
+bool gpu_coded_matmul(Lowering *lowering);
+
 /* For any operands and any GPU. */
 void gpu_general_matmul(Lowering *lowering);
 void gpu_mma_chain(Lowering *lowering);

@@ -54,7 +54,7 @@ static Value on_stack(Gen *g, Value value)
     return slot;
 }
 
-static void load_matrices(Gen *g, Value start, int offset, bool transposes, Value *registers)
+void gpu_load_matrices(Gen *g, Value start, int offset, bool transposes, Value *registers)
 {
     if (gpu_is_simulated(g)) {
         Value slot = gen_stack(g, VECTOR_BYTES), row = gen_opi(g, OP_ADD, start, offset);
@@ -81,13 +81,13 @@ static Value mma_read(Gen *g, const MmaReader *reader, int outer_block, int inne
             registers[i] =
                 gpu_shared_load(g, (Form){LANE_I32, 1}, reader->start, offset + quarter_offset(reader, i));
     else
-        load_matrices(g, reader->start, offset, tile->along == reader->outer, registers);
+        gpu_load_matrices(g, reader->start, offset, tile->along == reader->outer, registers);
     for (int i = 0; i < REGISTERS && tile->dtype == DTYPE_F32 && !gpu_is_simulated(g); i++)
         registers[i] = gen_pure_asm(g, "cvt.rna.tf32.f32 $0, $1;", LANE_I32, VALUES(registers[i]));
     return gen_join(g, registers, REGISTERS);
 }
 
-static Value mma(Gen *g, DType dtype, Value a, Value b, Value sums)
+Value gpu_mma(Gen *g, DType dtype, Value a, Value b, Value sums)
 {
     if (gpu_is_simulated(g)) {
         Value slot = on_stack(g, sums), left = on_stack(g, a), right = on_stack(g, b);
@@ -134,7 +134,7 @@ void mma_accumulate(Gen *g, const MmaSums *sums, const Value *left, const MmaRea
             Value b = gen_lanes(g, block, half * REGISTERS / 2, REGISTERS / 2);
             for (int down = 0; down < sums->blocks_down; down++) {
                 Variable fragment = mma_fragment(sums, down, 2 * across + half);
-                gen_set(g, fragment, mma(g, right->tile->dtype, left[down], b, gen_get(g, fragment)));
+                gen_set(g, fragment, gpu_mma(g, right->tile->dtype, left[down], b, gen_get(g, fragment)));
             }
         }
     }

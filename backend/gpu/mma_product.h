@@ -9,6 +9,12 @@
  * row l / 4 and then in the row 8 below. A block of an operand is four registers. */
 enum { MMA_SIZE = 16, FRAGMENT_COLUMNS = 8, FRAGMENT_ROWS = 8, FRAGMENT_LANES = 4, ROW_LANES = 4 };
 
+/* Four 8 x 8 matrices of 16-bit elements, a register each. Each lane gives the address of one row. */
+void gpu_load_matrices(Gen *g, Value start, int offset, bool transposes, Value *registers);
+
+/* A fragment of sums, plus a block of the left operand times half a block of the right one. */
+Value gpu_mma(Gen *g, DType dtype, Value a, Value b, Value sums);
+
 /* How a lane reads one operand. The right one has the result's columns as its outer role. */
 typedef struct {
     const SharedTile *tile;

@@ -79,26 +79,12 @@ static void rescale(Gen *g, const Accumulator *sum, Value maximum)
     gen_set(g, sum->previous, maximum);
 }
 
-/* Loads keep their order, so all of them are started before any is needed. */
-static void start_loads(Emitter *e, const Point *points, int count, Scalar s, bool only_constants)
-{
-    ScalarList parts = scalar_parts(e->ctx, s, true);
-    VEC_EACH (item, parts) {
-        Scalar part = *item;
-        if (part->kind != SCALAR_LOAD || part->index->has_value || part->mask->has_value ||
-            (only_constants && !e->kernel->arguments.items[part->number].is_constant))
-            continue;
-        for (int i = 0; i < count; i++)
-            emit_scalar(e, &points[i], part);
-    }
-}
-
 static void accumulate(void *data, const Point *points, int count)
 {
     Pass *pass = data;
     Gen *g = pass->e->g;
     for (const Accumulator *a = pass->accumulators; a < pass->accumulators + pass->count; a++)
-        start_loads(pass->e, points + a->row * count, count, a->reduce->operands[0], false);
+        emit_loads(pass->e, points + a->row * count, count, a->reduce->operands[0], false);
     for (const Accumulator *a = pass->accumulators; a < pass->accumulators + pass->count; a++) {
         if (a->maximum) {
             Value maximum = gen_get(g, a->maximum->total);
@@ -194,16 +180,16 @@ static void start_early(Sweep *sweep, ScalarList reduces)
     for (int only_constants = 1; only_constants >= 0; only_constants--) {
         VEC_EACH (reduce, reduces)
             if (shape.is_resident)
-                start_loads(e, sweep->held, shape.repeats * shape.steps, (*reduce)->operands[0],
-                            only_constants);
+                emit_loads(e, sweep->held, shape.repeats * shape.steps, (*reduce)->operands[0],
+                           only_constants);
         if (only_constants)
             gpu_follow_previous(e);
     }
     VEC_EACH (store, e->kernel->stores) {
         if (store->is_by_row)
-            start_loads(e, sweep->rows, shape.repeats, store->value, false);
+            emit_loads(e, sweep->rows, shape.repeats, store->value, false);
         else if (shape.is_resident && shape.steps == 1)
-            start_loads(e, sweep->held, shape.repeats, store->value, false);
+            emit_loads(e, sweep->held, shape.repeats, store->value, false);
     }
 }
 

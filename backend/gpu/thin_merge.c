@@ -147,27 +147,6 @@ static Partial merge_splits(const ThinBlock *b, Exchange exchange, Value item)
     return running_get(g, running);
 }
 
-/* Counts this block, and tells all its threads whether it was the tile's last. */
-static Value arrives_last(const ThinBlock *b)
-{
-    Emitter *e = b->e;
-    Gen *g = e->g;
-    Memory counters = launch_counters(e, e->lowering->target.processors);
-    Value shared = gpu_shared(e, WORD_BYTES, WORD_BYTES), last = gen_opi(g, OP_SUB, b->splits, 1);
-    gpu_sync(e);
-    GEN_IF (g, gen_is_zero(g, gpu_thread(g))) {
-        gpu_fence(g);
-        Value before = gen_atomic_add(g, memory_atomic_address(g, counters, b->tile), gen_int(g, 1));
-        gpu_fence(g);
-        memory_store(g, counters,
-                     (Place){.index = b->tile, .width = 1, .mask = gen_op(g, OP_EQ, before, last)},
-                     gen_int(g, 0));
-        gpu_shared_store(g, shared, 0, before);
-    }
-    gpu_sync(e);
-    return gen_op(g, OP_EQ, gpu_shared_load(g, (Form){LANE_I32, 1}, shared, 0), last);
-}
-
 void merge_through_memory(const ThinBlock *b, Expr tiles, Expr splits)
 {
     Emitter *e = b->e;
@@ -190,7 +169,7 @@ void merge_through_memory(const ThinBlock *b, Expr tiles, Expr splits)
             Value saved = partial_saved(g, merge_warps(b, records, item));
             memory_store(g, exchange.memory, saved_place(b, exchange, b->split, item), saved);
         }
-        GEN_IF (g, arrives_last(b))
+        GEN_IF (g, gpu_arrives_last(e, b->tile, b->splits))
             GEN_FOR (g, item, thread, gen_int(g, items), gen_int(g, THREADS))
                 store_item(b, item, merge_splits(b, exchange, item));
     }

@@ -1,5 +1,7 @@
 #include "passes/fusion/anchors.h"
 
+#include "passes/match.h"
+
 enum {
     CHEAP_WORK = 8,    /* operations that cost less to repeat than to store and load */
     WORK_PER_BYTE = 8, /* likewise for what is repeated only once or twice, by the width of its elements */
@@ -245,6 +247,8 @@ static bool deserves_memory(const Chooser *chooser, const Node *node, bool every
     const Tensor *result = node->results[0];
     const Facts *facts = &chooser->facts[result->id];
     if (facts->is_score || node_is(node, FAMILY_VIEW) || (!facts->cost.sources && !facts->cost.work))
+        return false;
+    if (tensor_is_decoded(result))
         return false;
     if (everything || picks_from_product(chooser, node))
         return true;

@@ -50,7 +50,8 @@ static void provide_for_product(Layouts *layouts, const Node *node)
             provide(layouts, node, 1, NEED_INNER_CONTIGUOUS);
     } else if (target->is_gpu && dtype_is_half(node->operands[0]->type->dtype)) {
         provide(layouts, node, 0, product_is_scores(node) ? NEED_MATRIX : NEED_MATRIX_OR_PATCHES);
-        provide(layouts, node, 1, NEED_MATRIX);
+        if (!tensor_is_decoded(node->operands[1]))
+            provide(layouts, node, 1, NEED_MATRIX);
     } else if (!target->is_gpu && is_weight(layouts, node)) {
         provide(layouts, node, 1, NEED_OUTER_CONTIGUOUS);
     }

@@ -9,9 +9,13 @@ import pytest
 import torch
 from launchers import ON_THE_HOST, THROUGH_NCCL
 from numeric.program import TARGETS, CommandError, Program, command
+from safetensors.torch import load_file
+from tgc.errors import Error
+from tgc.library import Context, Library, array_of, view_of
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 VOCABULARY, POSITIONS = 97, 24
+DECODE_ENTRY = 1
 PROMPT = [5, 17, 3, 88, 41]
 SCALED_ROPE = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 16}
 SCALED_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -109,6 +113,21 @@ def test_generating_past_the_cache_is_an_error(tiny):
     with pytest.raises(CommandError, match=r"out of range.*\n.*the cache is full") as caught:
         tiny.generate("cpu", room + 1)
     assert caught.value.status == 1
+
+
+def test_decoding_past_the_cache_leaves_the_state_as_it_was(tiny, tmp_path):
+    state, path = tmp_path / "state.safetensors", tmp_path / "libmodel.so"
+    tiny.call("cpu", "prefill", {"ids": torch.arange(POSITIONS)}, "--save-state", state)
+    command("tgc", "build", tiny.source, *tiny.options, "--target", "cpu", "--emit", "shared", "-o", path)
+    before, after = ({name: tensor.clone() for name, tensor in load_file(state).items()} for _ in range(2))
+    weights = {name: x for file in tiny.folder.glob("model*.safetensors") for name, x in load_file(file).items()}
+    library = Library(path)
+    context = Context(library, torch.device("cpu"), weights, after)
+    token, logits = torch.tensor(7), torch.empty(VOCABULARY)
+    tensors = array_of([view_of(token)]), 1, array_of([view_of(logits)]), 1
+    with pytest.raises(Error, match="the cache is full"):
+        library.call("tg_run", context._handle, DECODE_ENTRY, *tensors, None)
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

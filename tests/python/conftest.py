@@ -1,14 +1,11 @@
-"""Imports the package from the checkout, and gives it the compiler under test."""
+"""Gives the package the compiler under test."""
 
 import os
 import shutil
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "python"))
 pytest.register_assert_rewrite(f"{__package__}.checks")
 os.environ.setdefault("TGC", shutil.which("tgc") or "tgc")
 

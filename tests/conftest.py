@@ -1,4 +1,4 @@
-"""Puts the compiler and the package under test first on their paths, and skips tests marked `gpu` where there is none."""
+"""Puts the compiler and the package under test first, and skips tests marked `gpu` where there is none."""
 
 import os
 import sys

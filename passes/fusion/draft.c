@@ -104,17 +104,9 @@ static Scalar repeat_reduction(Drafter *drafter, const Node *node)
     Context *ctx = drafter->inliner.ctx;
     const Tensor *operand = node->operands[0];
     Axes order = anchors_reading_order(drafter->anchors, operand);
-    Expr columns = drafter->draft->kernel.extents[ROLE_COLUMN], position = role_var(drafter, ROLE_COLUMN);
-    int64_t times = expr_exact_div(ctx, shape_elements(ctx, &operand->type->shape), columns)->constant;
-    Scalar total = NULL;
-    for (int64_t i = 0; i < times; i++, position = expr_add(ctx, position, columns)) {
-        Index index = {0};
-        index_unflatten(ctx, position, &operand->type->shape, &order, &index);
-        Scalar both[] = {total, everywhere(drafter, operand, &index)};
-        total = total ? scalar_apply(ctx, prim_combiner(node->prim), total->dtype, both, COUNT_OF(both))
-                      : both[1];
-    }
-    return define_reduction(drafter, node, total, 0);
+    Index index = {0};
+    index_unflatten(ctx, role_var(drafter, ROLE_COLUMN), &operand->type->shape, &order, &index);
+    return define_reduction(drafter, node, everywhere(drafter, operand, &index), 0);
 }
 
 static Scalar define_piece(Drafter *drafter, const Node *node, Index index)

@@ -4,7 +4,7 @@
  * row whose result it needs, with the rows taken in pairs if it needs two. */
 #include "passes/fusion/merge.h"
 
-enum { MIN_ROWS = 16, MAX_FOLLOWERS = 8, MAX_PACKING = 8, MAX_REPEATED_COLUMNS = 16384 };
+enum { MIN_ROWS = 16, MAX_FOLLOWERS = 8, MAX_REPEATED_COLUMNS = 16384 };
 
 /* The elements of a reduction's results that the first point of a follower needs. */
 typedef struct {
@@ -135,17 +135,14 @@ static bool follow(Grouper *grouper, const Group *follower)
     return true;
 }
 
-/* The row may be a few times as long as the host's, whose columns then hold packed elements. */
 static bool reduces_one_row(const Group *group, Expr columns, Context *ctx)
 {
     const Node *node = group_collective(group);
     if (!node || !node_is(node, FAMILY_REDUCE) ||
         !expr_is(shape_elements(ctx, &node->results[0]->type->shape), 1))
         return false;
-    Expr length = shape_elements(ctx, &node->operands[0]->type->shape),
-         times = expr_exact_div(ctx, length, columns);
-    return times && expr_is_constant(times) && times->constant >= 1 && times->constant <= MAX_PACKING &&
-           length->max <= MAX_REPEATED_COLUMNS;
+    return shape_elements(ctx, &node->operands[0]->type->shape) == columns &&
+           columns->max <= MAX_REPEATED_COLUMNS;
 }
 
 static void repeat_sources(const Grouper *grouper, Group *host)

@@ -96,6 +96,7 @@ const TgProgram *sample_program(Fixture *fixture, TgTarget target, const char *a
     launch(fixture, scale, n)->turn.forks = 1 << 1;
     launch(fixture, begin, one)->turn = (TgTurn){.stream = 1, .joins = 1 << 1};
     launch(fixture, idle, one);
+    launch(fixture, idle, one); /* starts early, unlike one that follows a join */
     if (has_control) {
         add_step(fixture, TG_STEP_WHILE, 8, one, FLAG);
         launch(fixture, idle, one)->turn.is_awaited = true;

@@ -460,9 +460,12 @@ static const Type *infer_weighing(Context *ctx, const Node *node, int result)
     const Type *scores = node->operands[0]->type;
     const Type *v = node->operands[2]->type;
     bool attends = node->prim == PRIM_ATTEND;
-    if (scores->dtype != (attends ? DTYPE_F32 : v->dtype) || !dtype_is_half(v->dtype))
-        mismatch(ctx, node, attends ? "f32 scores and 16-bit values" : "16-bit weights and values", scores,
-                 v);
+    if (scores->dtype != (attends ? DTYPE_F32 : v->dtype) ||
+        !(dtype_is_half(v->dtype) || v->dtype == DTYPE_F32))
+        mismatch(ctx, node,
+                 attends ? "f32 scores, and values of 16 or 32 bits"
+                         : "weights and values of one type, of 16 or 32 bits",
+                 scores, v);
     for (int i = 1; i < node->operand_count; i += 2) {
         if (node->operands[i]->node->prim != PRIM_MATMUL)
             REJECT(ctx, node, "needs the result of prim.matmul as its %s argument",

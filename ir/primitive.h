@@ -146,7 +146,7 @@ enum {
      * axis, rounded to the type of v, times v. The scores are a pointwise function of `product`, a matmul.  \
      * With `zero_masked` a row of -inf gives 0, else NaN. With `keeps` it also gives, for each row, the     \
      * highest score and the logarithm of the sum of exp(score - highest); both 0 for a row that is zeroed.  \
-     * chain(weights, product, v, other) is matmul(weights, v), for 16-bit weights that are a pointwise      \
+     * chain(weights, product, v, other) is matmul(weights, v), for weights that are a pointwise             \
      * function of two matmuls, which may be the same. Only passes make these two. */                        \
     X(ATTEND, attend, CONTRACT, ON_FLOAT, "tttbb")                                                           \
     X(CHAIN, chain, CONTRACT, ON_FLOAT, "tttt")                                                              \

@@ -2,7 +2,8 @@
  *
  *   matmul -> pointwise changes -> softmax -> perhaps zeros for masked rows -> narrowing -> matmul
  *
- * with reshapes anywhere between them. Nothing else may use a tensor on that way. */
+ * with reshapes anywhere between them. Nothing else may use a tensor on that way, except the gradient of that
+ * softmax. The attention then gets scores of its own, and leaves the old ones for attention_gradient.c. */
 #include <math.h>
 
 #include "passes/attention.h"
@@ -10,12 +11,14 @@
 #include "passes/passes.h"
 #include "passes/simplify.h"
 
-enum { HEAD_MULTIPLE = 8, MAX_HEAD_SIZE = 256 };
+enum { HEAD_MULTIPLE = 8, MAX_HEAD_SIZE = 256, LEAST_CPU_ROWS = 16 };
 
 typedef struct {
     Context *ctx;
     const bool *is_fixed;
     const Node *last; /* the product with the values */
+    const Node *quotient;
+    RowDot dot; /* of the softmax's gradient, if there is one */
     Tensor *scores;
     Tensor *masked_top; /* the row maximum whose being -inf zeroes a row, or NULL */
     Map seen;
@@ -25,6 +28,16 @@ bool is_head_size(Expr size)
 {
     return expr_is_constant(size) && size->constant > 0 && size->constant <= MAX_HEAD_SIZE &&
            size->constant % HEAD_MULTIPLE == 0;
+}
+
+bool has_keys(Expr rows, Expr keys)
+{
+    return keys->min > 0 || keys == rows;
+}
+
+bool is_attention_type(DType dtype)
+{
+    return dtype_is_half(dtype) || dtype == DTYPE_F32;
 }
 
 bool is_float_constant(const Tensor *tensor, double wanted)
@@ -89,7 +102,7 @@ static const Node *find_quotient(Match *m)
 
 static bool match_softmax(Match *m)
 {
-    const Node *quotient = find_quotient(m);
+    const Node *quotient = m->quotient = find_quotient(m);
     if (quotient->prim != PRIM_DIV || quotient->results[0]->type->dtype != DTYPE_F32)
         return false;
     Tensor *powers = before_reshapes(m->ctx, quotient->operands[0]);
@@ -109,7 +122,8 @@ bool is_elementwise(Context *ctx, const Node *node)
     return (node_is(node, FAMILY_POINTWISE) && node->prim != PRIM_LAYOUT) || keeps_order(ctx, node);
 }
 
-bool ends_in(Context *ctx, const Tensor *from, const Tensor *end, bool must_be_elementwise, Map *seen)
+/* Whether all that depends on `from` goes through `end`. */
+static bool ends_in(Context *ctx, const Tensor *from, const Tensor *end, bool must_be_elementwise, Map *seen)
 {
     if (from == end || map_get(seen, from))
         return true;
@@ -131,7 +145,7 @@ static bool is_query_by_key(const Match *m, const Tensor *product)
     const Tensor *query = product->node->operands[0];
     return query->type->dtype == weights->type->dtype && is_head_size(size_from_end(query, 1)) &&
            shape_equal(&product->type->shape, &weights->type->shape) && !m->is_fixed[product->id] &&
-           ends_in(m->ctx, product, m->scores, true, &(Map){0});
+           (m->dot.sum || ends_in(m->ctx, product, m->scores, true, &(Map){0}));
 }
 
 static const Tensor *find_product(Match *m, const Tensor *tensor)
@@ -153,31 +167,60 @@ static const Tensor *match_attention(Match *m)
 {
     const Tensor *weights = m->last->operands[0];
     const Tensor *values = m->last->operands[1];
-    if (!dtype_is_half(values->type->dtype) || !is_head_size(size_from_end(values, 1)) ||
-        size_from_end(values, 2)->min < 1 || !only_user(weights) || !match_softmax(m) ||
-        !ends_in(m->ctx, m->scores, weights, false, &(Map){0}))
+    if (!is_attention_type(values->type->dtype) || !is_head_size(size_from_end(values, 1)) ||
+        !has_keys(size_from_end(weights, 2), size_from_end(values, 2)) || !match_softmax(m))
+        return NULL;
+    RowDot dot = find_row_dot(m->ctx, m->quotient->results[0]);
+    if (!m->masked_top && dot.last == m->last && dot.sum->id > m->last->id)
+        m->dot = dot;
+    if (!m->dot.sum && (!only_user(weights) || !ends_in(m->ctx, m->scores, weights, false, &(Map){0})))
         return NULL;
     return find_product(m, m->scores);
 }
 
+typedef struct {
+    const Target *target;
+    Map dots; /* from a RowDot's sum to it */
+} Finder;
+
+/* The CPU's kernel has a row in each lane, and the scores of a few rows take little room. */
+static bool is_worth_trying(const Target *target, const Node *node)
+{
+    return node->prim == PRIM_MATMUL &&
+           (target->is_gpu || size_from_end(node->results[0], 2)->max >= LEAST_CPU_ROWS);
+}
+
 static void copy_or_attend(Rewriter *r, const Node *node)
 {
+    Finder *finder = r->data;
+    const RowDot *dot = map_get(&finder->dots, node);
+    if (dot) {
+        rewrite_set(r, node->results[0], row_dot_of_results(r, dot));
+        return;
+    }
     Match m = {.ctx = r->ctx, .is_fixed = rewrite_fixed(r), .last = node};
-    const Tensor *product = node->prim == PRIM_MATMUL ? match_attention(&m) : NULL;
+    const Tensor *old = is_worth_trying(finder->target, node) ? match_attention(&m) : NULL;
+    Tensor *product = old ? rewrite_get(r, old) : NULL, *scores = NULL;
     /* An earlier attention may have taken the product as its last one. */
-    if (!product || rewrite_get(r, product)->node->prim != PRIM_MATMUL) {
+    if (product && product->node->prim == PRIM_MATMUL)
+        scores = m.dot.sum ? repeat_scores(r, m.scores, old, &product) : rewrite_get(r, m.scores);
+    if (!scores) {
         rewrite_copy(r, node);
         return;
     }
-    Tensor *scores = reshape_to(r->to, rewrite_get(r, m.scores), &product->type->shape);
+    if (m.dot.sum)
+        map_put(&r->ctx->arena, &finder->dots, m.dot.sum, arena_copy(&r->ctx->arena, &m.dot, sizeof m.dot));
+    scores = reshape_to(r->to, scores, &product->type->shape);
     rewrite_set(r, node->results[0],
-                BUILD(r->to, PRIM_ATTEND, arg_tensor(scores), arg_tensor(rewrite_get(r, product)),
+                BUILD(r->to, PRIM_ATTEND, arg_tensor(scores), arg_tensor(product),
                       arg_tensor(rewrite_get(r, node->operands[1])), arg_bool(m.masked_top),
                       arg_bool(false)));
 }
 
 void pass_attention(Unit *unit)
 {
-    if (unit->target.is_gpu && !unit->no_fusion)
-        rewrite_module(unit->module, copy_or_attend, NULL);
+    if (unit->no_fusion)
+        return;
+    rewrite_module(unit->module, supply_last_product, NULL);
+    rewrite_module(unit->module, copy_or_attend, &(Finder){.target = &unit->target});
 }

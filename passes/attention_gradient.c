@@ -4,32 +4,9 @@
 #include <math.h>
 #include <string.h>
 
-#include "passes/attention.h"
+#include "passes/attention_chain.h"
 #include "passes/fold.h"
 #include "passes/passes.h"
-#include "passes/simplify.h"
-
-enum { MAX_CHAIN_HEAD = 128 };
-
-/* The tensors that follow from some one by elementwise steps and transpositions, up to products. */
-typedef struct {
-    Map inside; /* from a tensor to its Sides */
-    VEC(const Tensor *) tensors;
-    VEC(const Node *) sinks;
-} Flow;
-
-typedef struct {
-    Expr rows, columns;
-    bool is_transposed;
-} Sides;
-
-typedef struct {
-    const Node *attend;
-    const Tensor *weights; /* the quotient */
-    const Tensor *other;   /* a second product that the sinks' operands are made of, or NULL */
-    Flow flow;             /* from both */
-    Map scored;            /* what follows from the attention's product */
-} Softmax;
 
 static bool swaps_sides(const Node *node)
 {
@@ -48,12 +25,7 @@ static bool has_sides(const Tensor *tensor, Sides sides)
            size_from_end(tensor, 1) == sides.columns;
 }
 
-static bool is_chain_head(Expr size)
-{
-    return is_head_size(size) && size->constant <= MAX_CHAIN_HEAD;
-}
-
-/* Whether every use of the tensor ends as the left operand of a product that a chain can do. */
+/* Whether every use of the tensor ends as one operand of a product that a chain can do. */
 static bool follow(Context *ctx, Flow *flow, const Tensor *tensor, Sides sides)
 {
     const Sides *known = map_get(&flow->inside, tensor);
@@ -68,8 +40,10 @@ static bool follow(Context *ctx, Flow *flow, const Tensor *tensor, Sides sides)
             holds =
                 follow(ctx, flow, user->results[0], (Sides){sides.columns, sides.rows, !sides.is_transposed});
         } else if (user->prim == PRIM_MATMUL) {
-            holds = holds && user->operands[1] != tensor && dtype_is_half(tensor->type->dtype) &&
-                    sides.columns->min > 0 && is_chain_head(size_from_end(user->results[0], 1));
+            bool is_right = user->operands[1] == tensor;
+            holds = holds && !map_get(&flow->inside, user->operands[!is_right]) &&
+                    (is_right ? has_keys(sides.columns, sides.rows) : has_keys(sides.rows, sides.columns)) &&
+                    is_head_size(size_from_end(user->results[0], 1 + is_right));
             VEC_PUSH(&ctx->arena, flow->sinks, user);
         } else {
             holds = is_elementwise(ctx, user) && follow(ctx, flow, user->results[0], sides);
@@ -130,7 +104,7 @@ static Tensor *guarded(Context *ctx, const Tensor *tensor, double bad, double go
 }
 
 /* Whether the quotient is the softmax that `attend` weighs with, down to what a masked row gives. */
-static bool repeats_softmax(Context *ctx, const Node *quotient, const Node *attend)
+static bool repeats_softmax(Context *ctx, const Node *quotient, const Node *attend, Map *equals)
 {
     Expr keys = size_from_end(attend->operands[0], 1);
     Tensor *powers = before_reshapes(ctx, quotient->operands[0]);
@@ -149,18 +123,24 @@ static bool repeats_softmax(Context *ctx, const Node *quotient, const Node *atte
            reduces_rows(ctx, top, PRIM_AMAX, shifted->operands[0]) &&
            size_from_end(total->node->operands[0], 1) == keys &&
            size_from_end(top->node->operands[0], 1) == keys &&
-           same_elements(ctx, shifted->operands[0], attend->operands[0], &(Map){0});
+           same_elements(ctx, attend->operands[0], shifted->operands[0], equals);
 }
 
 /* Whether the tensor is 0 wherever the weights are. */
 static bool vanishes(const Softmax *softmax, const Tensor *tensor)
 {
     const Node *node = tensor->node;
+    Tensor *const *x = node->operands;
+    Number divisor;
     if (tensor == softmax->weights || !map_get(&softmax->flow.inside, tensor))
-        return tensor == softmax->weights;
+        return tensor == softmax->weights || is_float_constant(tensor, 0);
     if (node->prim == PRIM_MUL)
-        return vanishes(softmax, node->operands[0]) || vanishes(softmax, node->operands[1]);
-    return (node_is(node, FAMILY_VIEW) || node->prim == PRIM_CONVERT) && vanishes(softmax, node->operands[0]);
+        return vanishes(softmax, x[0]) || vanishes(softmax, x[1]);
+    if (node->prim == PRIM_WHERE || node->prim == PRIM_SUB)
+        return vanishes(softmax, x[node->operand_count - 2]) && vanishes(softmax, x[node->operand_count - 1]);
+    bool keeps_zero = node_is(node, FAMILY_VIEW) || node->prim == PRIM_CONVERT || node->prim == PRIM_COPY ||
+                      (node->prim == PRIM_DIV && constant_value(x[1], &divisor) && divisor.f != 0);
+    return keeps_zero && vanishes(softmax, x[0]);
 }
 
 /* Takes the tensor, or what it comes from, as the other product, if that has no sinks but the softmax's. */
@@ -186,20 +166,36 @@ static void adopt_product(Context *ctx, Softmax *softmax, const Tensor *tensor, 
     }
 }
 
-/* `found` leads from each sink, and from the attention, to the softmax. */
-static void add_softmax(Context *ctx, Map *found, const Node *quotient, const Node *attend)
+static void mark_scored(Context *ctx, Softmax *softmax, const Tensor *tensor)
 {
+    if (map_get(&softmax->scored, tensor))
+        return;
+    map_put(&ctx->arena, &softmax->scored, tensor, softmax);
+    VEC_EACH (user, tensor->users)
+        if (is_elementwise(ctx, *user))
+            mark_scored(ctx, softmax, (*user)->results[0]);
+}
+
+/* If the quotient repeats the attention's softmax, gives true; `found` may then lead from each sink, and from
+ * the attention, to the softmax. */
+static bool add_softmax(Context *ctx, Map *found, const Node *quotient, const Node *attend)
+{
+    Map equals = {0};
+    if (!repeats_softmax(ctx, quotient, attend, &equals))
+        return false;
     const Tensor *product = attend->operands[1];
     Softmax *softmax = NEW(&ctx->arena, Softmax);
-    *softmax = (Softmax){.attend = attend, .weights = quotient->results[0]};
+    *softmax =
+        (Softmax){.attend = attend, .weights = quotient->results[0], .repeated = map_get(&equals, product)};
     Sides sides = {size_from_end(product, 2), size_from_end(product, 1), false};
-    if (!is_chain_head(size_from_end(product->node->operands[0], 1)) ||
-        !follow(ctx, &softmax->flow, softmax->weights, sides))
-        return;
-    VEC_EACH (sink, softmax->flow.sinks)
-        if (map_get(found, *sink) || !vanishes(softmax, (*sink)->operands[0]) ||
-            (*sink)->operands[0]->type->dtype != product->node->operands[0]->type->dtype)
-            return;
+    if (!softmax->repeated || !follow(ctx, &softmax->flow, softmax->weights, sides))
+        return true;
+    VEC_EACH (sink, softmax->flow.sinks) {
+        const Tensor *weights = (*sink)->operands[is_on_right(&softmax->flow, *sink)];
+        if (map_get(found, *sink) || (*sink)->id < attend->id || !vanishes(softmax, weights) ||
+            weights->type->dtype != product->node->operands[0]->type->dtype)
+            return true;
+    }
     Flow own = softmax->flow;
     Map seen = {0};
     for (int i = 1; i < own.tensors.count; i++) {
@@ -208,11 +204,12 @@ static void add_softmax(Context *ctx, Map *found, const Node *quotient, const No
             adopt_product(ctx, softmax, tensor->node->operands[j],
                           *(const Sides *)map_get(&own.inside, tensor), &seen);
     }
-    ends_in(ctx, product, attend->operands[0], true, &softmax->scored);
-    map_put(&ctx->arena, &softmax->scored, attend->operands[0], softmax);
+    mark_scored(ctx, softmax, product);
+    mark_scored(ctx, softmax, softmax->repeated);
     VEC_EACH (sink, softmax->flow.sinks)
         map_put(&ctx->arena, found, *sink, softmax);
     map_put(&ctx->arena, found, attend, softmax);
+    return true;
 }
 
 static Map *find_softmaxes(const Graph *graph)
@@ -220,152 +217,20 @@ static Map *find_softmaxes(const Graph *graph)
     Context *ctx = graph->ctx;
     Map *found = NEW(&ctx->arena, Map);
     NodeList attends = {0};
-    VEC_EACH (node, graph->nodes) {
+    VEC_EACH (node, graph->nodes)
         if ((*node)->prim == PRIM_ATTEND)
             VEC_PUSH(&ctx->arena, attends, *node);
+    int passed = 0;
+    VEC_EACH (node, graph->nodes) {
+        passed += (*node)->prim == PRIM_ATTEND;
         if ((*node)->prim != PRIM_DIV || (*node)->results[0]->type->dtype != DTYPE_F32)
             continue;
-        int latest = attends.count - 1;
-        while (latest >= 0 && !repeats_softmax(ctx, *node, attends.items[latest]))
-            latest--;
-        if (latest >= 0)
-            add_softmax(ctx, found, *node, attends.items[latest]);
+        /* The latest first. Attention that was written by hand comes after its softmax. */
+        bool is_found = false;
+        for (int i = 0; i < attends.count && !is_found; i++)
+            is_found = add_softmax(ctx, found, *node, attends.items[i < passed ? passed - 1 - i : i]);
     }
     return found;
-}
-
-/* Builds tensors again in the shape of one sink's left operand. */
-typedef struct {
-    Rewriter *r;
-    const Softmax *softmax;
-    Shape shape;
-    bool is_transposed; /* that operand, against the scores */
-    Map done;
-} Lifter;
-
-static Shape shape_as(const Lifter *l, bool is_turned)
-{
-    Shape shape = l->shape;
-    if (is_turned) {
-        shape.at[shape.rank - 1] = l->shape.at[shape.rank - 2];
-        shape.at[shape.rank - 2] = l->shape.at[shape.rank - 1];
-    }
-    return shape;
-}
-
-static Tensor *lift_leaf(const Lifter *l, Tensor *tensor, bool is_turned)
-{
-    Shape shape = shape_as(l, is_turned);
-    tensor = reshape_to(l->r->to, tensor, &shape);
-    return is_turned ? transposed(l->r->to, tensor) : tensor;
-}
-
-static Tensor *lift_product(const Lifter *l, const Node *product, bool is_turned)
-{
-    Tensor *operands[2];
-    for (int i = 0; i < 2; i++) {
-        Shape shape = shape_as(l, is_turned);
-        shape.at[shape.rank - 1 - i] = size_from_end(product->operands[0], 1);
-        Tensor *operand = reshape_to(l->r->to, rewrite_get(l->r, product->operands[i]), &shape);
-        operands[i ^ is_turned] = is_turned ? transposed(l->r->to, operand) : operand;
-    }
-    return BUILD(l->r->to, PRIM_MATMUL, arg_tensor(operands[0]), arg_tensor(operands[1]));
-}
-
-static Tensor *lift_weights(Lifter *l);
-
-static Tensor *lift(Lifter *l, const Tensor *tensor, bool is_turned)
-{
-    Context *ctx = l->r->ctx;
-    const Node *node = tensor->node;
-    const Sides *sides = map_get(&l->softmax->flow.inside, tensor);
-    if (!sides && !map_get(&l->softmax->scored, tensor))
-        return lift_leaf(l, rewrite_get(l->r, tensor), is_turned);
-    is_turned = (sides && sides->is_transposed) != l->is_transposed;
-    Tensor *lifted = map_get(&l->done, tensor);
-    if (lifted)
-        return lifted;
-    if (tensor == l->softmax->weights) {
-        lifted = lift_weights(l);
-    } else if (node->prim == PRIM_MATMUL) {
-        lifted = lift_product(l, node, is_turned);
-    } else if (node_is(node, FAMILY_VIEW) || node->prim == PRIM_COPY) {
-        lifted = lift(l, node->operands[0], is_turned);
-    } else {
-        Arg *args = arena_copy(&ctx->arena, node->args, node->arg_count * sizeof(Arg));
-        for (int i = 0; i < node->operand_count; i++)
-            args[i] = arg_tensor(lift(l, node->operands[i], is_turned));
-        lifted = build_primitive(l->r->to, node->prim, args, node->arg_count)->results[0];
-    }
-    map_put(&ctx->arena, &l->done, tensor, lifted);
-    return lifted;
-}
-
-/* For where(mask, x, -inf), with a mask that the product has no part in. */
-static bool is_masking(const Lifter *l, const Node *node)
-{
-    return node->prim == PRIM_WHERE && is_float_constant(node->operands[2], -INFINITY) &&
-           !map_get(&l->softmax->scored, node->operands[0]);
-}
-
-static Tensor *lift_row_values(const Lifter *l, Tensor *values)
-{
-    Shape scores = shape_as(l, l->is_transposed), column = scores;
-    column.at[column.rank - 1] = expr_int(l->r->ctx, 1);
-    return lift_leaf(l, broadcast_to(l->r->to, reshape_to(l->r->to, values, &column), &scores),
-                     l->is_transposed);
-}
-
-/* Without the masks. A scaled product is small enough to take both statistics in one step; other scores may
- * be so large that they would swallow the second. */
-static Tensor *lift_weights(Lifter *l)
-{
-    Graph *graph = l->r->to;
-    const Node *attend = l->softmax->attend;
-    Tensor *const *kept = rewrite_get(l->r, attend->results[0])->node->results, *power;
-    Tensor *core = before_reshapes(l->r->ctx, attend->operands[0]);
-    while (is_masking(l, core->node))
-        core = before_reshapes(l->r->ctx, core->node->operands[1]);
-    Tensor *const *factors = core->node->operands;
-    Number scale;
-    if (core->node->prim == PRIM_MUL && before_reshapes(l->r->ctx, factors[0]) == attend->operands[1] &&
-        constant_value(factors[1], &scale)) {
-        Tensor *shift = BUILD(graph, PRIM_NEG, arg_tensor(apply_to(graph, PRIM_ADD, kept[1], kept[2])));
-        Tensor *product = lift(l, factors[0], false),
-               *factor = build_constant(graph, scale, DTYPE_F32, &l->shape);
-        power = BUILD(graph, PRIM_FMA, arg_tensor(product), arg_tensor(factor),
-                      arg_tensor(lift_row_values(l, shift)));
-    } else {
-        power = lift(l, core, l->is_transposed);
-        for (int i = 1; i <= 2; i++)
-            power = apply_to(graph, PRIM_SUB, power, lift_row_values(l, kept[i]));
-    }
-    return BUILD(graph, PRIM_FAST_EXP, arg_tensor(power));
-}
-
-/* The masks come last, where a kernel can see what they hide. */
-static Tensor *masked(Lifter *l, Tensor *weights, Tensor *scores)
-{
-    Graph *graph = l->r->to;
-    const Node *node = before_reshapes(l->r->ctx, scores)->node;
-    if (!is_masking(l, node))
-        return weights;
-    Tensor *mask = lift(l, node->operands[0], l->is_transposed);
-    Tensor *zeros = build_constant(graph, (Number){.f = 0}, weights->type->dtype, &l->shape);
-    return masked(l, BUILD(graph, PRIM_WHERE, arg_tensor(mask), arg_tensor(weights), arg_tensor(zeros)),
-                  node->operands[1]);
-}
-
-static Tensor *chain_for(Rewriter *r, const Softmax *softmax, const Node *sink)
-{
-    const Tensor *left = sink->operands[0];
-    const Sides *sides = map_get(&softmax->flow.inside, left);
-    Lifter l = {r, softmax, left->type->shape, .is_transposed = sides->is_transposed};
-    Tensor *weights = masked(&l, lift(&l, left, false), softmax->attend->operands[0]);
-    Tensor *product = map_get(&l.done, softmax->attend->operands[1]);
-    Tensor *other = softmax->other ? map_get(&l.done, softmax->other) : NULL;
-    return BUILD(r->to, PRIM_CHAIN, arg_tensor(weights), arg_tensor(product),
-                 arg_tensor(rewrite_get(r, sink->operands[1])), arg_tensor(other ? other : product));
 }
 
 static void copy_or_chain(Rewriter *r, const Node *node)
@@ -386,6 +251,6 @@ static void copy_or_chain(Rewriter *r, const Node *node)
 
 void pass_attention_gradient(Unit *unit)
 {
-    if (unit->target.is_gpu && !unit->no_fusion)
+    if (!unit->no_fusion)
         rewrite_module(unit->module, copy_or_chain, NULL);
 }

@@ -20,6 +20,7 @@ void cpu_lower(Lowering *lowering)
         break;
     case KERNEL_ATTENTION:
     case KERNEL_CHAIN:
-        UNREACHABLE();
+        cpu_attention(lowering);
+        break;
     }
 }

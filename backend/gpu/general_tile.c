@@ -2,7 +2,7 @@
 
 #include "backend/emit/split.h"
 
-static SharedTile tile_along(DType dtype, Role along, Role across, const int *sizes)
+SharedTile tile_along(DType dtype, Role along, Role across, const int *sizes)
 {
     int vectors = sizes[along] * dtype_bytes(dtype) / VECTOR_BYTES;
     return (SharedTile){dtype, along, across, sizes[along], sizes[across], (vectors | 1) * VECTOR_BYTES};

@@ -12,7 +12,10 @@ typedef struct {
     int pitch; /* in bytes */
 } SharedTile;
 
-/* With its lines along whichever role the operand's loads favour. `sizes` has one for each role. */
+/* `sizes` has one for each role. */
+SharedTile tile_along(DType dtype, Role along, Role across, const int *sizes);
+
+/* With its lines along whichever role the operand's loads favour. */
 SharedTile tile_of_operand(const Lowering *lowering, Scalar operand, DType dtype, Role inner, Role outer,
                            const int *sizes);
 

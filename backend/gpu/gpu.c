@@ -28,13 +28,13 @@ static void lower_attention(Lowering *lowering)
     if (!expr_is(is_thin, 0))
         gpu_thin_attention(lowering, is_thin);
     if (!expr_is(is_tall, 0) && !gpu_wgmma_attention(lowering, is_tall))
-        gpu_mma_attention(lowering, is_tall);
+        gpu_general_attention(lowering, is_tall);
 }
 
 static void lower_chain(Lowering *lowering)
 {
     if (!gpu_wgmma_chain(lowering))
-        gpu_mma_chain(lowering);
+        gpu_general_chain(lowering);
 }
 
 void gpu_lower(Lowering *lowering)

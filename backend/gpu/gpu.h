@@ -27,11 +27,11 @@ bool gpu_coded_matmul(Lowering *lowering);
 
 /* For any operands and any GPU. */
 void gpu_general_matmul(Lowering *lowering);
-void gpu_mma_chain(Lowering *lowering);
+void gpu_general_chain(Lowering *lowering);
 
 /* Attention's two general forms, for few rows and for many. Each runs where `serves` is 1. */
 Expr attention_is_thin(const Lowering *lowering);
 void gpu_thin_attention(Lowering *lowering, Expr serves);
-void gpu_mma_attention(Lowering *lowering, Expr serves);
+void gpu_general_attention(Lowering *lowering, Expr serves);
 
 #endif

@@ -20,9 +20,9 @@ static int quarter_offset(const MmaReader *reader, int quarter)
 {
     int outer = reader->is_right ? quarter / 2 : quarter % 2,
         inner = reader->is_right ? quarter % 2 : quarter / 2;
-    return (outer * MMA_SIZE * tile_stride(reader->tile, reader->outer) +
-            inner * block_depth(reader->tile) * tile_stride(reader->tile, reader->inner)) /
-           2;
+    int half = reader->is_interleaved ? 1 : block_depth(reader->tile) / 2;
+    return outer * MMA_SIZE / 2 * tile_stride(reader->tile, reader->outer) +
+           inner * half * tile_stride(reader->tile, reader->inner);
 }
 
 /* ldmatrix can transpose only 16-bit elements. */
@@ -34,7 +34,8 @@ static bool reads_by_element(const MmaReader *reader)
 /* For ldmatrix, each eight lanes name the lines of one quarter. */
 MmaReader mma_reader(Gen *g, const SharedTile *tile, Value address, Role outer, bool is_right)
 {
-    MmaReader reader = {tile, outer, tile->along == outer ? tile->across : tile->along, is_right, address};
+    MmaReader reader = {tile,     outer, tile->along == outer ? tile->across : tile->along,
+                        is_right, false, address};
     Value rest = lane_number(g),
           line = take_fixed_digit(g, &rest, reads_by_element(&reader) ? ROW_LANES : FRAGMENT_ROWS);
     reader.start = gen_mad(g, line, tile->pitch, address);
@@ -70,6 +71,13 @@ void gpu_load_matrices(Gen *g, Value start, int offset, bool transposes, Value *
     gen_asm(g, (Asm){.text = text, .lane = LANE_I32, .result_count = REGISTERS}, VALUES(start), registers);
 }
 
+static Value operand_block(Gen *g, DType dtype, Value *registers)
+{
+    for (int i = 0; i < REGISTERS && dtype == DTYPE_F32 && !gpu_is_simulated(g); i++)
+        registers[i] = gen_pure_asm(g, "cvt.rna.tf32.f32 $0, $1;", LANE_I32, VALUES(registers[i]));
+    return gen_join(g, registers, REGISTERS);
+}
+
 static Value mma_read(Gen *g, const MmaReader *reader, int outer_block, int inner_block)
 {
     const SharedTile *tile = reader->tile;
@@ -82,9 +90,7 @@ static Value mma_read(Gen *g, const MmaReader *reader, int outer_block, int inne
                 gpu_shared_load(g, (Form){LANE_I32, 1}, reader->start, offset + quarter_offset(reader, i));
     else
         gpu_load_matrices(g, reader->start, offset, tile->along == reader->outer, registers);
-    for (int i = 0; i < REGISTERS && tile->dtype == DTYPE_F32 && !gpu_is_simulated(g); i++)
-        registers[i] = gen_pure_asm(g, "cvt.rna.tf32.f32 $0, $1;", LANE_I32, VALUES(registers[i]));
-    return gen_join(g, registers, REGISTERS);
+    return operand_block(g, tile->dtype, registers);
 }
 
 Value gpu_mma(Gen *g, DType dtype, Value a, Value b, Value sums)
@@ -112,29 +118,27 @@ Value gpu_mma(Gen *g, DType dtype, Value a, Value b, Value sums)
     return gen_join(g, results, FRAGMENT_LANES);
 }
 
-MmaSums mma_sums(Gen *g, int blocks_down, int blocks_across)
+static Variable pair_at(const MmaSums *sums, int row, int pair)
 {
-    int count = blocks_down * blocks_across * 2;
-    MmaSums sums = {NEW_ARRAY(&g->ctx->arena, Variable, count), blocks_down, blocks_across};
-    for (int i = 0; i < count; i++)
-        sums.fragments[i] = gen_variable(g, "sums", gen_zero(g, (Form){LANE_F32, FRAGMENT_LANES}));
-    return sums;
+    return sums->pairs[row * sums->blocks_across * 2 + pair];
 }
 
-Variable mma_fragment(const MmaSums *sums, int block_down, int fragment_across)
-{
-    return sums->fragments[block_down * sums->blocks_across * 2 + fragment_across];
-}
-
-void mma_accumulate(Gen *g, const MmaSums *sums, const Value *left, const MmaReader *right, int inner_block)
+/* Adds `left`, which has a block for each block of rows, times one block of depth of `right`. */
+static void accumulate(Gen *g, const MmaSums *sums, const Value *left, const MmaReader *right,
+                       int inner_block)
 {
     for (int across = 0; across < sums->blocks_across; across++) {
         Value block = mma_read(g, right, across, inner_block);
         for (int half = 0; half < 2; half++) {
             Value b = gen_lanes(g, block, half * REGISTERS / 2, REGISTERS / 2);
             for (int down = 0; down < sums->blocks_down; down++) {
-                Variable fragment = mma_fragment(sums, down, 2 * across + half);
-                gen_set(g, fragment, gpu_mma(g, right->tile->dtype, left[down], b, gen_get(g, fragment)));
+                Variable upper = pair_at(sums, 2 * down, 2 * across + half),
+                         lower = pair_at(sums, 2 * down + 1, 2 * across + half);
+                Value first = gen_get(g, upper),
+                      fragment = gen_join(g, (Value[]){first, gen_get(g, lower)}, 2);
+                fragment = gpu_mma(g, right->tile->dtype, left[down], b, fragment);
+                gen_set(g, upper, gen_lanes(g, fragment, 0, 2));
+                gen_set(g, lower, gen_lanes(g, fragment, 2, 2));
             }
         }
     }
@@ -146,21 +150,31 @@ void mma_multiply(Gen *g, const MmaSums *sums, const MmaReader *left, const MmaR
         Value blocks[MAX_BLOCKS_DOWN];
         for (int down = 0; down < sums->blocks_down; down++)
             blocks[down] = mma_read(g, left, down, inner);
-        mma_accumulate(g, sums, blocks, right, inner);
+        accumulate(g, sums, blocks, right, inner);
     }
 }
 
-void mma_spill(Gen *g, const MmaSums *sums, const SharedTile *tile, Value address)
+/* A pair of f32s gives a lane neighbouring keys, where the instruction expects keys half a block apart. The
+ * values are read to match. */
+void mma_weigh(Gen *g, const MmaSums *sums, const Value *weights, const SharedTile *values, Value address)
 {
-    int row_bytes = tile_stride(tile, ROLE_ROW), column_bytes = tile_stride(tile, ROLE_COLUMN);
-    Value row = lane_number(g), pair = take_fixed_digit(g, &row, ROW_LANES);
-    Value start = gen_mad(g, row, row_bytes, gen_mad(g, pair, 2 * column_bytes, address));
-    for (int down = 0; down < 2 * sums->blocks_down; down++) {
-        for (int across = 0; across < 2 * sums->blocks_across; across++) {
-            Value fragment = gen_get(g, mma_fragment(sums, down / 2, across));
-            int offset = down * FRAGMENT_ROWS * row_bytes + across * FRAGMENT_COLUMNS * column_bytes;
-            tile_store(g, tile, start, offset, ROLE_COLUMN, gen_lanes(g, fragment, down % 2 * 2, 2));
+    MmaReader right = mma_reader(g, values, address, ROLE_COLUMN, true);
+    right.is_interleaved = values->dtype == DTYPE_F32;
+    if (right.is_interleaved)
+        right.start = gen_mad(g, gen_opi(g, OP_UREM, lane_number(g), ROW_LANES), values->pitch, right.start);
+    int keys = values->along == ROLE_KEY ? values->length : values->lines, pairs = keys / FRAGMENT_COLUMNS;
+    for (int inner = 0; inner < keys / block_depth(values); inner++) {
+        Value blocks[MAX_BLOCKS_DOWN];
+        for (int down = 0; down < sums->blocks_down; down++) {
+            Value registers[REGISTERS];
+            for (int i = 0; i < REGISTERS; i++) {
+                const Value *row = &weights[(2 * down + i % 2) * pairs];
+                Value word = right.is_interleaved ? gen_lane(g, row[inner], i / 2) : row[2 * inner + i / 2];
+                registers[i] = gen_bitcast(g, word, LANE_I32);
+            }
+            blocks[down] = operand_block(g, values->dtype, registers);
         }
+        accumulate(g, sums, blocks, &right, inner);
     }
 }
 
@@ -181,8 +195,11 @@ static Value part_start(const Worker *worker, const SharedTile *tile, Role role,
 
 static void begin(Worker *worker)
 {
-    MmaSums sums = sums_of(worker);
-    worker->totals = mma_sums(worker->g, sums.blocks_down, sums.blocks_across).fragments;
+    Gen *g = worker->g;
+    int count = worker->shape.part_rows * worker->shape.part_columns / (2 * WARP_SIZE);
+    worker->totals = NEW_ARRAY(&g->ctx->arena, Variable, count);
+    for (int i = 0; i < count; i++)
+        worker->totals[i] = gen_variable(g, "sums", gen_zero(g, (Form){LANE_F32, 2}));
 }
 
 static void multiply(const Worker *worker, Value a, Value b)
@@ -197,9 +214,17 @@ static void multiply(const Worker *worker, Value a, Value b)
 
 static void spill(const Worker *worker, const SharedTile *tile, Value address)
 {
+    Gen *g = worker->g;
     MmaSums sums = sums_of(worker);
-    address = part_start(worker, tile, ROLE_ROW, address);
-    mma_spill(worker->g, &sums, tile, part_start(worker, tile, ROLE_COLUMN, address));
+    int row_bytes = tile_stride(tile, ROLE_ROW), column_bytes = tile_stride(tile, ROLE_COLUMN);
+    Value row = lane_number(g), pair = take_fixed_digit(g, &row, ROW_LANES);
+    address = part_start(worker, tile, ROLE_COLUMN, part_start(worker, tile, ROLE_ROW, address));
+    address = gen_mad(g, row, row_bytes, gen_mad(g, pair, 2 * column_bytes, address));
+    for (int down = 0; down < 2 * sums.blocks_down; down++)
+        for (int across = 0; across < 2 * sums.blocks_across; across++)
+            tile_store(g, tile, address,
+                       down * FRAGMENT_ROWS * row_bytes + across * FRAGMENT_COLUMNS * column_bytes,
+                       ROLE_COLUMN, gen_get(g, pair_at(&sums, down, across)));
 }
 
 const Multiplier MMA_MULTIPLIER = {

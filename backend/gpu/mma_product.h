@@ -20,25 +20,22 @@ typedef struct {
     const SharedTile *tile;
     Role outer, inner;
     bool is_right;
+    bool is_interleaved; /* the two halves of a block of depth take turns */
     Value start;
 } MmaReader;
 
 MmaReader mma_reader(Gen *g, const SharedTile *tile, Value address, Role outer, bool is_right);
 
-/* `blocks_down` by `blocks_across` blocks of sums, as fragments of f32, row by row. */
+/* `blocks_down` by `blocks_across` blocks of sums, as a lane's pairs of f32s, row by row. */
 typedef struct {
-    Variable *fragments;
+    Variable *pairs;
     int blocks_down, blocks_across;
 } MmaSums;
 
-MmaSums mma_sums(Gen *g, int blocks_down, int blocks_across);
-Variable mma_fragment(const MmaSums *sums, int block_down, int fragment_across);
-
-/* Adds `left`, which has a block for each block of rows, times one block of depth of `right`. */
-void mma_accumulate(Gen *g, const MmaSums *sums, const Value *left, const MmaReader *right, int inner_block);
 void mma_multiply(Gen *g, const MmaSums *sums, const MmaReader *left, const MmaReader *right, int depth);
 
-/* `address` is that of the warp's first sum. */
-void mma_spill(Gen *g, const MmaSums *sums, const SharedTile *tile, Value address);
+/* The left operand is pairs in the tile's type that lie as sums do. A tile of f32s has a line for each key.
+ */
+void mma_weigh(Gen *g, const MmaSums *sums, const Value *weights, const SharedTile *values, Value address);
 
 #endif

@@ -34,9 +34,6 @@ Running running_begin(Gen *g, int width);
 /* Lanes of the warp that lie `stride` apart come to have the same top. */
 void running_add(Gen *g, Running running, const Partial *parts, int count, int stride);
 
-/* Combines the lanes whose numbers differ in the bits from `first_mask` up to `lanes`. */
-Value across_lanes(Gen *g, Op op, Value value, int first_mask, int lanes);
-
 /* Each merges the findings of a tile's blocks and makes the stores. A cluster first needs its mailbox. */
 void merge_through_memory(const ThinBlock *b, Expr tiles, Expr splits);
 void merge_open_mailbox(ThinBlock *b);

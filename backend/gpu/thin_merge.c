@@ -20,13 +20,6 @@ static Partial running_get(Gen *g, Running running)
     return (Partial){top, total, gen_get(g, running.sum)};
 }
 
-Value across_lanes(Gen *g, Op op, Value value, int first_mask, int lanes)
-{
-    for (int mask = first_mask; mask < lanes; mask *= 2)
-        value = gen_op(g, op, value, gpu_shuffle_xor(g, value, mask));
-    return value;
-}
-
 void running_add(Gen *g, Running running, const Partial *parts, int count, int stride)
 {
     Partial before = running_get(g, running);

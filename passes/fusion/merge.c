@@ -5,10 +5,12 @@
 #include "ir/access.h"
 #include "ir/products.h"
 #include "passes/fusion/pieces.h"
+#include "passes/match.h"
 
 enum {
     MAX_MEMBERS = 24,
     MAX_ARGUMENTS = 96,
+    MAX_PAIRED_HEAD = 128, /* past which one set of sums fills the registers */
     MAX_EPILOGUE_LOAD_BYTES = 8,
     NEARBY_POSITIONS = 16,
     FEW_SHARE = 16,
@@ -128,6 +130,7 @@ static bool are_paired_chains(const Group *early, const Group *late)
     const Node *a = group_collective(early), *b = group_collective(late);
     return a->prim == PRIM_CHAIN && b->prim == PRIM_CHAIN && a->operands[1] == b->operands[1] &&
            (node_names_product(a, b->operands[3]) || node_names_product(b, a->operands[3])) &&
+           size_from_end(a->results[0], 1)->max <= MAX_PAIRED_HEAD &&
            count_members(early, PRIM_CHAIN) + count_members(late, PRIM_CHAIN) <= MAX_PRODUCTS;
 }
 

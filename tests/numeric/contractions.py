@@ -116,6 +116,22 @@ def attention_variants():
         yield close("softmax(q @ k.transpose(-1, -2) * 0.125, dim=-1) @ v", q=whole, k=whole, v=k)
 
 
+def attention_biases():
+    """Each way in which a kernel reads what changes its scores."""
+    bias, padding = tensor("f16", 1, 2, 70, 150), tensor("bool", 3, 1, 1, 150)
+    for options, operands in (
+        ("where(p, b, -6e4)", {"p": padding, "b": bias}),
+        ("b + c", {"b": small("f16", 1, 2, 70, 150), "c": small("f16", 3, 1, 1, 150)}),
+        ("t[:, i]", {"t": tensor("f16", 2, 9), "i": tensor("i64", 70, 150, data=range(9))}),
+        ("m", {"m": tensor("bool", 3, 1, 70, 150)}),
+    ):
+        yield attention("f16", 70, 150, 16, f", attn_mask={options}", heads=(3, 2), **operands)
+    # Enough tiles for four warpgroups.
+    yield attention("f16", 140, 70, 8, ", attn_mask=p", heads=(3, 45), p=tensor("bool", 3, 1, 1, 70))
+    length = Dim(0, 100, (33, 0))
+    yield attention("f32", length, length, 16, ", is_causal=True")
+
+
 def dynamic_attention():
     batch, length, cached = Dim(1, 4, (1, 2)), Dim(1, 1024, (1, 77, 129, 256)), Dim(1, 4096, (300, 1, 64))
     for dtype in TYPES:
@@ -146,7 +162,8 @@ def huge():
         "a @ b", "(a.float() @ b.float()).bfloat16()", a=small("bf16", 65_537, 32_776), b=small("bf16", 32_776, 8)
     )
     yield attention("bf16", 2, 3, 64, heads=(65_537, 1))
-    # The operator rounds the softmax's weights to bf16. Values of one sign keep that error relative to the result.
+    # The operator rounds the softmax's weights to bf16, as PyTorch's flash kernel does. Values of one sign keep that
+    # error relative to the result.
     q, v = tensor("bf16", 2, 3, 4097, 128), tensor("bf16", 2, 3, 4097, 128, data=(0, 1))
     yield close("scaled_dot_product_attention(q * 4, k, v, is_causal=True)", q=q, k=q, v=v)
     for dtype, layout in zip(TYPES, LAYOUTS, strict=False):
@@ -162,6 +179,7 @@ GROUPS = [
     Group("dynamic-matmuls", list(dynamic_matmuls()), share=4),
     Group("attention-sizes", list(attention_sizes()), share=4),
     Group("attention-variants", list(attention_variants()), share=3),
+    Group("attention-biases", list(attention_biases())),
     Group("dynamic-attention", list(dynamic_attention()), share=2),
     Group("convolutions", list(convolutions()), share=2),
     Group("long-matmuls", list(long_axes()), share=0),

@@ -79,6 +79,15 @@ def masked_rows():
         yield close(f"scaled_dot_product_attention(q, k, v, attn_mask={rows})", q=q, k=q, v=q)
         yield close(f"softmax(where({rows}, x, -inf), dim=-1)", x=tensor(dtype, 70, 70))
         yield close(f"softmax(where({rows}, q @ k.transpose(2, 3) / 8, -inf), dim=-1) @ v", q=whole, k=whole, v=q)
+    # Later keys raise a row's highest score a little, past what f16 weights hold, and past what f32 does.
+    for dtype in ("f16", "bf16", "f32"):
+        q, k = (tensor(dtype, 2, length, 16, data=range(-1, 2)) for length in (20, 700))
+        rising, v = (
+            "k * (1 + arange(700) // 128 % 4 * (arange(700) // 128))[:, None]",
+            tensor(dtype, 2, 700, 16, data=(0, 1)),
+        )
+        yield close(f"scaled_dot_product_attention(q * 2, {rising}, v, scale=1.0)", q=q, k=k, v=v)
+        yield close(f"scaled_dot_product_attention(q, {rising}, v, arange(700)[None] > 300, scale=2.0)", q=q, k=k, v=v)
     yield close("softmax(where(arange(20_000) < 19_000, -inf, x), dim=-1)", x=tensor("f32", 2, 20_000))
 
 

@@ -1,4 +1,6 @@
-"""The fused gradients of attention, against PyTorch's in f64."""
+"""Fused attention and its gradients, against PyTorch's in f64."""
+
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -6,16 +8,41 @@ import torch
 from numeric.case import DTYPES
 from numeric.program import Program, command
 
-TOLERANCE = {"bf16": 0.02, "f16": 0.003}  # of the norm of each row, and of the mean one
+TOLERANCE = {"bf16": 0.02, "f16": 0.003, "f32": 4e-6, "tf32": 0.003}  # of the norm of each row, and of the mean one
 
-# Type, heads, heads of keys, queries, keys, size, mask, and whether the lengths are dynamic.
-CASES = {
-    "causal": ("bf16", 2, 2, 300, 300, 64, "causal", False),
-    "many-tiles": ("f16", 68, 68, 136, 136, 16, "causal", False),
-    "grouped": ("f16", 4, 2, 70, 133, 128, "none", False),
-    "boolean": ("bf16", 2, 2, 65, 150, 40, "boolean", True),
-    "additive": ("bf16", 1, 1, 3, 77, 64, "additive", False),
+BY_HAND = {
+    "by-hand": "(q @ k.mT / 8).masked_fill(arange(q.shape[1])[:, None] < arange(k.shape[1]), -inf).softmax(-1) @ v",
+    "capped": "((q @ k.mT * 0.125).tanh() * 2).float().softmax(-1).to(v.dtype) @ v",
 }
+
+
+class Case(NamedTuple):
+    dtype: str
+    heads: int
+    key_heads: int
+    queries: int
+    keys: int
+    size: int
+    kind: str
+    is_dynamic: bool = False
+
+
+CASES = {
+    "causal": Case("bf16", 2, 2, 300, 300, 64, "causal"),
+    "many-tiles": Case("f16", 68, 68, 136, 136, 8, "causal"),
+    "grouped": Case("f16", 4, 2, 70, 133, 128, "none"),
+    "boolean": Case("bf16", 2, 2, 65, 150, 40, "boolean", True),
+    "additive": Case("bf16", 1, 1, 19, 77, 64, "additive"),
+    "wide": Case("bf16", 1, 1, 70, 70, 256, "causal"),
+    "by-hand": Case("bf16", 2, 2, 140, 140, 64, "by-hand"),
+    "f32": Case("f32", 2, 1, 70, 133, 128, "boolean", True),
+    "f32-many-tiles": Case("f32", 68, 68, 136, 136, 8, "causal"),
+    "f32-wide": Case("f32", 1, 1, 40, 70, 200, "additive"),
+    "f32-by-hand": Case("f32", 2, 2, 70, 90, 40, "capped", True),
+    "tf32": Case("tf32", 2, 2, 70, 70, 64, "causal"),
+}
+
+BUILDS = [("cpu", None), *((target, arch) for target in ("cuda-sim", "cuda") for arch in ("sm_90a", "sm_80"))]
 
 
 def mask_for(kind, dtype, queries, keys, generator):
@@ -27,46 +54,54 @@ def mask_for(kind, dtype, queries, keys, generator):
     return bias
 
 
-def source_for(dtype, heads, own, queries, keys, size, kind, is_dynamic):
-    m, n = ("M", "N") if is_dynamic else (queries, keys)
-    query, key = f"{dtype}[{heads}, {m}, {size}]", f"{dtype}[{own}, {n}, {size}]"
-    mask = {"boolean": f", mask: bool[{m}, {n}]", "additive": f", mask: {dtype}[{m}, {n}]"}.get(kind, "")
-    options = f"{'mask' if mask else None}, is_causal={kind == 'causal'}, enable_gqa={heads != own}"
+def source_for(case, dtype):
+    m, n = ("M", "N") if case.is_dynamic else (case.queries, case.keys)
+    query, key = f"{dtype}[{case.heads}, {m}, {case.size}]", f"{dtype}[{case.key_heads}, {n}, {case.size}]"
+    mask = {"boolean": f", mask: bool[{m}, {n}]", "additive": f", mask: {dtype}[{m}, {n}]"}.get(case.kind, "")
+    options = f"is_causal={case.kind == 'causal'}, enable_gqa={case.heads != case.key_heads}"
+    body = BY_HAND.get(case.kind, f"scaled_dot_product_attention(q, k, v, {'mask' if mask else None}, {options})")
     return f"""
 dim M in 1..500
 dim N in 1..500
-export def main(q: {query}, k: {key}, v: {key}, g: {query}{mask}) -> (dq, dk, dv) {{
-    dq, dk, dv = vjp(lambda q, k, v: scaled_dot_product_attention(q, k, v, {options}), q, k, v)[1](g)
-    return dq, dk, dv
+export def main(q: {query}, k: {key}, v: {key}, g: {query}{mask}) -> (y, dq, dk, dv) {{
+    y, back = vjp(lambda q, k, v: {body}, q, k, v)
+    dq, dk, dv = back(g)
+    return y, dq, dk, dv
 }}
 """
 
 
-def expected_gradients(inputs, kind):
+def expected_results(inputs, kind):
     q, k, v = (inputs[name].double().requires_grad_() for name in "qkv")
     repeats = q.shape[0] // k.shape[0]
-    scores = q @ k.repeat_interleave(repeats, 0).mT / q.shape[-1] ** 0.5
+    scores = q @ k.repeat_interleave(repeats, 0).mT / (8 if kind in BY_HAND else q.shape[-1] ** 0.5)
     visible = inputs["mask"] if kind == "boolean" else torch.ones(scores.shape[1:], dtype=torch.bool)
-    visible = visible.tril() if kind == "causal" else visible
+    visible = visible.tril() if kind in ("causal", "by-hand") else visible
     scores = scores + inputs["mask"].double() if kind == "additive" else scores
-    weights = scores.masked_fill(~visible, -1e300).softmax(-1) * visible
-    gradients = torch.autograd.grad(weights @ v.repeat_interleave(repeats, 0), (q, k, v), inputs["g"].double())
-    return dict(zip(("dq", "dk", "dv"), gradients, strict=True))
+    scores = scores.tanh() * 2 if kind == "capped" else scores
+    y = (scores.masked_fill(~visible, -1e300).softmax(-1) * visible) @ v.repeat_interleave(repeats, 0)
+    gradients = torch.autograd.grad(y, (q, k, v), inputs["g"].double())
+    return dict(zip(("y", "dq", "dk", "dv"), (y, *gradients), strict=True))
 
 
-@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
-@pytest.mark.parametrize("target", ["cuda-sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("target", "arch"), [pytest.param(*build, marks=[pytest.mark.gpu] * (build[0] == "cuda")) for build in BUILDS]
+)
 @pytest.mark.parametrize("name", CASES)
 def test_gradients_match_pytorch(name, target, arch, tmp_path):
-    dtype, heads, own, queries, keys, size, kind, _ = CASES[name]
+    case = CASES[name]
+    dtype = case.dtype.replace("tf32", "f32")
     generator = torch.Generator().manual_seed(0)
-    shapes = dict.fromkeys("qg", (heads, queries, size)) | dict.fromkeys("kv", (own, keys, size))
+    shapes = dict.fromkeys("qg", (case.heads, case.queries, case.size))
+    shapes |= dict.fromkeys("kv", (case.key_heads, case.keys, case.size))
     inputs = {key: torch.randn(shape, generator=generator).to(DTYPES[dtype]) for key, shape in shapes.items()}
-    if kind in ("boolean", "additive"):
-        inputs["mask"] = mask_for(kind, DTYPES[dtype], queries, keys, generator)
-    got = Program(tmp_path, target, source_for(*CASES[name]), "--arch", arch).run(inputs)
-    for key, want in expected_gradients(inputs, kind).items():
+    if case.kind in ("boolean", "additive"):
+        inputs["mask"] = mask_for(case.kind, DTYPES[dtype], case.queries, case.keys, generator)
+    options = ["--arch", arch] * bool(arch) + ["--tf32"] * (case.dtype == "tf32")
+    got = Program(tmp_path, target, source_for(case, dtype), *options).run(inputs)
+    for key, want in expected_results(inputs, case.kind).items():
         norms = want.norm(dim=-1)
-        assert ((got[key] - want).norm(dim=-1) <= TOLERANCE[dtype] * (norms + norms.mean())).all(), key
-    plan = command("tgc", "dump", tmp_path / "program.tg", "--stage", "fused", "--target", target, "--arch", arch)
-    assert (plan.count(" = chain("), plan.count(" = product(")) == (3, 5)
+        assert ((got[key] - want).norm(dim=-1) <= TOLERANCE[case.dtype] * (norms + norms.mean())).all(), key
+    plan = command("tgc", "dump", tmp_path / "program.tg", "--stage", "fused", "--target", target, *options)
+    counts = [plan.count(f" = {scalar}(") for scalar in ("attention", "chain", "product")]
+    assert counts == [1, 3, 6 if case.size > 128 else 5]

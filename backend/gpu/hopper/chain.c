@@ -3,15 +3,14 @@
  */
 #include "backend/gpu/hopper/chain.h"
 
-#include "backend/gpu/general_grid.h"
+#include <math.h>
+
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/vectors.h"
 
 enum {
     NARROW_HEAD = 64, /* past which half as many keys leave room for the sums */
-    MOST_NOTES = 4,
-    MOST_STAGES = 4,
-    STAGE_ALIGNMENT = 1024
+    MOST_STAGES = 4
 };
 
 static Weighing weighing_of(Context *ctx, const Kernel *kernel, Scalar result)
@@ -28,17 +27,39 @@ static Weighing weighing_of(Context *ctx, const Kernel *kernel, Scalar result)
     return weighing;
 }
 
-static void find_notes(Context *ctx, Scalar s, ScalarList *notes, Map *seen)
+static Scalar in_base_2(Context *ctx, Scalar s)
 {
-    if (map_get(seen, s) || scalar_is_collective(s) || !(s->roles & ROLE_BIT(ROLE_KEY)))
-        return;
-    map_put(&ctx->arena, seen, s, s);
-    if (s->dtype == DTYPE_F32 && !(s->roles & ROLE_BIT(ROLE_ROW)) && notes->count < MOST_NOTES) {
-        VEC_PUSH(&ctx->arena, *notes, s);
-        return;
+    Scalar factor = scalar_constant(ctx, DTYPE_F32, (Number){.f = (float)M_LOG2E});
+    if (s->kind == SCALAR_CONSTANT)
+        return scalar_constant(ctx, DTYPE_F32, (Number){.f = (float)(s->value.f * M_LOG2E)});
+    return scalar_apply(ctx, PRIM_MUL, DTYPE_F32, (Scalar[]){s, factor}, 2);
+}
+
+/* In exp(product * scale + shift), the change of base moves into the scale and the shift, which is a note. */
+static void find_power(Context *ctx, const Kernel *kernel, Chained *chain)
+{
+    VEC_EACH (s, kernel->scalars) {
+        Scalar sum = (*s)->kind == SCALAR_APPLY && (*s)->prim == PRIM_FAST_EXP ? (*s)->operands[0] : NULL;
+        if (!sum || sum->kind != SCALAR_APPLY || sum->prim != PRIM_FMA ||
+            sum->operands[0]->kind != SCALAR_PRODUCT || sum->operands[1]->kind != SCALAR_CONSTANT ||
+            scalar_uses_collective(ctx, sum->operands[2]))
+            continue;
+        Scalar parts[] = {sum->operands[0], in_base_2(ctx, sum->operands[1]),
+                          in_base_2(ctx, sum->operands[2])};
+        chain->power = *s;
+        chain->exponent = scalar_apply(ctx, PRIM_FMA, DTYPE_F32, parts, COUNT_OF(parts));
     }
-    for (int i = 0; i < s->count; i++)
-        find_notes(ctx, s->operands[i], notes, seen);
+}
+
+static void find_notes(Context *ctx, const Chained *chain, Notes *notes)
+{
+    Map seen = {0};
+    if (chain->power) {
+        map_put(&ctx->arena, &seen, chain->power, chain->power);
+        notes_find(ctx, notes, chain->exponent, &seen);
+    }
+    for (int i = 0; i < chain->results.count; i++)
+        notes_find(ctx, notes, chain->weighings[i].core, &seen);
 }
 
 static bool describe(Context *ctx, const Kernel *kernel, Chained *chain)
@@ -52,15 +73,16 @@ static bool describe(Context *ctx, const Kernel *kernel, Chained *chain)
         fits = fits && tile_describe(ctx, kernel, x[0], ROLE_ROW, ROLE_INNER, &chain->lefts[i].tile) &&
                tile_describe(ctx, kernel, x[1], ROLE_KEY, ROLE_INNER, &chain->rights[i].tile);
     }
-    Map seen = {0};
     for (int i = 0; i < chain->results.count; i++) {
         Scalar result = chain->results.items[i];
         Weighing *weighing = &chain->weighings[i];
         *weighing = weighing_of(ctx, kernel, result);
-        find_notes(ctx, weighing->core, &chain->notes, &seen);
         fits = fits &&
                tile_describe(ctx, kernel, result->operands[1], ROLE_COLUMN, ROLE_KEY, &weighing->values.tile);
     }
+    find_power(ctx, kernel, chain);
+    find_notes(ctx, chain, &chain->row_notes);
+    find_notes(ctx, chain, &chain->key_notes);
     return fits;
 }
 
@@ -80,28 +102,32 @@ static void size_slot(Slot *slot, int lines, int depth)
  * would. */
 static const Slot *twin_of(Context *ctx, const Kernel *kernel, const Chained *chain, const Tile *values)
 {
-    Expr index = index_replace(ctx, values->load->index, ROLE_COLUMN, kernel_var(ctx, kernel, ROLE_INNER));
-    for (int i = 0; i < chain->products.count && kernel->extents[ROLE_COLUMN] == kernel->extents[ROLE_INNER];
-         i++) {
+    for (int i = 0; i < chain->products.count; i++) {
         const Tile *right = &chain->rights[i].tile;
-        if (right->load->number == values->load->number && right->load->index == index &&
+        if (is_same_matrix(ctx, kernel, values->load, right->load) &&
             right->view.is_transposed != values->view.is_transposed)
             return &chain->rights[i];
     }
     return NULL;
 }
 
-static bool deal_stages(Chained *chain, int left_bytes)
+static Ring ring_for(Notes *notes, int count, int warps)
+{
+    notes->count = count;
+    int bytes = notes_stage_bytes(notes);
+    return (Ring){
+        .stages = 1, .stage_bytes = bytes, .fillers = 1 + WARPGROUP_WARPS, .readers = warps, .cluster = 1};
+}
+
+static bool deal_stages(Chained *chain)
 {
     Flash *flash = &chain->flash;
     int warps = flash->consumers * WARPGROUP_WARPS;
-    int bytes =
-        round_up(chain->notes_offset + chain->notes.count * flash->block_keys * NOTE_BYTES, STAGE_ALIGNMENT);
     Ring *lefts = &flash->queries.ring, *stream = &flash->keys.ring;
-    *lefts = (Ring){.stages = 1, .stage_bytes = left_bytes, .fillers = 1, .readers = warps, .cluster = 1};
-    *stream = (Ring){.stage_bytes = bytes, .fillers = 1 + WARPGROUP_WARPS, .readers = warps, .cluster = 1};
-    int room =
-        MAX_SHARED_BYTES - STAGE_ALIGNMENT - epilogue_shared_bytes(&flash->epilogue, warps) - left_bytes;
+    *lefts = ring_for(&chain->row_notes, flash->consumers * WGMMA_ROWS, warps);
+    *stream = ring_for(&chain->key_notes, flash->block_keys, warps);
+    int left_bytes = lefts->stage_bytes, bytes = stream->stage_bytes;
+    int room = MAX_SHARED_BYTES - BARRIER_ROOM - epilogue_shared_bytes(&flash->epilogue, warps) - left_bytes;
     if (room >= left_bytes + (MOST_STAGES - 1) * bytes) {
         lefts->stages++;
         room -= left_bytes;
@@ -110,19 +136,19 @@ static bool deal_stages(Chained *chain, int left_bytes)
     return stream->stages >= 2;
 }
 
-static bool choose_shape(const Lowering *lowering, Chained *chain)
+static bool try_shape(const Lowering *lowering, Chained *chain, int most_keys)
 {
     const Kernel *kernel = lowering->kernel;
     Flash *flash = &chain->flash;
     int depth = round_up(kernel->extents[ROLE_INNER]->constant, WGMMA_DEPTH);
-    int columns = round_up(kernel->extents[ROLE_COLUMN]->constant, WGMMA_DEPTH), left_bytes = 0;
-    int most_keys = depth > NARROW_HEAD || columns > NARROW_HEAD ? MOST_BLOCK_KEYS / 2 : MOST_BLOCK_KEYS;
-    flash_divide(lowering, flash, most_keys, chain->weighings[0].mask);
+    int columns = round_up(kernel->extents[ROLE_COLUMN]->constant, WGMMA_DEPTH);
+    chain->row_notes.offset = chain->key_notes.offset = 0;
+    flash_divide(lowering, flash, 2, most_keys, chain->weighings[0].mask);
     for (int i = 0; i < chain->products.count; i++) {
         size_slot(&chain->lefts[i], flash->consumers * WGMMA_ROWS, depth);
-        add_slot(&chain->lefts[i], &left_bytes);
+        add_slot(&chain->lefts[i], &chain->row_notes.offset);
         size_slot(&chain->rights[i], flash->block_keys, depth);
-        add_slot(&chain->rights[i], &chain->notes_offset);
+        add_slot(&chain->rights[i], &chain->key_notes.offset);
     }
     for (int i = 0; i < chain->results.count; i++) {
         Slot *values = &chain->weighings[i].values;
@@ -131,9 +157,17 @@ static bool choose_shape(const Lowering *lowering, Chained *chain)
         if (twin)
             values->offset = twin->offset;
         else
-            add_slot(values, &chain->notes_offset);
+            add_slot(values, &chain->key_notes.offset);
     }
-    return deal_stages(chain, left_bytes);
+    return deal_stages(chain);
+}
+
+static bool choose_shape(const Lowering *lowering, Chained *chain)
+{
+    const Expr *extents = lowering->kernel->extents;
+    bool is_narrow = extents[ROLE_INNER]->max <= NARROW_HEAD && extents[ROLE_COLUMN]->max <= NARROW_HEAD;
+    int most_keys = is_narrow ? MOST_BLOCK_KEYS : MOST_BLOCK_KEYS / 2;
+    return try_shape(lowering, chain, most_keys) || try_shape(lowering, chain, most_keys / 2);
 }
 
 static void load_slot(Emitter *e, const Slot *slot, const Ring *ring, Value turn, TileOrigin origin)
@@ -143,33 +177,28 @@ static void load_slot(Emitter *e, const Slot *slot, const Ring *ring, Value turn
         tile_load(e, &slot->tile, target, origin, ring_full_barrier(e->g, ring, turn));
 }
 
-/* Each thread of the warpgroup notes one key. */
-static void produce_block(const Chained *chain, Point batch, Value turn, Value key)
+static void fill_stage(const Chained *chain, const FlashTile *tile, const Notes *notes, Value turn,
+                       Value first)
 {
     Emitter *e = chain->flash.e;
     Gen *g = e->g;
-    const Ring *ring = &chain->flash.keys.ring;
-    int keys = chain->flash.block_keys;
+    bool is_left = notes->role == ROLE_ROW;
+    const Ring *ring = is_left ? &chain->flash.queries.ring : &chain->flash.keys.ring;
     Value zero = gen_int(g, 0), thread = gen_opi(g, OP_UREM, gpu_thread(g), WARPGROUP);
+    Point point = notes_prepare(e, notes, tile->batch, first);
     ring_wait_empty(g, ring, turn);
     GEN_IF (g, gen_is_zero(g, thread)) {
-        mbarrier_expect(g, ring_full_barrier(g, ring, turn), chain->notes_offset);
+        if (is_left)
+            flash_issue_ticket(&chain->flash, tile);
+        mbarrier_expect(g, ring_full_barrier(g, ring, turn), notes->offset);
         for (int i = 0; i < chain->products.count; i++)
-            load_slot(e, &chain->rights[i], ring, turn, (TileOrigin){batch, key, zero});
-        for (int i = 0; i < chain->results.count; i++)
-            load_slot(e, &chain->weighings[i].values, ring, turn, (TileOrigin){batch, zero, key});
+            load_slot(e, is_left ? &chain->lefts[i] : &chain->rights[i], ring, turn,
+                      (TileOrigin){tile->batch, first, zero});
+        for (int i = 0; i < chain->results.count && !is_left; i++)
+            load_slot(e, &chain->weighings[i].values, ring, turn, (TileOrigin){tile->batch, zero, first});
     }
-    GEN_IF (g, gen_opi(g, OP_LT, thread, keys)) {
-        Point point = point_in_span(e, batch, ROLE_KEY, (Span){gen_add(g, key, thread), 0, 1, keys});
-        Value address = gen_mad(g, thread, NOTE_BYTES, ring_stage(g, ring, turn)), notes[MOST_NOTES];
-        for (int i = 0; i < chain->notes.count; i++)
-            notes[i] = emit_scalar(e, &point, chain->notes.items[i]);
-        for (int i = 0; i < chain->notes.count; i++)
-            gpu_shared_store(g, address, chain->notes_offset + i * keys * NOTE_BYTES, notes[i]);
-    }
-    gpu_warp_sync(g);
-    GEN_IF (g, gen_is_zero(g, gen_opi(g, OP_UREM, thread, WARP_SIZE)))
-        mbarrier_arrive(g, ring_full_barrier(g, ring, turn), NULL);
+    Value stage = ring_stage(g, ring, turn);
+    notes_write(e, notes, &point, stage, ring_full_barrier(g, ring, turn));
 }
 
 static void produce_tile(void *data, const FlashTile *tile)
@@ -177,28 +206,24 @@ static void produce_tile(void *data, const FlashTile *tile)
     const Chained *chain = data;
     Emitter *e = chain->flash.e;
     Gen *g = e->g;
-    const Ring *ring = &chain->flash.queries.ring;
-    GEN_IF (g, gen_is_zero(g, gen_opi(g, OP_UREM, gpu_thread(g), WARPGROUP))) {
-        TileOrigin origin = {tile->batch, gen_cast(g, emit_index(e, tile->row), LANE_I32), gen_int(g, 0)};
-        ring_wait_empty(g, ring, tile->query_turn);
-        mbarrier_expect(g, ring_full_barrier(g, ring, tile->query_turn), ring->stage_bytes);
-        for (int i = 0; i < chain->products.count; i++)
-            load_slot(e, &chain->lefts[i], ring, tile->query_turn, origin);
-    }
+    fill_stage(chain, tile, &chain->row_notes, tile->query_turn,
+               gen_cast(g, emit_index(e, tile->row), LANE_I32));
     GEN_FOR (g, block, tile->first_block, tile->end_block, gen_int(g, 1)) {
         Value turn = gen_add(g, tile->first_turn, gen_sub(g, block, tile->first_block));
-        produce_block(chain, tile->batch, turn, gen_opi(g, OP_MUL, block, chain->flash.block_keys));
+        fill_stage(chain, tile, &chain->key_notes, turn, gen_opi(g, OP_MUL, block, chain->flash.block_keys));
     }
 }
 
-static void allocate(Chained *chain)
+static void produce(void *data)
 {
-    Flash *flash = &chain->flash;
-    Emitter *e = flash->e;
-    int producer = flash->consumers * WARPGROUP;
-    Ring *rings[] = {&flash->queries.ring, &flash->keys.ring};
-    for (int i = 0; i < COUNT_OF(rings); i++)
-        ring_allocate(e, rings[i]);
+    const Chained *chain = data;
+    flash_each_tile(&chain->flash, produce_tile, data);
+}
+
+static void map_tiles(Chained *chain)
+{
+    Emitter *e = chain->flash.e;
+    int producer = chain->flash.consumers * WARPGROUP;
     for (int i = 0; i < chain->products.count; i++) {
         tile_map(e, &chain->lefts[i].tile, producer);
         tile_map(e, &chain->rights[i].tile, producer);
@@ -206,33 +231,22 @@ static void allocate(Chained *chain)
     for (int i = 0; i < chain->results.count; i++)
         if (!twin_of(e->ctx, e->kernel, chain, &chain->weighings[i].values.tile))
             tile_map(e, &chain->weighings[i].values.tile, producer);
-    epilogue_allocate(e, &flash->epilogue, flash->consumers * WARPGROUP_WARPS, SPARE_WORDS);
-    rings_start(e, rings, COUNT_OF(rings));
 }
 
 bool gpu_wgmma_chain(Lowering *lowering)
 {
     Context *ctx = lowering->ctx;
-    Chained chain = {0};
+    Chained chain = {.row_notes.role = ROLE_ROW, .key_notes.role = ROLE_KEY};
     Flash *flash = &chain.flash;
     if (!lowering->target.has_wgmma || !describe(ctx, lowering->kernel, &chain) ||
         !choose_shape(lowering, &chain))
         return false;
-    Emitter *e = flash->e = launch_begin(lowering, (flash->consumers + 1) * WARPGROUP);
-    Gen *g = e->g;
-    e->launch->resident_blocks = 1;
-    allocate(&chain);
-    Value warp = gpu_warp(g);
-    gpu_follow_previous(e);
-    GEN_IF (g, gen_opi(g, OP_GE, warp, flash->consumers * WARPGROUP_WARPS)) {
-        if (flash->consumers > 1)
-            gpu_set_registers(g, PRODUCER_REGISTERS, false);
-        flash_each_tile(flash, produce_tile, &chain);
-        gen_else(g);
-        if (flash->consumers > 1)
-            gpu_set_registers(g, CONSUMER_REGISTERS, true);
-        chain_consume(&chain, warp);
-    }
-    launch_end(e, expr_min(ctx, flash->jobs, size_processors(ctx)));
+    flash_begin(lowering, flash, WARPGROUP_WARPS);
+    Ring *rings[] = {&flash->queries.ring, &flash->keys.ring};
+    for (int i = 0; i < COUNT_OF(rings); i++)
+        ring_allocate(flash->e, rings[i]);
+    map_tiles(&chain);
+    flash_run(flash, rings, COUNT_OF(rings), produce, chain_consume, &chain);
+    launch_end(flash->e, expr_min(ctx, flash->jobs, size_processors(ctx)));
     return true;
 }

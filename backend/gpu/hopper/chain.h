@@ -2,15 +2,7 @@
 #ifndef TG_BACKEND_GPU_HOPPER_CHAIN_H
 #define TG_BACKEND_GPU_HOPPER_CHAIN_H
 
-#include "backend/gpu/hopper/attention.h"
-
-enum { MAX_LINKS = 2, NOTE_BYTES = 4 };
-
-/* A tile at its place in a stage. */
-typedef struct {
-    Tile tile;
-    int offset;
-} Slot;
+#include "backend/gpu/hopper/flash.h"
 
 /* Its weights are `core` where `mask` holds, else 0. */
 typedef struct {
@@ -20,15 +12,16 @@ typedef struct {
 } Weighing;
 
 /* It walks its tiles as attention does. The ring of queries holds every left operand, and that of keys all
- * the rest. Notes are the parts of the weights that depend on the key alone, which the producer works out. */
+ * the rest. */
 typedef struct {
     Flash flash;
-    ScalarList products, results, notes;
+    ScalarList products, results;
     Slot lefts[MAX_LINKS], rights[MAX_LINKS];
     Weighing weighings[MAX_LINKS];
-    int notes_offset; /* also the bytes of the stage's tiles */
+    Notes row_notes, key_notes;
+    Scalar power, exponent; /* an exponential among the weights, or NULL, and its exponent to the base 2 */
 } Chained;
 
-void chain_consume(const Chained *chain, Value warp);
+void chain_consume(void *data, Value warp); /* given the Chained */
 
 #endif

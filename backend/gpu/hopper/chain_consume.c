@@ -1,14 +1,11 @@
-/* A chain's consumers. A warpgroup starts the weighings of one block and the products of the next together,
- * and then leaves the tensor cores to the other warpgroup while it turns those products into weights. */
+/* The steps of a chain's consumers. */
 #include "backend/gpu/hopper/chain.h"
-
-enum { QUAD = 4, PAIR_COLUMNS = 8 };
 
 typedef struct {
     const Chained *chain;
-    FlashWarp warp;
+    Value warp;
     Fragment products[MAX_LINKS], sums[MAX_LINKS];
-    Variable *weights[MAX_LINKS]; /* rounded, two to a word; they lie just as a fragment's pairs do */
+    Variable *weights[MAX_LINKS];
 } Consumer;
 
 static WgmmaOperand slot_operand(Gen *g, const Slot *slot, const Ring *ring, Value turn, Value line)
@@ -16,19 +13,25 @@ static WgmmaOperand slot_operand(Gen *g, const Slot *slot, const Ring *ring, Val
     return tile_operand(g, &slot->tile, gen_opi(g, OP_ADD, ring_stage(g, ring, turn), slot->offset), line);
 }
 
-static void start_product(const Consumer *c, int number, Value query_turn, Value turn)
+static void start_products(void *data, Value query_turn, Value turn)
 {
+    const Consumer *c = data;
     const Flash *flash = &c->chain->flash;
     Gen *g = flash->e->g;
-    const Slot *left = &c->chain->lefts[number], *right = &c->chain->rights[number];
-    WgmmaOperand a = slot_operand(g, left, &flash->queries.ring, query_turn,
-                                  gen_opi(g, OP_MUL, c->warp.group, WGMMA_ROWS));
-    WgmmaOperand b = slot_operand(g, right, &flash->keys.ring, turn, NULL);
-    start_tile_product(g, c->products[number], &left->tile, a, &right->tile, b);
+    for (int i = 0; i < c->chain->products.count; i++) {
+        const Slot *left = &c->chain->lefts[i], *right = &c->chain->rights[i];
+        WgmmaOperand a =
+            slot_operand(g, left, &flash->queries.ring, query_turn, flash_group_line(g, c->warp));
+        WgmmaOperand b = slot_operand(g, right, &flash->keys.ring, turn, NULL);
+        if (i) /* it takes the registers of the weights */
+            wgmma_wait(g, 1);
+        start_tile_product(g, c->products[i], &left->tile, a, &right->tile, b);
+    }
 }
 
-static void start_weighings(const Consumer *c, Value turn, Value accumulates)
+static void start_sums(void *data, Value turn, Value accumulates)
 {
+    const Consumer *c = data;
     const Chained *chain = c->chain;
     Gen *g = chain->flash.e->g;
     wgmma_fence(g);
@@ -40,28 +43,18 @@ static void start_weighings(const Consumer *c, Value turn, Value accumulates)
     wgmma_commit(g);
 }
 
-static void finish_products(const Consumer *c)
-{
-    Gen *g = c->chain->flash.e->g;
-    wgmma_wait(g, 0);
-    for (int i = 0; i < c->chain->products.count; i++)
-        fragment_pin(g, c->products[i]);
-}
-
 static void hide_weights(const Consumer *c, const Patch *patch)
 {
     const Chained *chain = c->chain;
     Emitter *e = chain->flash.e;
     Gen *g = e->g;
-    Value is_whole = NULL;
+    Expr masks = expr_int(e->ctx, 1);
     for (int i = 0; i < chain->results.count; i++)
-        is_whole = gen_both(g, is_whole, hides_nothing(e, patch, chain->weighings[i].mask));
-    if (!is_whole)
+        masks = expr_mul(e->ctx, masks, chain->weighings[i].mask);
+    Value hides = may_hide(e, patch, masks);
+    if (!hides)
         return;
-    /* A test that only the run can decide keeps the branch even where its outcome is known. Without it some
-     * weights would be constants, and their products dead, for which ptxas finds no registers. */
-    Value is_running = gen_opi(g, OP_GT, launch_size(e, size_processors(e->ctx)), 0);
-    GEN_IF (g, gen_both(g, is_running, gen_not(g, is_whole))) {
+    GEN_IF (g, hides) {
         for (int pair = 0; pair < patch->columns / QUAD; pair++) {
             Point point = patch_pair(e, patch, ROLE_KEY, pair);
             for (int i = 0; i < chain->results.count; i++) {
@@ -75,96 +68,61 @@ static void hide_weights(const Consumer *c, const Patch *patch)
     }
 }
 
-static void make_weights(const Consumer *c, Patch patch, Value block, Value turn)
+static void make_weights(void *data, const Patch *keys, Value turn, Value is_first)
 {
+    (void)is_first;
+    const Consumer *c = data;
     const Chained *chain = c->chain;
     Emitter *e = chain->flash.e;
     Gen *g = e->g;
-    patch = flash_key_patch(&chain->flash, patch, block);
-    Value quad_lane = gen_opi(g, OP_UREM, gpu_thread(g), QUAD);
-    Value notes = gen_mad(g, quad_lane, 2 * NOTE_BYTES, ring_stage(g, &chain->flash.keys.ring, turn));
-    for (int pair = 0; pair < patch.columns / QUAD; pair++) {
-        Point point = patch_pair(e, &patch, ROLE_KEY, pair);
-        for (int i = 0; i < chain->notes.count && pair % THREAD_ROWS == 0; i++) {
-            int offset =
-                chain->notes_offset + (i * patch.columns + pair / THREAD_ROWS * PAIR_COLUMNS) * NOTE_BYTES;
-            emit_define(e, &point, chain->notes.items[i],
-                        gpu_shared_load(g, (Form){LANE_F32, 2}, notes, offset));
-        }
+    Value place = gen_opi(g, OP_MUL, gen_opi(g, OP_UREM, gpu_thread(g), QUAD), 2);
+    Value stage = ring_stage(g, &chain->flash.keys.ring, turn);
+    for (int pair = 0; pair < keys->columns / QUAD; pair++) {
+        Point point = patch_pair(e, keys, ROLE_KEY, pair);
+        if (pair % THREAD_ROWS == 0)
+            notes_read(e, &chain->key_notes, &point, stage, place, pair / THREAD_ROWS * PAIR_COLUMNS);
         for (int i = 0; i < chain->products.count; i++)
             emit_define(e, &point, chain->products.items[i], fragment_pair(g, c->products[i], pair));
+        if (chain->power)
+            emit_define(e, &point, chain->power, emit_fast_exp2(g, emit_scalar(e, &point, chain->exponent)));
         for (int i = 0; i < chain->results.count; i++) {
             Value weights = gen_splat(g, emit_scalar(e, &point, chain->weighings[i].core), 2);
             gen_set(g, c->weights[i][pair], gen_bitcast(g, weights, LANE_I32));
         }
     }
-    hide_weights(c, &patch);
+    hide_weights(c, keys);
 }
 
-static void begin_tile(const Consumer *c, const FlashTile *tile, const Patch *patch)
-{
-    const Chained *chain = c->chain;
-    Emitter *e = chain->flash.e;
-    Gen *g = e->g;
-    for (int i = 0; i < chain->results.count * THREAD_ROWS; i++) {
-        Point point = patch_pair(e, patch, ROLE_COLUMN, i % THREAD_ROWS);
-        emit_invariants(e, &point, chain->weighings[i / THREAD_ROWS].core,
-                        ROLE_BIT(ROLE_BATCH) | ROLE_BIT(ROLE_ROW));
-    }
-    ring_wait_full(g, &chain->flash.queries.ring, tile->query_turn);
-    ring_wait_full(g, &chain->flash.keys.ring, tile->first_turn);
-    for (int i = 0; i < chain->products.count; i++)
-        start_product(c, i, tile->query_turn, tile->first_turn);
-    finish_products(c);
-    for (int i = 0; i < chain->results.count; i++)
-        fragment_discard(g, c->sums[i]);
-}
-
-static void consume_tile(void *data, const FlashTile *tile)
+static void begin_tile(void *data, const Patch *rows, Value query_turn)
 {
     const Consumer *c = data;
     const Chained *chain = c->chain;
-    const Flash *flash = &chain->flash;
-    Gen *g = flash->e->g;
-    Patch patch = flash_patch(flash, &c->warp, tile, c->sums[0].columns);
-    Value last = gen_opi(g, OP_SUB, gen_sub(g, tile->end_block, tile->first_block), 1);
-    begin_tile(c, tile, &patch);
-    GEN_FOR (g, done, gen_int(g, 0), last, gen_int(g, 1)) {
-        Value turn = gen_add(g, tile->first_turn, done), next = gen_opi(g, OP_ADD, turn, 1);
-        make_weights(c, patch, gen_add(g, tile->first_block, done), turn);
-        ring_wait_full(g, &flash->keys.ring, next);
-        flash_await_turn(flash, &c->warp);
-        start_weighings(c, turn, gen_opi(g, OP_GT, done, 0));
-        start_product(c, 0, tile->query_turn, next);
-        /* A second product takes the registers of the weights. */
-        wgmma_wait(g, 1);
-        if (chain->products.count > 1)
-            start_product(c, 1, tile->query_turn, next);
-        flash_pass_turn(flash, &c->warp);
-        ring_release(g, &flash->keys.ring, turn);
-        finish_products(c);
+    Emitter *e = chain->flash.e;
+    Gen *g = e->g;
+    Value line = gen_mad(g, c->warp, WARP_ROWS, gen_opi(g, OP_UDIV, emit_index(e, rows->lane), QUAD));
+    Value stage = ring_stage(g, &chain->flash.queries.ring, query_turn);
+    for (int row = 0; row < THREAD_ROWS; row++) {
+        Point point = patch_pair(e, rows, ROLE_COLUMN, row);
+        notes_read(e, &chain->row_notes, &point, stage, line, row * WARP_ROWS / THREAD_ROWS);
+        for (int i = 0; i < chain->results.count; i++)
+            emit_invariants(e, &point, chain->weighings[i].core, ROLE_BIT(ROLE_BATCH) | ROLE_BIT(ROLE_ROW));
     }
-    ring_release(g, &flash->queries.ring, tile->query_turn);
-    Value turn = gen_add(g, tile->first_turn, last);
-    make_weights(c, patch, gen_add(g, tile->first_block, last), turn);
-    start_weighings(c, turn, gen_opi(g, OP_GT, last, 0));
-    wgmma_wait(g, 0);
-    for (int i = 0; i < chain->results.count; i++)
-        fragment_pin(g, c->sums[i]);
-    ring_release(g, &flash->keys.ring, turn);
-    epilogue_run(&flash->epilogue, &patch, c->sums);
 }
 
-void chain_consume(const Chained *chain, Value warp)
+void chain_consume(void *data, Value warp)
 {
+    const Chained *chain = data;
     const Flash *flash = &chain->flash;
     Gen *g = flash->e->g;
-    Consumer c = {.chain = chain, .warp = flash_warp(flash, warp)};
+    Consumer c = {.chain = chain, .warp = warp};
     for (int i = 0; i < chain->products.count; i++)
         c.products[i] = fragment_new(g, flash->block_keys);
     for (int i = 0; i < chain->results.count; i++) {
         c.sums[i] = fragment_new(g, chain->weighings[i].values.tile.lines);
         c.weights[i] = flash_weights(flash);
     }
-    flash_consume_tiles(flash, &c.warp, consume_tile, &c);
+    flash_consume_tiles(flash, warp,
+                        &(FlashSteps){start_products, begin_tile, make_weights, start_sums, NULL,
+                                      &flash->keys.ring, c.products, c.sums, chain->products.count,
+                                      chain->results.count, &c});
 }

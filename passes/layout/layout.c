@@ -4,7 +4,9 @@
  * layout, which all its users then share and which its producer writes directly. Only where the buffer is
  * already decided does a product get a copy of its own, and hoisting makes that of a weight at load. */
 #include "passes/fusion/indexing.h"
+#include "passes/layout/biases.h"
 #include "passes/layout/operand.h"
+#include "passes/layout/stored_view.h"
 #include "passes/legalize.h"
 #include "passes/match.h"
 #include "passes/passes.h"
@@ -48,7 +50,7 @@ static void provide_for_product(Layouts *layouts, const Node *node)
         if (is_weight(layouts, node) &&
             size_from_end(node->results[0], 2)->max < size_from_end(node->operands[1], 2)->max)
             provide(layouts, node, 1, NEED_INNER_CONTIGUOUS);
-    } else if (target->is_gpu && dtype_is_half(node->operands[0]->type->dtype)) {
+    } else if (target->is_gpu && (dtype_is_half(node->operands[0]->type->dtype) || product_is_scores(node))) {
         provide(layouts, node, 0, product_is_scores(node) ? NEED_MATRIX : NEED_MATRIX_OR_PATCHES);
         if (!tensor_is_decoded(node->operands[1]))
             provide(layouts, node, 1, NEED_MATRIX);
@@ -118,12 +120,15 @@ static void copy_and_lay_out(Rewriter *r, const Node *node)
         rewrite_copy(r, node);
     for (int i = 0; i < node->result_count; i++) {
         const Tensor *result = node->results[i];
-        if (layouts->pinned[result->id])
+        if (layouts->pinned[result->id]) {
             rewrite_set(r, result, laid_out(r->to, rewrite_get(r, result), layouts->pinned[result->id]));
+            read_through_view(r, result, layouts->pinned);
+        }
     }
 }
 
 void pass_layout(Unit *unit)
 {
+    lay_out_biases(unit);
     rewrite_module(unit->module, copy_and_lay_out, &unit->target);
 }

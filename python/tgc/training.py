@@ -35,12 +35,17 @@ def _compile_part(target: str, part: GraphModule, _examples: Sequence[Any]) -> C
         return make_boxed_func(Compiled(program_of(of_aot_graph(part), True, {}), target))
 
 
+def _partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+    attention.recompute_scores(joint)
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+
 def differentiable(graph: GraphModule, examples: Sequence[Any], target: str) -> Callable:
     compile_part = functools.partial(_compile_part, target)
     split = aot_autograd(
         fw_compiler=compile_part,
         bw_compiler=compile_part,
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=_partition,
         decompositions=all_decompositions(),
     )
     attention.keep_whole(graph)

@@ -18,6 +18,7 @@ enum {
 /* Of an H100, in microseconds. */
 static const double LAUNCH_TIME = 2.5, BYTES_PER_TIME = 2.5e6, HALF_FLOPS_PER_TIME = 400e6,
                     FLOPS_PER_TIME = 40e6, EVENT_TIME = 1;
+static const double SMALL_TIME = 5; /* the most that a kernel which may share the GPU keeps it busy */
 
 typedef struct Task Task;
 typedef VEC(Task *) TaskList;
@@ -292,7 +293,7 @@ static void spread_schedule(Context *ctx, Schedule *schedule, const double *busy
             usage_of(ctx, &usages, step, i)->uses_left++;
     for (int first = 0, end = 0; first < count; first = end) {
         while (end < count && steps[end].kind == STEP_LAUNCH && parents[end] == parents[first] &&
-               busy[steps[end].kernel->number] <= LAUNCH_TIME)
+               busy[steps[end].kernel->number] <= SMALL_TIME)
             end++;
         if (end > first)
             spread(ctx, &usages, steps + first, busy, end - first);

@@ -16,35 +16,6 @@ typedef struct {
     Map lost;            /* tensors that this round could not place */
 } Placer;
 
-bool tensors_hold(TensorList tensors, const Tensor *tensor)
-{
-    VEC_EACH (each, tensors)
-        if (*each == tensor)
-            return true;
-    return false;
-}
-
-bool group_is_followed_by(const Group *group, const Tensor *tensor)
-{
-    VEC_EACH (follower, group->followers)
-        if (tensors_hold(follower->group->members, tensor))
-            return true;
-    return false;
-}
-
-const Node *group_collective(const Group *group)
-{
-    VEC_EACH (member, group->members)
-        if (node_is_collective((*member)->node))
-            return (*member)->node;
-    return NULL;
-}
-
-const Type *group_layout(const Anchors *anchors, const Group *group, const Tensor *stored)
-{
-    return group->copied ? group->copy_layout : anchors->layout[stored->id];
-}
-
 static const Place *place_of(const Placer *placer, const Tensor *tensor)
 {
     return map_get(&placer->domain->places, tensor);

@@ -1,0 +1,131 @@
+/* The primitives that combine many elements: reductions, scans, sorts, products and collectives. */
+#include "ir/control.h"
+#include "ir/infer/internal.h"
+
+const Type *infer_reduce(Context *ctx, const Node *node)
+{
+    const Type *x = infer_accepted(ctx, node, 0);
+    if (dtype_is_half(x->dtype))
+        REJECT(ctx, node, "does not take %s: convert it to f32 first", type_text(ctx, x));
+    Arg axes = node->args[1];
+    bool dropped[MAX_RANK] = {false};
+    for (int i = 0; i < axes.count; i++) {
+        int axis = infer_axis(ctx, node, axes.items[i], x);
+        if (i && axis <= arg_as_axis(axes.items[i - 1]))
+            REJECT(ctx, node, "needs ascending axes, not %s", infer_sizes_text(ctx, axes));
+        dropped[axis] = true;
+    }
+    Shape shape = {0};
+    for (int axis = 0; axis < x->shape.rank; axis++)
+        if (!dropped[axis])
+            shape.at[shape.rank++] = x->shape.at[axis];
+    return type_contiguous(ctx, x->dtype, &shape);
+}
+
+/* Views of rank 0 are allowed, since operators make them and simplification removes them. */
+static void check_pointwise_body(Context *ctx, const Node *scan, const Graph *graph)
+{
+    VEC_EACH (each, graph->nodes) {
+        const Node *node = *each;
+        if (node->kind == NODE_OPERATOR)
+            check_pointwise_body(ctx, scan, node->body);
+        else if (node->kind == NODE_GLOBAL)
+            REJECT(ctx, scan, "needs a function of its arguments alone, but it reads '%s'",
+                   node->global->key);
+        else if (node->kind == NODE_PRIMITIVE &&
+                 (node->results[0]->type->shape.rank ||
+                  !(node->prim == PRIM_SCALAR || node_is(node, FAMILY_POINTWISE) ||
+                    node_is(node, FAMILY_VIEW))))
+            REJECT(ctx, scan, "needs a pointwise function of scalars, but it makes %s with prim.%s",
+                   type_text(ctx, node->results[0]->type), node_name(node));
+    }
+}
+
+const Type *infer_scan(Context *ctx, const Node *node, int result)
+{
+    const Type *first = infer_first_of_list(ctx, node);
+    infer_axis(ctx, node, node->args[2], first);
+    const Type *x = infer_accepted(ctx, node, result);
+    infer_check_same_shape(ctx, node, first, x);
+    const Graph *combine = node->args[0].graph;
+    int count = node->operand_count;
+    if (combine->inputs.count != 2 * count || combine->outputs.count != count)
+        REJECT(ctx, node, "needs a function from %d values to %d, not from %d to %d", 2 * count, count,
+               combine->inputs.count, combine->outputs.count);
+    const Type *element = type_contiguous(ctx, x->dtype, &(Shape){0});
+    const Tensor *ends[] = {combine->inputs.items[result]->results[0],
+                            combine->inputs.items[count + result]->results[0],
+                            combine->outputs.items[result]->operands[0]};
+    for (int i = 0; i < COUNT_OF(ends); i++)
+        if (ends[i]->type != element)
+            infer_mismatch(ctx, node, "a function that keeps the type of an element", element, ends[i]->type);
+    if (result == 0)
+        check_pointwise_body(ctx, node, combine);
+    return type_contiguous(ctx, x->dtype, &x->shape);
+}
+
+const Type *infer_argsort(Context *ctx, const Node *node)
+{
+    const Type *x = infer_accepted(ctx, node, 0);
+    infer_axis(ctx, node, node->args[1], x);
+    return infer_laid_out_like(ctx, DTYPE_I64, x);
+}
+
+static const Type *product_type(Context *ctx, const Node *node, const Type *a, const Type *b)
+{
+    int rank = a->shape.rank;
+    if (rank != b->shape.rank || rank < 2 || rank > 3 || a->shape.at[rank - 1] != b->shape.at[rank - 2] ||
+        (rank == 3 && a->shape.at[0] != b->shape.at[0]))
+        infer_mismatch(ctx, node, "[M, K] and [K, N], or [B, M, K] and [B, K, N]", a, b);
+    Shape shape = a->shape;
+    shape.at[rank - 1] = b->shape.at[rank - 1];
+    return type_contiguous(ctx, dtype_compute(a->dtype), &shape);
+}
+
+const Type *infer_matmul(Context *ctx, const Node *node)
+{
+    const Type *a = infer_accepted(ctx, node, 0);
+    const Type *b = node->operands[1]->type;
+    infer_check_same_dtype(ctx, node, a, b);
+    return product_type(ctx, node, a, b);
+}
+
+const Type *infer_weighing(Context *ctx, const Node *node, int result)
+{
+    const Type *scores = node->operands[0]->type;
+    const Type *v = node->operands[2]->type;
+    bool attends = node->prim == PRIM_ATTEND;
+    if (scores->dtype != (attends ? DTYPE_F32 : v->dtype) ||
+        !(dtype_is_half(v->dtype) || v->dtype == DTYPE_F32))
+        infer_mismatch(ctx, node,
+                       attends ? "f32 scores, and values of 16 or 32 bits"
+                               : "weights and values of one type, of 16 or 32 bits",
+                       scores, v);
+    for (int i = 1; i < node->operand_count; i += 2) {
+        if (node->operands[i]->node->prim != PRIM_MATMUL)
+            REJECT(ctx, node, "needs the result of prim.matmul as its %s argument",
+                   i == 1 ? "second" : "fourth");
+        infer_check_same_shape(ctx, node, scores, node->operands[i]->type);
+    }
+    const Type *type = product_type(ctx, node, scores, v);
+    Shape rows = type->shape;
+    rows.rank--;
+    return result ? type_contiguous(ctx, DTYPE_F32, &rows) : type;
+}
+
+const Type *infer_exchange(Context *ctx, const Node *node)
+{
+    const Type *x = infer_accepted(ctx, node, 0);
+    bool reduces = prim_info(node->prim)->accepts == ON_NUMBER;
+    if (reduces && prim_exchange_op(node->args[1].string) < 0)
+        fail(ctx, "op must be \"sum\", \"prod\", \"max\", \"min\" or \"avg\", not \"%s\"",
+             node->args[1].string);
+    if (reduces && x->dtype == DTYPE_I16)
+        REJECT(ctx, node, "does not take %s: convert it to i32 first", type_text(ctx, x));
+    if ((node->prim == PRIM_REDUCE_SCATTER || node->prim == PRIM_ALL_TO_ALL) && !x->shape.rank)
+        REJECT(ctx, node, "needs a part for each rank, but got %s", type_text(ctx, x));
+    if (node->prim == PRIM_ALL_GATHER)
+        return type_of_stack(ctx, x, node->args[1].size);
+    return node->prim == PRIM_REDUCE_SCATTER ? type_of_row(ctx, x)
+                                             : type_contiguous(ctx, x->dtype, &x->shape);
+}

@@ -188,7 +188,9 @@ static ReduceShape shape_along_columns(Context *ctx, const Target *target, const
     shape.teams = shape.team < SMALL_BLOCK ? SMALL_BLOCK / shape.team : 1;
     hold_or_loop(kernel, &shape, vectors, is_bounded ? held : LOOP_STEPS);
     /* Short rows in narrow vectors would leave a block too little to pay for its start. */
-    bool is_sparse = shape.width <= 2 && !shape.ragged && shape.is_resident && shape.team <= WARP_SIZE;
+    bool is_narrow =
+        shape.width <= 2 || (streams.count && shape.width * streams.items[0].bytes < VECTOR_BYTES);
+    bool is_sparse = is_narrow && !shape.ragged && shape.is_resident && shape.team <= WARP_SIZE;
     if (shares || is_sparse)
         repeat_rows(target, kernel, shares ? streams.count : 1,
                     shares ? BUSY_SHARING_THREADS : 4 * BUSY_THREADS, &shape);

@@ -11,6 +11,9 @@ PAST_GRID_LIMIT = 65_537
 def views():
     for dtype, (m, n) in product(WIDTHS, ((1, 1), (0, 5), (31, 33), (32, 64), (65, 129), (257, 3), (2, 1025))):
         yield bits("x.t()", x=tensor(dtype, m, n))
+    for dtype, (m, n) in product(("bf16", "f32"), ((1501, 1499), (1502, 1499), (300_001, 3), (3, 300_001))):
+        yield bits("x.t()", x=tensor(dtype, m, n))
+    yield bits("pixel_shuffle(x, 2)", x=tensor("bf16", 2, 16, 24, 40))
     for order in permutations(range(4)):
         yield bits(f"x.permute{order}", x=tensor("f16", 3, 33, 5, 16))
     for dtype in DTYPES:
@@ -62,6 +65,11 @@ def sorts():
         yield bits("argsort(x, dim=0, stable=True)", x=tensor("bf16", length, 3, data="special"))
     for length, k in ((5, 5), (1025, 8), (50_257, 50)):
         yield bits(f"topk(x, {k})", x=tensor("f32", 2, length, data="shuffled"))
+    for x, k in product((tensor("bf16", 3, 4099, data="special"), small("i8", 3, 9000)), (1, 7, 64)):
+        stable = f"[y[:, :{k}] for y in sort(x, dim=1, descending=True, stable=True)]"
+        yield bits(f"topk(x, {k})", stable, x=x)
+        yield bits(f"topk(x.t(), {k}, dim=0)", f"[y.t() for y in {stable}]", x=x)
+    yield bits("topk(x, 9)", "x[:, :9], arange(9).expand(2, 9)", x=tensor("u8", 2, 5001, data=range(1)))
 
 
 def dynamic():

@@ -49,6 +49,13 @@ def pools():
         yield bits("x.unfold(1, 5, 1).amax(dim=2), x.unfold(1, 4, 2).sum(dim=2)", x=x)
 
 
+def pool_gradients():
+    windows = ((2, 2, 0), (3, 2, 1), (3, 1, 1), (2, 3, 0), (5, 3, 2))
+    for name, (size, stride, padding), ceil in product(("max_pool2d", "avg_pool2d"), windows, (False, True)):
+        loss = f"lambda x: {name}(x, {size}, {stride}, {padding}, ceil_mode={ceil}).pow(2).sum()"
+        yield close(f"grad({loss})(x)", f"func.grad({loss})(x)", x=small("f32", 2, 3, 11, 12))
+
+
 def strided_transposes():
     windows = ((2, 2, 0, 0), (4, 2, 1, 0), (4, 2, 0, 1), (6, 3, 4, 2), (4, 4, 1, 3), (3, 2, 1, 1))
     for dtype, (size, stride, padding, extra) in product(("bf16", "f32"), windows):
@@ -63,5 +70,6 @@ def strided_transposes():
 GROUPS = [
     Group("narrow-groups", list(narrow_groups()), share=8),
     Group("pools", list(pools()), share=5),
+    Group("pool-gradients", list(pool_gradients()), share=5),
     Group("strided-transposes", list(strided_transposes()), share=4),
 ]

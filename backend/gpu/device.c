@@ -142,6 +142,13 @@ Value gpu_shared(Emitter *e, int bytes, int alignment)
                                   : gen_opi(e->g, OP_ADD, gen_shared_base(e->g), offset);
 }
 
+void gpu_spread_blocks(Emitter *e, int blocks)
+{
+    enum { PROCESSOR_BYTES = 228 << 10 }; /* of which each block costs 1 KiB more than it asks for */
+    if (e->launch->starts_early && e->launch->shared_bytes < PROCESSOR_BYTES / (blocks + 1))
+        e->launch->shared_bytes = PROCESSOR_BYTES / (blocks + 1);
+}
+
 /* A place in the shared memory of this block or, with `rank`, of another. */
 typedef struct {
     Value address, rank;

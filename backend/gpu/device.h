@@ -41,6 +41,10 @@ Value gpu_ballot(Gen *g, Value condition);
 /* Reserves shared memory, and returns its address, an i32. */
 Value gpu_shared(Emitter *e, int bytes, int alignment);
 
+/* Takes so much more of it that a processor has room for only `blocks` of this launch. A block that starts
+ * early goes wherever there is room first, so without this some processors get several and others none. */
+void gpu_spread_blocks(Emitter *e, int blocks);
+
 /* At address + offset, which is aligned to the value's size or to 16 bytes. Any form but i1 will do. */
 Value gpu_shared_load(Gen *g, Form form, Value address, int offset);
 void gpu_shared_store(Gen *g, Value address, int offset, Value value);

@@ -246,5 +246,6 @@ void coded_lower(Lowering *lowering, const CodedMatmul *described, CodedShape sh
     Expr tiles = expr_mul(ctx, tile_count(ctx, e->kernel, ROLE_ROW, shape.rows),
                           tile_count(ctx, e->kernel, ROLE_COLUMN, coded_columns(&b.m, shape.warps)));
     coded_finish(&b.m, b.sums, b.inputs, tiles);
+    gpu_spread_blocks(e, e->launch->resident_blocks);
     launch_end(e, expr_mul(ctx, applies, expr_scale(ctx, tiles, shape.splits)));
 }

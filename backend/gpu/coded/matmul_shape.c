@@ -65,7 +65,7 @@ static bool describe(Context *ctx, const Kernel *kernel, CodedMatmul *m)
 /* Dynamic rows get a launch for each range of them that wants another shape. */
 bool gpu_coded_matmul(Lowering *lowering)
 {
-    static const int64_t ENDS[] = {16, SHORT_ROWS, 256, 1024, INT64_MAX};
+    static const int64_t ENDS[] = {16, SHORT_ROWS, TALL_ROWS, 256, 1024, INT64_MAX};
     Context *ctx = lowering->ctx;
     CodedMatmul m = {0};
     if (!describe(ctx, lowering->kernel, &m))

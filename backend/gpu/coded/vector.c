@@ -12,8 +12,7 @@ enum {
     MAX_SUMS = 4,
     MOST_WARPS = 16,
     WORD_BYTES = 4,
-    MANY_WEIGHTS = 96 << 10, /* for a block */
-    EXCLUSIVE_BYTES = 116 << 10,
+    MANY_WEIGHTS = 48 << 10, /* for a block */
     MOST_EXCLUSIVE_BYTES = 160 << 10
 };
 
@@ -72,9 +71,8 @@ static int stage_bytes(const Product *p)
     return p->band_count * band_slot_bytes(p->codes);
 }
 
-/* About one block for each processor, with room beside it for the kernels before and after. A block that
- * starts early goes wherever there is room first, even beside another of its kernel; where that would double
- * a long time, it takes too much shared memory for two. */
+/* About one block for each processor, with room beside it for a small kernel before or after. One with many
+ * weights is exclusive: it shares its processor with no other of its launch. */
 static void choose_shape(Product *p, const Lowering *lowering)
 {
     const Expr *extents = lowering->kernel->extents;
@@ -277,8 +275,8 @@ bool gpu_coded_vector(Lowering *lowering)
     Variable totals[MAX_SUMS];
     multiply(&p, totals);
     finish(&p, totals, &output);
-    if (p.is_exclusive && e->launch->shared_bytes < EXCLUSIVE_BYTES)
-        e->launch->shared_bytes = EXCLUSIVE_BYTES;
+    if (p.is_exclusive)
+        gpu_spread_blocks(e, 1);
     launch_end(e, tile_count(e->ctx, e->kernel, ROLE_ROW, rows));
     return true;
 }

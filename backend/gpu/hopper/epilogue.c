@@ -3,6 +3,7 @@
 
 enum {
     CACHE_LINE_BYTES = 128,
+    CHUNKS_AHEAD = 2, /* more loads than these in flight get spilled, and are then waited for */
     COLUMNS_PER_FREED_WORD =
         3 /* staged sums free a register for every two, and loads may take most of those */
 };
@@ -50,7 +51,8 @@ static ChunkList list_chunks(const Epilogue *epilogue, const Patch *patch)
 /* Starts the loads after the turn, from the chunk numbered `first` on, as far as `words` registers go. */
 static void start_wide_loads(const Epilogue *epilogue, ChunkList chunks, int first, int words)
 {
-    for (const Chunk *chunk = chunks.items + first; chunk < chunks.items + chunks.count; chunk++) {
+    int end = first + CHUNKS_AHEAD < chunks.count ? first + CHUNKS_AHEAD : chunks.count;
+    for (const Chunk *chunk = chunks.items + first; chunk < chunks.items + end; chunk++) {
         ScalarList loads = chunk_early_loads(epilogue, *chunk, &words);
         VEC_EACH (load, loads) {
             for (int i = 0; i < chunk_point_count(epilogue, *chunk); i++) {

@@ -1,7 +1,11 @@
 /* The matmul's consumers: warpgroups that multiply the tiles and store the results. */
 #include "backend/gpu/hopper/matmul.h"
 
-enum { MAX_BANDS = 2, FIRST_ORDER_BARRIER = 1 };
+enum {
+    MAX_BANDS = 2,
+    FIRST_ORDER_BARRIER = 1,
+    WARM_STEPS = 2 /* before the end, the epilogue's loads are sent for; sooner, they delay the operands */
+};
 
 typedef struct {
     const Matmul *m;
@@ -141,8 +145,8 @@ static void store_tile(const Consumer *c, Patch patch)
     epilogue_run(&m->epilogue, &patch, c->sums);
 }
 
-/* Consumers that alternate take the tensor cores in turn, tile by tile. */
-static void multiply_tile(const Consumer *c, Value number, Value first_turn, Value steps)
+/* Consumers that alternate take the tensor cores in turn, tile by tile. `stored` may be NULL. */
+static void multiply_tile(const Consumer *c, Value number, Value first_turn, Value steps, const Patch *stored)
 {
     const Matmul *m = c->m;
     Gen *g = m->e->g;
@@ -151,8 +155,13 @@ static void multiply_tile(const Consumer *c, Value number, Value first_turn, Val
         GEN_IF (g, gen_opi(g, OP_GT, number, 0))
             gpu_barrier(g, gen_opi(g, OP_ADD, c->group, FIRST_ORDER_BARRIER), 2 * WARPGROUP);
     Value end = gen_add(g, first_turn, steps);
-    GEN_FOR (g, turn, first_turn, end, gen_int(g, 1))
+    Value warm_turn = gen_op(g, OP_MAX, first_turn, gen_opi(g, OP_SUB, end, WARM_STEPS));
+    GEN_FOR (g, turn, first_turn, end, gen_int(g, 1)) {
         multiply_turn(c, first_turn, turn);
+        if (stored)
+            GEN_IF (g, gen_op(g, OP_EQ, turn, warm_turn))
+                epilogue_warm(&m->epilogue, stored);
+    }
     if (m->shape.alternates)
         GEN_IF (g, gen_op(g, OP_LT, gen_opi(g, OP_ADD, number, 1), m->job_count))
             gpu_barrier_arrive(g, gen_sub(g, gen_int(g, FIRST_ORDER_BARRIER + 1), c->group), 2 * WARPGROUP);
@@ -167,8 +176,7 @@ static void consume_whole_tiles(const Consumer *c)
     GEN_FOR (g, number, alternates ? c->group : gen_int(g, 0), m->job_count, gen_int(g, alternates ? 2 : 1)) {
         Patch patch = first_patch(c, matmul_stint(m, number).job);
         epilogue_prefetch(&m->epilogue, &patch);
-        epilogue_warm(&m->epilogue, &patch);
-        multiply_tile(c, number, gen_mul(g, number, m->steps), m->steps);
+        multiply_tile(c, number, gen_mul(g, number, m->steps), m->steps, &patch);
         store_tile(c, patch);
     }
 }
@@ -182,7 +190,7 @@ static void consume_in_relay(const Consumer *c)
         Stint stint = matmul_stint(m, number);
         Value first_turn = gen_get(g, turns);
         gen_set(g, turns, gen_add(g, first_turn, stint.steps));
-        multiply_tile(c, number, first_turn, stint.steps);
+        multiply_tile(c, number, first_turn, stint.steps, NULL);
         GEN_IF (g, m->relay.is_helper) {
             relay_give(m, stint.job, c->sums, c->sum_count);
             gen_else(g);

@@ -34,39 +34,65 @@ static void unpack(Evaluator *ev, SyntaxList targets, Value value, bool is_local
 /* One step from a name towards the part that is assigned to. */
 typedef struct {
     const Syntax *syntax;
-    Value object, subscripts;
+    Value subscripts; /* of an index */
 } Step;
 
-static const Syntax *object_of(const Syntax *place)
+/* A target such as a.b[i], with its subscripts evaluated. They and the new value may themselves assign to
+ * other parts of a state, so `name` is read anew for each use. */
+typedef struct {
+    const Syntax *name;
+    VEC(Step) steps; /* the last is next to the name */
+} Path;
+
+static bool is_part(const Syntax *target)
 {
-    return place->kind == SYNTAX_INDEX ? place->apply.head : place->named.operand;
+    return target->kind == SYNTAX_INDEX || target->kind == SYNTAX_ATTRIBUTE;
 }
 
-/* For a.b[i] = v, reads a, a.b and i once each, and then rebuilds a.b and a. */
-static void assign_part(Evaluator *ev, const Syntax *target, Value value)
+static Path path_of(Evaluator *ev, const Syntax *target)
 {
-    VEC(Step) steps = {0};
-    for (; target->kind != SYNTAX_NAME; target = object_of(target))
-        VEC_PUSH(ev->arena, steps, (Step){.syntax = target});
-    Value object = eval(ev, target);
-    for (int i = steps.count - 1; i >= 0; i--) {
-        Step *step = &steps.items[i];
-        bool is_index = step->syntax->kind == SYNTAX_INDEX;
-        step->object = object;
-        if (is_index)
-            step->subscripts = eval_items(ev, step->syntax->apply.items);
-        ev->frame->loc = step->syntax->loc;
-        if (i > 0)
-            object = is_index ? get_item(ev, object, step->subscripts)
-                              : get_attribute(ev, object, step->syntax->named.name);
+    Path path = {.name = target};
+    while (is_part(path.name)) {
+        VEC_PUSH(ev->arena, path.steps, (Step){.syntax = path.name});
+        path.name = path.name->kind == SYNTAX_INDEX ? path.name->apply.head : path.name->named.operand;
     }
-    VEC_EACH (step, steps) {
+    for (int i = path.steps.count - 1; i >= 0; i--)
+        if (path.steps.items[i].syntax->kind == SYNTAX_INDEX)
+            path.steps.items[i].subscripts = eval_items(ev, path.steps.items[i].syntax->apply.items);
+    return path;
+}
+
+static Value read_step(Evaluator *ev, Value object, const Step *step)
+{
+    ev->frame->loc = step->syntax->loc;
+    return step->syntax->kind == SYNTAX_INDEX ? get_item(ev, object, step->subscripts)
+                                              : get_attribute(ev, object, step->syntax->named.name);
+}
+
+static Value read_path(Evaluator *ev, const Path *path)
+{
+    Value object = eval(ev, path->name);
+    for (int i = path->steps.count - 1; i >= 0; i--)
+        object = read_step(ev, object, &path->steps.items[i]);
+    return object;
+}
+
+/* For a.b[i] = v, reads a and a.b, and then rebuilds a.b and a. */
+static void write_path(Evaluator *ev, const Path *path, Value value)
+{
+    int count = path->steps.count;
+    Value *objects = NEW_ARRAY(ev->arena, Value, count);
+    for (int i = count - 1; i >= 0; i--)
+        objects[i] =
+            i == count - 1 ? eval(ev, path->name) : read_step(ev, objects[i + 1], &path->steps.items[i + 1]);
+    for (int i = 0; i < count; i++) {
+        const Step *step = &path->steps.items[i];
         ev->frame->loc = step->syntax->loc;
         value = step->syntax->kind == SYNTAX_INDEX
-                    ? set_item(ev, step->object, step->subscripts, value)
-                    : set_attribute(ev, step->object, step->syntax->named.name, value);
+                    ? set_item(ev, objects[i], step->subscripts, value)
+                    : set_attribute(ev, objects[i], step->syntax->named.name, value);
     }
-    assign(ev, target, value, false);
+    assign(ev, path->name, value, false);
 }
 
 static void assign_annotated(Evaluator *ev, const Syntax *target, Value value)
@@ -82,12 +108,23 @@ static void assign_annotated(Evaluator *ev, const Syntax *target, Value value)
 void assign(Evaluator *ev, const Syntax *target, Value value, bool is_local)
 {
     ev->frame->loc = target->loc;
-    if (target->kind == SYNTAX_NAME)
+    if (target->kind == SYNTAX_NAME) {
         assign_name(ev, target, value, is_local);
-    else if (target->kind == SYNTAX_LIST || target->kind == SYNTAX_TUPLE)
+    } else if (target->kind == SYNTAX_LIST || target->kind == SYNTAX_TUPLE) {
         unpack(ev, target->items, value, is_local);
-    else if (target->kind == SYNTAX_ANNOTATED)
+    } else if (target->kind == SYNTAX_ANNOTATED) {
         assign_annotated(ev, target, value);
-    else
-        assign_part(ev, target, value);
+    } else {
+        Path path = path_of(ev, target);
+        write_path(ev, &path, value);
+    }
+}
+
+void execute_update(Evaluator *ev, const Statement *statement)
+{
+    Path path = path_of(ev, statement->assign.target);
+    Value old = read_path(ev, &path);
+    Value operand = eval(ev, statement->assign.value);
+    ev->frame->loc = statement->loc;
+    write_path(ev, &path, apply_binary(ev, statement->assign.operation, old, operand));
 }

@@ -120,6 +120,7 @@ Flow execute_block(Evaluator *ev, Block block, Value *result);
 
 /* assign.c. `is_local` keeps a loop variable from updating a state of its name. */
 void assign(Evaluator *ev, const Syntax *target, Value value, bool is_local);
+void execute_update(Evaluator *ev, const Statement *statement); /* target += value, and the like */
 
 /* call.c */
 Value call(Evaluator *ev, Value callee, Arguments arguments);

@@ -25,14 +25,6 @@ static void execute_assert(Evaluator *ev, const Statement *statement)
     fail(ev->ctx, "%s", message);
 }
 
-static void execute_update(Evaluator *ev, const Statement *statement)
-{
-    Value old = eval(ev, statement->assign.target);
-    Value operand = eval(ev, statement->assign.value);
-    ev->frame->loc = statement->loc;
-    assign(ev, statement->assign.target, apply_binary(ev, statement->assign.operation, old, operand), false);
-}
-
 Flow execute(Evaluator *ev, const Statement *statement, Value *result)
 {
     ev->frame->loc = statement->loc;

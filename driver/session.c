@@ -1,12 +1,11 @@
 /* Takes a source through the passes, and keeps what --print-after-all and --time-passes show. */
 #include "driver/session.h"
 
-#include <errno.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "driver/machine.h"
+#include "driver/scratch.h"
 #include "driver/system.h"
 #include "runtime/host.h"
 
@@ -114,13 +113,8 @@ BackendOptions session_backend_options(Session *session)
 const char *session_scratch(Session *session, const char *name)
 {
     Context *ctx = &session->ctx;
-    if (!session->scratch) {
-        const char *parent = environment("TMPDIR") ? environment("TMPDIR") : "/tmp";
-        char *folder = path_join(ctx, parent, "tgc-XXXXXX");
-        if (!mkdtemp(folder))
-            fail(ctx, "cannot make a temporary folder in '%s': %s", parent, strerror(errno));
-        session->scratch = folder;
-    }
+    if (!session->scratch)
+        session->scratch = scratch_make(ctx);
     return name ? path_join(ctx, session->scratch, name) : session->scratch;
 }
 
@@ -145,8 +139,7 @@ static void print_timings(const Session *session)
 
 void session_finish(Session *session)
 {
-    if (session->scratch)
-        remove_tree(session->scratch);
+    scratch_remove();
     session->scratch = NULL;
     if (session->options.time_passes && session->timings.count)
         print_timings(session);

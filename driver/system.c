@@ -3,7 +3,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <ftw.h>
 #include <spawn.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,8 +11,6 @@
 #include <unistd.h>
 
 #include "ir/base/file.h"
-
-enum { OPEN_FOLDERS = 8 };
 
 const char *environment(const char *name)
 {
@@ -66,6 +63,19 @@ Text read_file(Context *ctx, const char *path)
     return text;
 }
 
+sigset_t hold_signals(void)
+{
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &before);
+    return before;
+}
+
+void release_signals(sigset_t held)
+{
+    pthread_sigmask(SIG_SETMASK, &held, NULL);
+}
+
 /* Returns 0 or an errno. `file` may be the -1 of a failed open. */
 static int write_and_close(int file, const char *data, size_t size)
 {
@@ -109,21 +119,16 @@ void write_file(Context *ctx, const char *path, const void *data, size_t size, m
     free(resolved);
     struct stat status;
     bool is_special = stat(target, &status) == 0 && !S_ISREG(status.st_mode);
-    int error = is_special ? write_and_close(open(target, O_WRONLY | O_CLOEXEC), data, size)
-                           : replace_file(ctx, target, data, size, mode);
+    int error;
+    if (is_special) {
+        error = write_and_close(open(target, O_WRONLY | O_CLOEXEC), data, size);
+    } else {
+        sigset_t held = hold_signals(); /* lest Ctrl-C leave the partial file */
+        error = replace_file(ctx, target, data, size, mode);
+        release_signals(held);
+    }
     if (error)
         fail(ctx, "cannot write '%s': %s", path, strerror(error));
-}
-
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk)
-{
-    (void)status, (void)kind, (void)walk;
-    return remove(path);
-}
-
-void remove_tree(const char *path)
-{
-    nftw(path, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS);
 }
 
 void run_tool(Context *ctx, const char *folder, Strings words, const char *package)

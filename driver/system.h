@@ -2,6 +2,7 @@
 #ifndef TG_DRIVER_SYSTEM_H
 #define TG_DRIVER_SYSTEM_H
 
+#include <signal.h>
 #include <sys/types.h>
 
 #include "driver/options.h"
@@ -31,7 +32,9 @@ Text read_file(Context *ctx, const char *path);
 /* Readers see the old file or the whole new one. The umask applies to `mode`. */
 void write_file(Context *ctx, const char *path, const void *data, size_t size, mode_t mode);
 
-void remove_tree(const char *path);
+/* A signal that comes between the two takes effect at the second. */
+sigset_t hold_signals(void);
+void release_signals(sigset_t held);
 
 /* Runs a program from PATH in `folder`, with no shell and no standard output, and fails unless it succeeds.
  * `package`, if any, is the one to install if it is missing. */

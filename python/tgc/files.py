@@ -1,6 +1,7 @@
 """Writes a Program to a folder, as model.tg and weights.safetensors."""
 
 import os
+import shutil
 import tempfile
 import warnings
 from pathlib import Path
@@ -34,5 +35,7 @@ def write(program: Program, path: str | os.PathLike) -> None:
                 for stored in program.stored
             }
             safetensors.torch.save_file(tensors, Path(staging, WEIGHTS_NAME))
+            # safetensors makes its file private, whatever the umask.
+            shutil.copymode(Path(staging, toolchain.SOURCE_NAME), Path(staging, WEIGHTS_NAME))
         for file in Path(staging).iterdir():
             file.replace(folder / file.name)

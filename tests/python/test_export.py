@@ -1,6 +1,7 @@
 """tgc.export: the files that it writes are readable, and build to the same model."""
 
 import inspect
+import os
 
 import pytest
 import tgc
@@ -47,6 +48,16 @@ def test_the_files_build_to_the_same_model(tmp_path):
     ids = torch.randint(11, (4, 1))
     results = Program(tmp_path / "built", "cpu", folder / "model.tg").run({"ids": ids}, "--weights", weights)
     assert_same({name: results[name] for name in ("logits", "calls")}, model(ids))
+
+
+def test_the_umask_decides_who_can_read_the_files(tmp_path):
+    before = os.umask(0o027)
+    try:
+        tgc.export(nn.Linear(2, 2), (torch.ones(2),), tmp_path)
+    finally:
+        os.umask(before)
+    modes = {path.name: path.stat().st_mode & 0o777 for path in tmp_path.iterdir()}
+    assert modes == {"model.tg": 0o640, "weights.safetensors": 0o640}
 
 
 def test_an_exported_program_or_its_file_will_do(tmp_path):

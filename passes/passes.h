@@ -38,4 +38,7 @@ void pass_streams(Unit *unit);
 void pass_retention(Unit *unit);
 void pass_lifetimes(Unit *unit);
 
+/* Fuses first if nothing has, so that `tgc opt` can run a pass over the plan alone. */
+Plan *unit_plan(Unit *unit);
+
 #endif

@@ -254,9 +254,7 @@ static void coalesce(Context *ctx, Schedule *schedule)
 
 void pass_coalesce(Unit *unit)
 {
-    if (!unit->plan)
-        pass_fuse(unit);
-    Plan *plan = unit->plan;
+    Plan *plan = unit_plan(unit);
     coalesce(plan->module->ctx, &plan->load);
     VEC_EACH (entry, plan->entries)
         coalesce(plan->module->ctx, entry);

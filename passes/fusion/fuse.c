@@ -52,3 +52,10 @@ void pass_fuse(Unit *unit)
     plan_collect(plan);
     unit->plan = plan;
 }
+
+Plan *unit_plan(Unit *unit)
+{
+    if (!unit->plan)
+        pass_fuse(unit);
+    return unit->plan;
+}

@@ -32,9 +32,7 @@ static void measure(Plan *plan, const Schedule *schedule)
 
 void pass_lifetimes(Unit *unit)
 {
-    if (!unit->plan)
-        pass_fuse(unit);
-    Plan *plan = unit->plan;
+    Plan *plan = unit_plan(unit);
     plan->buffers.count = plan->module->globals.count;
     measure(plan, &plan->load);
     VEC_EACH (entry, plan->entries)

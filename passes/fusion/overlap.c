@@ -224,9 +224,7 @@ static void overlap(Context *ctx, Schedule *schedule)
 
 void pass_overlap(Unit *unit)
 {
-    if (!unit->plan)
-        pass_fuse(unit);
-    Plan *plan = unit->plan;
+    Plan *plan = unit_plan(unit);
     overlap(plan->module->ctx, &plan->load);
     VEC_EACH (entry, plan->entries)
         overlap(plan->module->ctx, entry);

@@ -129,11 +129,9 @@ static void count_votes(Context *ctx, Kernel *kernel, const Votes *votes)
 
 void pass_retention(Unit *unit)
 {
-    if (!unit->plan)
-        pass_fuse(unit);
+    Plan *plan = unit_plan(unit);
     if (!unit->target.is_gpu)
         return;
-    Plan *plan = unit->plan;
     Context *ctx = plan->module->ctx;
     Expr *traffic = NEW_ARRAY(&ctx->arena, Expr, plan->kernels.count);
     Voter voter = {

@@ -304,11 +304,9 @@ static void spread_schedule(Context *ctx, Schedule *schedule, const double *busy
 
 void pass_streams(Unit *unit)
 {
-    if (!unit->plan)
-        pass_fuse(unit);
+    Plan *plan = unit_plan(unit);
     if (!unit->target.is_gpu)
         return;
-    Plan *plan = unit->plan;
     Context *ctx = plan->module->ctx;
     double *busy = NEW_ARRAY(&ctx->arena, double, plan->kernels.count);
     for (int i = 0; i < plan->kernels.count; i++)

@@ -147,8 +147,8 @@ Scalar scalar_apply(Context *ctx, Prim prim, DType dtype, const Scalar *operands
     if (prim == PRIM_WHERE && operands[0]->kind == SCALAR_CONSTANT)
         return operands[operands[0]->value.i ? 1 : 2];
     /* Long chains of arithmetic stay scalars, whose parts are shared. */
-    enum { MAX_OPERANDS = 3, MAX_INDEX_NODES = 256 };
-    Expr indices[MAX_OPERANDS] = {0};
+    enum { MAX_INDEX_NODES = 256 };
+    Expr indices[MAX_POINTWISE_OPERANDS] = {0};
     int budget = MAX_INDEX_NODES;
     bool all_indices = dtype == DTYPE_I64 || dtype == DTYPE_BOOL;
     for (int i = 0; i < count && all_indices; i++) {

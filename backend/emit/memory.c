@@ -63,7 +63,8 @@ static void put_registers(Text *text, int first, int count)
                     first + i, count > 1 && i == count - 1 ? "}" : "");
 }
 
-Value ptx_policy(Gen *g, Retention retention)
+/* The operand of PTX's .L2::cache_hint, or NULL for the normal retention. */
+static Value ptx_policy(Gen *g, Retention retention)
 {
     static const char *const TEXTS[] = {[RETAIN_BRIEFLY] = "createpolicy.fractional.L2::evict_first.b64 $0;",
                                         [RETAIN_LONG] = "createpolicy.fractional.L2::evict_last.b64 $0;"};

@@ -36,9 +36,6 @@ void memory_prefetch(Gen *g, Memory memory, Place place); /* the first lane, int
 /* The address of one element, for an atomic operation. */
 Value memory_atomic_address(Gen *g, Memory memory, Value index);
 
-/* The operand of PTX's .L2::cache_hint, or NULL for the normal retention. */
-Value ptx_policy(Gen *g, Retention retention);
-
 /* In the state space of PTX that `space` names. The value is at most 16 bytes, and `mask` may be NULL. */
 Value ptx_load(Gen *g, const char *space, Form form, Value address, int64_t offset, Value mask);
 void ptx_store(Gen *g, const char *space, Value address, int64_t offset, Value value, Value mask);

@@ -4,7 +4,7 @@
 
 #include "backend/emit/launch.h"
 
-enum { WARP_SIZE = 32, VECTOR_BYTES = 16, MAX_BLOCK_THREADS = 1024 };
+enum { WARP_SIZE = 32, VECTOR_BYTES = 16 };
 
 static inline bool gpu_is_simulated(const Gen *g)
 {

@@ -26,8 +26,6 @@ static inline Expr other_atoms(Expr factor)
 
 Expr term_expr(Context *ctx, Term term);
 bool expr_as_monomial(Expr e, Term *monomial);
-Term term_multiply(Context *ctx, Term a, Term b);
-bool term_divide(Context *ctx, Term a, Term b, Term *quotient);
 Term term_gcd(Context *ctx, Term a, Term b);
 
 /* The q for which e = q * divisor + *rest, taking only the terms that `divisor` divides. */

@@ -31,6 +31,25 @@ Terms expr_terms(Expr e)
     return (Terms){.count = 1, .single = {1, e}};
 }
 
+static Expr factor_multiply(Context *ctx, Expr a, Expr b)
+{
+    if (!a || !b)
+        return a ? a : b;
+    if (expr_order(first_atom(a), first_atom(b)) > 0)
+        return factor_multiply(ctx, b, a);
+    Expr head = first_atom(a);
+    Expr tail = factor_multiply(ctx, other_atoms(a), b);
+    if (head->kind == EXPR_NONNEGATIVE && head == first_atom(tail))
+        return tail;
+    return expr_intern(ctx, (struct ExprNode){.kind = EXPR_PRODUCT, .a = head, .b = tail});
+}
+
+static Term term_multiply(Context *ctx, Term a, Term b)
+{
+    int64_t coefficient = checked_product(ctx, a.coefficient, b.coefficient);
+    return (Term){coefficient, factor_multiply(ctx, a.factor, b.factor)};
+}
+
 /* A sum being gathered. Its terms stay in canonical order. */
 typedef struct {
     int64_t constant;
@@ -88,25 +107,6 @@ static Expr sum_finish(Context *ctx, Sum *sum)
                  .kind = EXPR_SUM, .constant = sum->constant, .terms = sum->terms, .term_count = count});
 }
 
-static Expr factor_multiply(Context *ctx, Expr a, Expr b)
-{
-    if (!a || !b)
-        return a ? a : b;
-    if (expr_order(first_atom(a), first_atom(b)) > 0)
-        return factor_multiply(ctx, b, a);
-    Expr head = first_atom(a);
-    Expr tail = factor_multiply(ctx, other_atoms(a), b);
-    if (head->kind == EXPR_NONNEGATIVE && head == first_atom(tail))
-        return tail;
-    return expr_intern(ctx, (struct ExprNode){.kind = EXPR_PRODUCT, .a = head, .b = tail});
-}
-
-Term term_multiply(Context *ctx, Term a, Term b)
-{
-    int64_t coefficient = checked_product(ctx, a.coefficient, b.coefficient);
-    return (Term){coefficient, factor_multiply(ctx, a.factor, b.factor)};
-}
-
 /* Returns the atoms that `a` and `b` share, and leaves the other atoms of `a` in `rest`. */
 static Expr factor_common(Context *ctx, Expr a, Expr b, Expr *rest)
 {
@@ -125,7 +125,7 @@ static Expr factor_common(Context *ctx, Expr a, Expr b, Expr *rest)
     return common;
 }
 
-bool term_divide(Context *ctx, Term a, Term b, Term *quotient)
+static bool term_divide(Context *ctx, Term a, Term b, Term *quotient)
 {
     if (!b.coefficient || floor_mod(a.coefficient, b.coefficient))
         return false;

@@ -7,7 +7,7 @@ Spread spread_of(const Sharder *s, const Tensor *old)
     return s->locals[old->id].spread;
 }
 
-bool spread_equal(Spread a, Spread b)
+static bool spread_equal(Spread a, Spread b)
 {
     return a.kind == b.kind && (a.kind != SPREAD_SPLIT || (a.axis == b.axis && a.blocks == b.blocks));
 }

@@ -45,7 +45,6 @@ static inline bool is_split(Spread spread)
 }
 
 Spread spread_of(const Sharder *s, const Tensor *old);
-bool spread_equal(Spread a, Spread b);
 Spread spread_along(Spread spread, int axis);
 /* What a sum over the split axis is. */
 Spread spread_partial(Spread split);

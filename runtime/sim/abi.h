@@ -51,10 +51,7 @@ void tg_sim_copy_async_arrive(int32_t barrier); /* cp.async.mbarrier.arrive.noin
  * bit for each block of the cluster that receives the box, and whose barrier is told. */
 void tg_sim_tma_load(int32_t target, const void *map, const int32_t *coordinates, int32_t barrier,
                      int32_t multicast);
-void tg_sim_tma_store(int32_t source, const void *map, const int32_t *coordinates);
-void tg_sim_tma_store_commit(void);          /* cp.async.bulk.commit_group */
-void tg_sim_tma_store_wait(int32_t pending); /* cp.async.bulk.wait_group.read */
-void tg_sim_async_fence(void);               /* fence.proxy.async */
+void tg_sim_async_fence(void); /* fence.proxy.async */
 
 /* stmatrix.sync.aligned.m8n8.x4.shared.b16 */
 void tg_sim_store_matrices(int32_t row, int32_t r0, int32_t r1, int32_t r2, int32_t r3);

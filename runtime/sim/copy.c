@@ -12,9 +12,9 @@ typedef struct {
     TgSimMbarrier *barrier; /* unless NULL, this is no copy, but an arrival once those before it are done */
 } Copy;
 
-/* A TMA load or store; or, with a `thread`, a reminder that its copies hold an arrival on `barrier`. */
+/* A TMA load; or, with a `thread`, a reminder that its copies hold an arrival on `barrier`. */
 typedef struct {
-    int64_t group;
+    int64_t group; /* unused, but every queue writes one */
     const TgSimMap *map;
     int32_t offset, corner[TG_MAX_MAP_RANK];
     TgSimMbarrier *barrier;
@@ -88,39 +88,24 @@ void tg_sim_copy_async_arrive(int32_t barrier)
 void tg_sim_finish_copies(TgSimThread *thread)
 {
     complete_copies(thread, thread->copies.count);
-    if (thread->stores.count)
-        tg_sim_fault(thread->block->machine,
-                     "the thread exits while its TMA store is still reading shared memory");
-}
-
-static Transfer *issue(TgSimBlock *block, TgSimQueue *queue, int32_t offset, const TgSimMap *map,
-                       const int32_t *corner, bool is_load)
-{
-    TgSimMachine *machine = block->machine;
-    const char *operation = is_load ? "a TMA load" : "a TMA store";
-    tg_sim_require(machine, TG_SIM_HOPPER, operation);
-    if (!map->address)
-        tg_sim_fault(machine, "%s uses the map of a tensor with no elements", operation);
-    if (corner[0] * map->strides[0] % TG_SIM_CHUNK)
-        tg_sim_fault(machine, "%s is misaligned: its inner coordinate %d is no multiple of 16 bytes",
-                     operation, corner[0]);
-    for (int axis = 0; axis < map->rank && !is_load; axis++)
-        if (corner[axis] < 0)
-            tg_sim_fault(machine, "a TMA store is out of range: its coordinate %d is negative", corner[axis]);
-    tg_sim_use_region(machine->current->block, map->region, !is_load);
-    tg_sim_use_shared(block, offset, map->box_bytes, TMA_ALIGNMENT,
-                      is_load ? TG_SIM_ASYNC_STORE : TG_SIM_ASYNC_LOAD, operation);
-    Transfer *transfer = tg_sim_enqueue(machine, queue, sizeof *transfer);
-    *transfer = (Transfer){.group = transfer->group, .map = map, .offset = offset};
-    memcpy(transfer->corner, corner, (size_t)map->rank * sizeof *corner);
-    return transfer;
 }
 
 static void load_into(TgSimBlock *block, int32_t target, const TgSimMap *map, const int32_t *corner,
                       int32_t barrier)
 {
+    TgSimMachine *machine = block->machine;
     TgSimMbarrier *state = tg_sim_find_mbarrier(block, barrier);
-    issue(block, &block->deliveries, target, map, corner, true)->barrier = state;
+    tg_sim_require(machine, TG_SIM_HOPPER, "a TMA load");
+    if (!map->address)
+        tg_sim_fault(machine, "a TMA load uses the map of a tensor with no elements");
+    if (corner[0] * map->strides[0] % TG_SIM_CHUNK)
+        tg_sim_fault(machine, "a TMA load is misaligned: its inner coordinate %d is no multiple of 16 bytes",
+                     corner[0]);
+    tg_sim_use_region(machine->current->block, map->region, false);
+    tg_sim_use_shared(block, target, map->box_bytes, TMA_ALIGNMENT, TG_SIM_ASYNC_STORE, "a TMA load");
+    Transfer *transfer = tg_sim_enqueue(machine, &block->deliveries, sizeof *transfer);
+    *transfer = (Transfer){.map = map, .offset = target, .barrier = state};
+    memcpy(transfer->corner, corner, (size_t)map->rank * sizeof *corner);
 }
 
 void tg_sim_tma_load(int32_t target, const void *map, const int32_t *coordinates, int32_t barrier,
@@ -158,32 +143,9 @@ bool tg_sim_deliver(TgSimBlock *block)
             continue;
         }
         memmove(&transfers[i], &transfers[i + 1], (--queue->count - i) * sizeof due);
-        tg_sim_move_box(block, due.offset, due.map, due.corner, true);
+        tg_sim_load_box(block, due.offset, due.map, due.corner);
         tg_sim_release_shared(block, due.offset, due.map->box_bytes, TG_SIM_ASYNC_STORE);
         tg_sim_advance_mbarrier(block, due.barrier, 0, due.map->box_bytes);
     }
     return has_delivered;
-}
-
-void tg_sim_tma_store(int32_t source, const void *map, const int32_t *coordinates)
-{
-    TgSimThread *thread = tg_sim_self();
-    issue(thread->block, &thread->stores, source, map, coordinates, false);
-}
-
-void tg_sim_tma_store_commit(void)
-{
-    tg_sim_self()->stores.commits++;
-}
-
-void tg_sim_tma_store_wait(int32_t pending)
-{
-    TgSimThread *thread = tg_sim_self();
-    size_t count = tg_sim_due(&thread->stores, sizeof(Transfer), pending);
-    for (size_t i = 0; i < count; i++) {
-        const Transfer *store = (const Transfer *)thread->stores.items + i;
-        tg_sim_move_box(thread->block, store->offset, store->map, store->corner, false);
-        tg_sim_release_shared(thread->block, store->offset, store->map->box_bytes, TG_SIM_ASYNC_LOAD);
-    }
-    tg_sim_dequeue(&thread->stores, sizeof(Transfer), count);
 }

@@ -45,7 +45,7 @@ struct TgSimThread {
     int waits_at_number;  /* or TG_NONE */
     void *operands;       /* of the collective operation that it is in */
     bool has_wgmma_fence;
-    TgSimQueue copies, stores;
+    TgSimQueue copies;
 };
 
 typedef struct {
@@ -222,8 +222,7 @@ void tg_sim_finish_copies(TgSimThread *thread);
 void tg_sim_make_map(TgSimMachine *machine, const TgTensorMap *source, const TgSimRegion *region,
                      TgSimMap *map);
 
-/* Copies a box between global memory and the shared memory at `offset`. */
-void tg_sim_move_box(TgSimBlock *block, int32_t offset, const TgSimMap *map, const int32_t *corner,
-                     bool to_shared);
+/* Copies a box from global memory to the shared memory at `offset`. */
+void tg_sim_load_box(TgSimBlock *block, int32_t offset, const TgSimMap *map, const int32_t *corner);
 
 #endif

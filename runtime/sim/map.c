@@ -72,8 +72,7 @@ static char *row_address(const TgSimMap *map, const int32_t *corner, int32_t row
     return address;
 }
 
-void tg_sim_move_box(TgSimBlock *block, int32_t offset, const TgSimMap *map, const int32_t *corner,
-                     bool to_shared)
+void tg_sim_load_box(TgSimBlock *block, int32_t offset, const TgSimMap *map, const int32_t *corner)
 {
     int32_t row_bytes = map->box[0] * (int32_t)map->strides[0];
     for (int32_t row = 0; row < map->box_bytes / row_bytes; row++) {
@@ -83,11 +82,9 @@ void tg_sim_move_box(TgSimBlock *block, int32_t offset, const TgSimMap *map, con
                 block->shared + tg_sim_swizzle(offset + row * row_bytes + column, map->swizzle_bytes);
             int64_t start = corner[0] * map->strides[0] + column;
             int64_t inside = global && start >= 0 ? map->sizes[0] * map->strides[0] - start : 0;
-            if (to_shared)
-                memset(shared, 0, TG_SIM_CHUNK);
+            memset(shared, 0, TG_SIM_CHUNK);
             if (inside > 0)
-                memcpy(to_shared ? shared : global + start, to_shared ? global + start : shared,
-                       inside < TG_SIM_CHUNK ? (size_t)inside : TG_SIM_CHUNK);
+                memcpy(shared, global + start, inside < TG_SIM_CHUNK ? (size_t)inside : TG_SIM_CHUNK);
         }
     }
 }

@@ -71,7 +71,7 @@ static const char *hazard(const TgSimBlock *block, const TgSimWord *word, TgSimU
     if (word->is_awaited)
         return "which an asynchronous copy is still writing";
     if (word->readers && (use == TG_SIM_STORE || use == TG_SIM_ASYNC_STORE))
-        return "which a wgmma or a TMA store is still reading";
+        return "which a wgmma is still reading";
     if (use == TG_SIM_ASYNC_LOAD && word->fence > block->life.fences)
         return "which a thread stored with no fence.proxy.async since";
     return NULL;

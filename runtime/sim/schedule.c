@@ -116,10 +116,8 @@ void tg_sim_free_blocks(TgSimMachine *machine)
     while (machine->blocks) {
         TgSimBlock *block = machine->blocks;
         machine->blocks = block->next;
-        for (int i = 0; i < machine->most_threads; i++) {
+        for (int i = 0; i < machine->most_threads; i++)
             free(tg_sim_thread_at(block, i)->copies.items);
-            free(tg_sim_thread_at(block, i)->stores.items);
-        }
         for (size_t i = 0; i < sizeof block->products / sizeof *block->products; i++)
             free(block->products[i].items);
         tg_sim_unmap_stacks(block);
@@ -142,8 +140,7 @@ static void start_block(TgSimBlock *block, int32_t index, TgSimCluster *cluster)
     block->life.cluster->blocks[block->life.cluster->running_blocks++] = block;
     for (int i = 0; i < machine->kernel->threads; i++) {
         TgSimThread *thread = tg_sim_thread_at(block, i);
-        *thread =
-            (TgSimThread){.block = block, .index = i, .copies = thread->copies, .stores = thread->stores};
+        *thread = (TgSimThread){.block = block, .index = i, .copies = thread->copies};
         tg_sim_prepare_fiber(thread, run_thread);
         machine->runnable[machine->runnable_count++] = thread;
     }

@@ -4,7 +4,7 @@
 #include "runtime/mix.h"
 #include "runtime/narrow.h"
 
-enum { BOX_ROWS = 64, Y_BOX_COLUMNS = 32, Y_SWIZZLE_BYTES = 128, CHUNK_BYTES = 16 };
+enum { BOX_ROWS = 64, CHUNK_BYTES = 16 };
 
 typedef struct {
     Fixture fixture;
@@ -33,8 +33,7 @@ static TgArgument add_map(Fixture *fixture, int buffer, int columns, int swizzle
     map->offset_bytes = fixture_constant(fixture, 0);
     map->sizes[0] = map->sizes[1] = fixture_constant(fixture, SIDE);
     map->stride_bytes[1] = fixture_constant(fixture, SIDE * tg_element(map->dtype)->bytes + padding);
-    return (TgArgument){TG_ARGUMENT_TENSOR_MAP, fixture->map_count++,
-                        fixture->buffers[buffer].kind == TG_BUFFER_OUTPUT};
+    return (TgArgument){TG_ARGUMENT_TENSOR_MAP, fixture->map_count++, false};
 }
 
 static SimCase plant_in_launch(SimCase chosen, const char *flaw)
@@ -58,13 +57,11 @@ static const TgProgram *build(Fixture *fixture, SimCase chosen, const char *flaw
                               writes(y),
                               writes(counters),
                               {TG_ARGUMENT_SIZE, fixture_constant(fixture, (intptr_t)flaw), false},
-                              {0},
                               {0}};
     int padding = strcmp(flaw, "map-stride") == 0 ? 2 : strcmp(flaw, "map-range") == 0 ? CHUNK_BYTES : 0;
     arguments[ARGUMENT_HALF_MAP] =
         add_map(fixture, half, (chosen.swizzle_bytes ? chosen.swizzle_bytes : CHUNK_BYTES) / 2,
                 chosen.swizzle_bytes, padding);
-    arguments[ARGUMENT_Y_MAP] = add_map(fixture, y, Y_BOX_COLUMNS, Y_SWIZZLE_BYTES, 0);
     fixture_step(fixture, chosen.name, chosen.kernel, chosen.function,
                  fixture_constant(fixture, chosen.blocks), arguments, COUNT_OF(arguments));
     return fixture_finish(fixture, TG_TARGET_CUDA_SIM, strcmp(flaw, "ampere") == 0 ? "sm_80" : "sm_90a");

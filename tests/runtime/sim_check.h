@@ -9,15 +9,7 @@
 
 /* The input and the output are SIDE x SIDE. `half` is the input in bf16. */
 enum { SIDE = 256, ELEMENTS = SIDE * SIDE };
-enum {
-    ARGUMENT_X,
-    ARGUMENT_HALF,
-    ARGUMENT_Y,
-    ARGUMENT_COUNTERS,
-    ARGUMENT_FLAW,
-    ARGUMENT_HALF_MAP,
-    ARGUMENT_Y_MAP
-};
+enum { ARGUMENT_X, ARGUMENT_HALF, ARGUMENT_Y, ARGUMENT_COUNTERS, ARGUMENT_FLAW, ARGUMENT_HALF_MAP };
 
 typedef struct {
     const char *name;

@@ -2,13 +2,7 @@
 #include "tests/runtime/sim_check.h"
 
 enum { TILE = 64, TILE_BYTES = 2 * TILE * TILE, TILES = SIDE / TILE, WARP = 32, WARPGROUP = 128, DEPTH = 16 };
-enum {
-    A_AT = 0,
-    B_AT = TILE_BYTES,
-    Y_AT = 2 * TILE_BYTES,
-    FULL_AT = 4 * TILE_BYTES,
-    SHARED_BYTES = FULL_AT + 8
-};
+enum { A_AT = 0, B_AT = TILE_BYTES, FULL_AT = 2 * TILE_BYTES, SHARED_BYTES = FULL_AT + 8 };
 
 typedef struct {
     const uint64_t *arguments;
@@ -74,10 +68,21 @@ static void load_fragment(const Tile *tile, int32_t *registers, int base, int li
     tg_sim_load_matrices(registers, swizzled(base + offset, 128), tile->transposes);
 }
 
+/* Stores a word of B as it is, which the tensor cores may read only after a fence. */
+static void store_again(const Tile *tile)
+{
+    shared_float(B_AT / 4 + tg_sim_thread(), TG_SIM_WRITE);
+    if (!has_flaw(tile->arguments, "no-proxy-fence"))
+        tg_sim_async_fence();
+    tg_sim_barrier(1, WARPGROUP);
+}
+
 static void multiply_by_wgmma(Tile *tile, int round)
 {
     int flags = TG_SIM_WGMMA_BF16 | (tile->transposes ? TG_SIM_WGMMA_TRANSPOSE_B : 0);
     bool uses_registers = tile->swizzle_bytes == 128 && round == TILE;
+    if (round == TILE)
+        store_again(tile);
     if (!has_flaw(tile->arguments, "no-wgmma-fence"))
         tg_sim_wgmma_fence();
     for (int k = 0; k < TILE; k += DEPTH) {
@@ -118,17 +123,9 @@ static void store(const Tile *tile)
     for (int i = 0; i < TILE / 2; i++) {
         int row = thread / WARP * 16 + thread % WARP / 4 + i / 2 % 2 * 8,
             column = i / 4 * 8 + thread % 4 * 2 + i % 2;
-        *shared_float(swizzled(Y_AT + column / 32 * TILE_BYTES + row * 128 + column % 32 * 4, 128) / 4,
+        *global_float(tile->arguments, ARGUMENT_Y, (tile->row + row) * SIDE + tile->column + column,
                       TG_SIM_WRITE) = tile->sums[i];
     }
-    if (!has_flaw(tile->arguments, "no-proxy-fence"))
-        tg_sim_async_fence();
-    tg_sim_barrier(1, WARPGROUP);
-    for (int half = 0; half < 2 && thread == 0; half++)
-        tg_sim_tma_store(Y_AT + half * TILE_BYTES, argument(tile->arguments, ARGUMENT_Y_MAP),
-                         (int32_t[]){tile->column + 32 * half, tile->row});
-    tg_sim_tma_store_commit();
-    tg_sim_tma_store_wait(has_flaw(tile->arguments, "no-store-wait"));
 }
 
 static void matmul(const uint64_t *arguments, int64_t block, int swizzle_bytes, bool transposes,

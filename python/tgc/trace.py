@@ -1,6 +1,7 @@
 """A functional graph of ATen operators, with what its inputs and results stand for."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,6 +49,8 @@ def of_export(program: ExportedProgram) -> Trace:
         asserts = graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default)
         guards = [*_saved_guards(program, trace.arguments), *(guard.expr for guard in environment.guards)]
         guards += [expression(value_of(node.args[0])) for node in asserts if isinstance(node.args[0], Node)]
+        # A condition that computes with floats, as int(0.5 * n) makes, is deferred but never put in the graph.
+        guards += [each.expr for group in environment.deferred_runtime_asserts.values() for each in group]
         trace.guards = [environment.replace(guard) for guard in guards]
     return trace
 
@@ -81,6 +84,7 @@ def _saved_guards(program: ExportedProgram, arguments: list[Node]) -> Iterator[s
     args, kwargs = pytree.tree_unflatten([value_of(node) for node in arguments], program.call_spec.in_spec)
     names = program.module_call_graph[0].signature.forward_arg_names or []
     scope = {"L": {**dict(zip(names, args, strict=False)), **kwargs}, "max": torch.sym_max, "min": torch.sym_min}
+    scope |= {"math": math, "torch": torch}
     for code in getattr(program, "_guards_code", []):
         # Like PyTorch, skip a guard that speaks of something else than the arguments.
         with contextlib.suppress(KeyError, NameError):

@@ -104,6 +104,24 @@ def test_sizes_that_the_trace_does_not_cover_are_refused():
         compiled(torch.randn(5))
 
 
+class Shortened(nn.Module):
+    def forward(self, x):
+        return x[: int(x.shape[0] * 0.25)] + 1
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_size_that_the_trace_computed_in_floats_is_checked(is_saved, tmp_path):
+    model, args, shapes = Shortened(), (torch.randn(9),), ({0: Dim.AUTO},)
+    if is_saved:
+        torch.export.save(torch.export.export(model, args, dynamic_shapes=shapes), tmp_path / "model.pt2")
+    compiled = tgc.compile(tmp_path / "model.pt2") if is_saved else tgc.compile(model, args, dynamic_shapes=shapes)
+    for size in (8, 11):
+        assert_call_matches(compiled, model, (torch.randn(size),))
+    for size in (7, 12):
+        with pytest.raises(tgc.ArgumentError, match="traced for sizes where"):
+            compiled(torch.randn(size))
+
+
 def test_lengths_that_depend_on_data(device):
     def function(x, labels):
         keep = labels > 0

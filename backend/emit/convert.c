@@ -45,6 +45,19 @@ static Value widen_bf16(Gen *g, Value bits)
     return gen_join(g, lanes, 2 * count);
 }
 
+/* On a GPU this is hidden from LLVM, which would narrow a maximum to pairs of f16. ptxas 13.0 joins two of
+ * those into one instruction, and loses the sign of a constant in it. */
+static Value widen_f16(Gen *g, Value bits)
+{
+    if (g->target.kind != TARGET_CUDA || gen_is_constant(bits))
+        return gen_cast(g, gen_bitcast(g, bits, LANE_F16), LANE_F32);
+    int count = form_of(bits).width;
+    Value *lanes = NEW_ARRAY(&g->ctx->arena, Value, count);
+    for (int i = 0; i < count; i++)
+        lanes[i] = gen_pure_asm(g, "cvt.f32.f16 $0, $1;", LANE_F32, VALUES(gen_lane(g, bits, i)));
+    return gen_join(g, lanes, count);
+}
+
 /* The bits, moved into place, are an f16 that is 2^8 times too small. */
 static Value widen_f8(Gen *g, Value bits)
 {
@@ -52,15 +65,15 @@ static Value widen_f8(Gen *g, Value bits)
     Value wide = gen_cast_unsigned(g, bits, LANE_I16);
     Value magnitude = gen_opi(g, OP_AND, wide, MAGNITUDE);
     Value sign = gen_opi(g, OP_SHL, gen_opi(g, OP_AND, wide, SIGN), 8);
-    Value half = gen_bitcast(g, gen_op(g, OP_OR, sign, gen_opi(g, OP_SHL, magnitude, 7)), LANE_F16);
-    Value value = gen_opi(g, OP_MUL, gen_cast(g, half, LANE_F32), BIAS_GAP);
+    Value half = gen_op(g, OP_OR, sign, gen_opi(g, OP_SHL, magnitude, 7));
+    Value value = gen_opi(g, OP_MUL, widen_f16(g, half), BIAS_GAP);
     return gen_select(g, gen_opi(g, OP_EQ, magnitude, MAGNITUDE), gen_f32(g, NAN), value);
 }
 
 static Value widen(Gen *g, Value bits, DType from)
 {
     if (from == DTYPE_F16)
-        return gen_cast(g, gen_bitcast(g, bits, LANE_F16), LANE_F32);
+        return widen_f16(g, bits);
     return from == DTYPE_BF16 ? widen_bf16(g, bits) : widen_f8(g, bits);
 }
 

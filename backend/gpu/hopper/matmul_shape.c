@@ -12,7 +12,9 @@ enum {
     BARRIER_BYTES = 2 * MAX_STAGES * MBARRIER_BYTES,
     SHARING_BYTES = 112 << 10, /* with no more, the next kernel's block can start beside this one */
     ROOMY_SUM_COLUMNS = 256,   /* which leave registers for a gatherer, or for loads that start early */
-    MAX_SUM_COLUMNS = 384,     /* over all of a consumer's fragments */
+    USUAL_SUM_COLUMNS = 320,   /* over all of a consumer's fragments */
+    MAX_SUM_COLUMNS = 384,
+    LONG_DEPTH = 2048,
     MAX_SPLITS = 8,
     HANDOVER_STEPS = 3,
     MAX_RELAY_STEPS = 1 << 20
@@ -90,6 +92,15 @@ static int count_stages(const MatmulProblem *p, const MatmulShape *shape)
     return stages < MAX_STAGES ? stages : MAX_STAGES;
 }
 
+/* The largest tiles leave the epilogue so few registers that it must be hidden, or count for little. */
+static int most_sum_columns(const MatmulProblem *p, const MatmulShape *shape)
+{
+    if (p->gathers)
+        return ROOMY_SUM_COLUMNS;
+    return p->products == 1 && (shape->alternates || p->depth >= LONG_DEPTH) ? MAX_SUM_COLUMNS
+                                                                             : USUAL_SUM_COLUMNS;
+}
+
 /* Every split gets at least one step. */
 static bool is_possible(const MatmulProblem *p, const MatmulShape *shape)
 {
@@ -98,8 +109,7 @@ static bool is_possible(const MatmulProblem *p, const MatmulShape *shape)
     if (shape->relays &&
         (shape->consumers == 1 || shape->alternates || shape->splits > 1 || !matmul_relay(p, shape).helpers))
         return false;
-    return p->products * shape->bands * shape->columns <=
-               (p->gathers ? ROOMY_SUM_COLUMNS : MAX_SUM_COLUMNS) &&
+    return p->products * shape->bands * shape->columns <= most_sum_columns(p, shape) &&
            shape->stages >= LEAST_STAGES &&
            shape->columns % (p->has_panel_columns ? PANEL_WIDTH : WGMMA_DEPTH) == 0 &&
            shape->columns % (shape->splits * grain) == 0 &&

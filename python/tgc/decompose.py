@@ -9,7 +9,7 @@ import torch
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
-from . import prelude, rules
+from . import foreach, prelude, rules
 from .printer import is_printable
 
 Table = dict[OpOverload, Callable]
@@ -36,7 +36,7 @@ def _run(program: ExportedProgram, table: Table) -> ExportedProgram:
 
 
 def _further_rule(overload: OpOverload) -> Callable | None:
-    return rules.RULES.get(overload.name()) or torch._decomp.decomposition_table.get(overload)
+    return rules.RULES.get(overload.name()) or foreach.rule(overload) or torch._decomp.decomposition_table.get(overload)
 
 
 @functools.cache

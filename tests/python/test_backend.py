@@ -186,15 +186,29 @@ def test_training_norms_of_16_bit_activations(parameters, device):
     assert_accurate(got, gradients(eager, eager, x.clone()), gradients(exact, exact, x.float()))
 
 
-def test_a_compiled_optimizer_follows_eager(device):
-    ours, theirs = (torch.arange(6.0, device=device).requires_grad_() for _ in range(2))
-    first, second = (torch.optim.AdamW([parameter], lr=0.1) for parameter in (ours, theirs))
+@pytest.mark.parametrize("kind", ["AdamW", "SGD", "RMSprop"])
+@pytest.mark.parametrize("foreach", [False, True], ids=["single", "foreach"])
+def test_a_compiled_optimizer_follows_eager(device, kind, foreach):
+    ours, theirs = ([torch.arange(size, device=device).requires_grad_() for size in (6.0, 3.0)] for _ in range(2))
+    options = {"lr": 0.1, "weight_decay": 0.1, "foreach": foreach} | ({"amsgrad": True} if kind == "AdamW" else {})
+    first, second = (getattr(torch.optim, kind)(parameters, **options) for parameters in (ours, theirs))
     steps = torch.compile(first.step, backend="tgc"), second.step
     for _ in range(3):
-        for parameter, step in zip((ours, theirs), steps, strict=True):
-            parameter.grad = parameter.detach().cos()
+        for parameters, step in zip((ours, theirs), steps, strict=True):
+            for parameter in parameters:
+                parameter.grad = parameter.detach().cos()
             step()
-    assert relative_error(ours, theirs) < F32_ERROR
+    assert relative_error(torch.cat(ours), torch.cat(theirs)) < F32_ERROR
+
+
+def test_operators_on_lists_of_tensors(device):
+    def update(xs, ys):
+        scaled = torch._foreach_addcdiv(torch._foreach_lerp(xs, ys, 0.25), xs, ys, [2.0, 3.0])
+        bounded = torch._foreach_maximum(torch._foreach_add(scaled, ys, alpha=2), 5.0)
+        return [*torch._foreach_pow(0.9, bounded), *torch._foreach_norm(torch._foreach_mul(xs, ys[0][0]), 1)]
+
+    xs, ys = ([torch.rand(size, device=device) + 0.5 for size in (5, 2)] for _ in range(2))
+    assert_same(torch.compile(update, backend="tgc")(xs, ys), update(xs, ys))
 
 
 def test_dropout_has_the_same_mask_in_both_passes(device):

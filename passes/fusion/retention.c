@@ -5,6 +5,7 @@
  * Steps that share a kernel share its hints, which are those that most of them want. */
 #include <math.h>
 
+#include "ir/access.h"
 #include "passes/passes.h"
 
 /* For an H100's 50 MB. */
@@ -99,12 +100,25 @@ static Retention wanted(const Voter *voter, const Step *step, int number, int ne
     return is_awaited ? RETAIN_NORMAL : RETAIN_BRIEFLY;
 }
 
+/* Such as a copy into padded rows, which stores pieces of words. */
+static bool stores_piecemeal(Context *ctx, const Kernel *kernel)
+{
+    Expr row = kernel_var(ctx, kernel, ROLE_ROW);
+    VEC_EACH (store, kernel->stores)
+        if (kernel->kind == KERNEL_POINTWISE && dtype_bytes(store->value->dtype) < (int)sizeof(int32_t) &&
+            index_runs_along(ctx, kernel, store->index, ROLE_ROW) &&
+            access_along(ctx, store->index, NULL, row, 2) == ACCESS_SCATTERED)
+            return true;
+    return false;
+}
+
 static void vote(const Voter *voter)
 {
     int guarded_until = -1; /* the last step that a kept tensor waits for */
     for (int at = 0; at < voter->schedule->steps.count; at++) {
         const Step *step = &voter->schedule->steps.items[at];
-        int count = step->kind == STEP_LAUNCH ? step->kernel->arguments.count : 0;
+        bool takes_hints = step->kind == STEP_LAUNCH && !stores_piecemeal(voter->ctx, step->kernel);
+        int count = takes_hints ? step->kernel->arguments.count : 0;
         int *nexts = NEW_ARRAY(&voter->ctx->arena, int, count);
         for (int i = 0; i < count; i++) {
             nexts[i] = next_use(voter, at, i);

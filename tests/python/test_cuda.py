@@ -47,6 +47,7 @@ def bytes_in_use():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize(), total - free
 
 
+@pytest.mark.alone
 def test_memory_is_flat_over_10000_calls(towers):
     model, compiled = towers
     inputs = [torch.randn(3, rows, 64, device="cuda") for rows in range(1, MOST_ROWS + 1)]

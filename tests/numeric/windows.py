@@ -28,6 +28,14 @@ def narrow_groups():
         )
         call = f"conv_transpose2d({{}}, w, None, {stride}, 1, 0, 3)"
         yield from in_both_layouts(rounded, call, dtype, 3 * outputs, (5, 4), w=w)
+    sizes = Dim(4, 256, (17, 4, 9)), Dim(4, 256, (19, 8, 4))
+    for size, stride, inputs in ((7, 1, 1), (3, 2, 1), (3, 1, 4)):
+        call, w = (
+            f"conv2d({{}}, w, None, {stride}, {size // 2}, 1, {8 // inputs})",
+            small("bf16", 8, inputs, size, size),
+        )
+        yield from in_both_layouts(rounded, call, "bf16", 8, sizes, w=w)
+        yield rounded(call.format("x.permute(0, 3, 1, 2)"), x=small("bf16", 5, *sizes, 8), w=w)
     for dtype in ("bf16", "f64"):
         w = small(dtype, 8, 1, 4)
         yield from in_both_layouts(rounded, "conv1d({}, w, None, 1, 3, 1, 8)", dtype, 8, (37,), w=w)

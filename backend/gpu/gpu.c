@@ -2,7 +2,10 @@
 
 static void lower_pointwise(Lowering *lowering)
 {
-    (scatter_needs_order(lowering) ? gpu_ordered_scatter : gpu_pointwise)(lowering);
+    if (scatter_needs_order(lowering))
+        gpu_ordered_scatter(lowering);
+    else if (!gpu_transpose(lowering))
+        gpu_pointwise(lowering);
 }
 
 static void lower_reduce(Lowering *lowering)
@@ -12,7 +15,7 @@ static void lower_reduce(Lowering *lowering)
         has_runs |= store->run != 0;
     if (has_runs)
         gpu_reduce_runs(lowering);
-    else if (!gpu_coded_vector(lowering))
+    else if (!gpu_coded_vector(lowering) && !gpu_stencil(lowering))
         gpu_reduce(lowering);
 }
 

@@ -12,6 +12,11 @@ void gpu_reduce_runs(Lowering *lowering);
 void gpu_scan(Lowering *lowering);
 void gpu_sort(Lowering *lowering);
 
+/* For a large transposed operand, and for sliding windows. Each returns false, and adds nothing, for any
+ * other kernel. */
+bool gpu_transpose(Lowering *lowering);
+bool gpu_stencil(Lowering *lowering);
+
 /* For a pointwise kernel whose result would else depend on timing, in a build where nothing may. */
 bool scatter_needs_order(const Lowering *lowering);
 void gpu_ordered_scatter(Lowering *lowering);

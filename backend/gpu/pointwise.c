@@ -2,7 +2,6 @@
 #include "backend/emit/emit.h"
 #include "backend/gpu/device.h"
 #include "backend/gpu/gpu.h"
-#include "backend/gpu/transpose.h"
 #include "backend/gpu/vectors.h"
 
 enum {
@@ -39,9 +38,10 @@ static void emit_tail(Emitter *e, Expr vectors, int width)
     }
 }
 
-static void lower_flat(Lowering *lowering, int width)
+void gpu_pointwise(Lowering *lowering)
 {
     Context *ctx = lowering->ctx;
+    int width = aligned_width(ctx, lowering->kernel, main_streams(ctx, lowering->kernel), ROLE_ROW);
     Expr extent = lowering->kernel->extents[ROLE_ROW], vectors = expr_div(ctx, extent, expr_int(ctx, width));
     int threads = vectors->max > (int64_t)THREADS * lowering->target.processors ? THREADS : SMALL_THREADS;
     int steps = choose_steps(lowering, vectors->max, width);
@@ -62,12 +62,4 @@ static void lower_flat(Lowering *lowering, int width)
     emit_stores(e, points, steps, STORES_BY_POINT);
     emit_tail(e, vectors, width);
     launch_end(e, blocks);
-}
-
-void gpu_pointwise(Lowering *lowering)
-{
-    Context *ctx = lowering->ctx;
-    const Kernel *kernel = lowering->kernel;
-    if (!gpu_transpose(lowering))
-        lower_flat(lowering, aligned_width(ctx, kernel, main_streams(ctx, kernel), ROLE_ROW));
 }

@@ -5,7 +5,6 @@
 
 #include "backend/gpu/device.h"
 #include "backend/gpu/gpu.h"
-#include "backend/gpu/stencil.h"
 #include "backend/gpu/team.h"
 
 /* One reduction in one of the thread's rows. */
@@ -227,8 +226,6 @@ static void lower_shape(Lowering *lowering, ReduceShape shape, Expr applies)
 
 void gpu_reduce(Lowering *lowering)
 {
-    if (gpu_stencil(lowering))
-        return;
     Context *ctx = lowering->ctx;
     Expr columns = lowering->kernel->extents[ROLE_COLUMN], served = expr_int(ctx, 0);
     for (int64_t end = columns->min - 1; end < columns->max;) {

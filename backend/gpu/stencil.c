@@ -1,9 +1,10 @@
-#include "backend/gpu/stencil.h"
-
+/* Reductions over sliding windows. A thread computes a patch of results, and reads each element that their
+ * windows share once. */
 #include <stdlib.h>
 
 #include "backend/emit/emit.h"
 #include "backend/gpu/device.h"
+#include "backend/gpu/gpu.h"
 #include "backend/gpu/stencil_shape.h"
 
 enum { THREADS = 128 };

@@ -3,11 +3,13 @@
 #include "backend/gpu/device.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/vectors.h"
+#include "ir/access.h"
 
 enum {
     THREADS = 256,
     SMALL_THREADS = 128,
-    MAX_STEPS = 4,
+    MAX_WIDE_STEPS = 4,
+    MAX_STEPS = 16,
     MAX_UNROLLED_WORK = 2048, /* scalars times lanes */
     BUSY_BLOCKS = 16,         /* for each processor, past which a thread takes more than one vector */
 };
@@ -15,11 +17,24 @@ enum {
 static int choose_steps(const Lowering *lowering, int64_t vectors, int width)
 {
     int steps = 1;
-    while (steps < MAX_STEPS &&
+    while (steps < MAX_WIDE_STEPS &&
            vectors / steps > (int64_t)BUSY_BLOCKS * THREADS * lowering->target.processors &&
            2 * steps * width * lowering->kernel->scalars.count <= MAX_UNROLLED_WORK)
         steps *= 2;
     return steps;
+}
+
+/* A vector that is not aligned is stored lane by lane, and each of those stores reaches all the warp's
+ * sectors. A narrower one lets the warp fill a sector at once. Loads need no such care, as the L1 cache joins
+ * them. */
+static int stored_width(Context *ctx, const Kernel *kernel, StreamList streams, int width)
+{
+    Expr row = kernel_var(ctx, kernel, ROLE_ROW);
+    VEC_EACH (stream, streams)
+        while (width > 1 && !stream->load && index_runs_along(ctx, kernel, stream->index, ROLE_ROW) &&
+               access_along(ctx, stream->index, stream->mask, row, width) != ACCESS_ALIGNED)
+            width /= 2;
+    return width;
 }
 
 /* The few elements past the last whole vector. */
@@ -41,10 +56,15 @@ static void emit_tail(Emitter *e, Expr vectors, int width)
 void gpu_pointwise(Lowering *lowering)
 {
     Context *ctx = lowering->ctx;
-    int width = aligned_width(ctx, lowering->kernel, main_streams(ctx, lowering->kernel), ROLE_ROW);
-    Expr extent = lowering->kernel->extents[ROLE_ROW], vectors = expr_div(ctx, extent, expr_int(ctx, width));
-    int threads = vectors->max > (int64_t)THREADS * lowering->target.processors ? THREADS : SMALL_THREADS;
-    int steps = choose_steps(lowering, vectors->max, width);
+    const Kernel *kernel = lowering->kernel;
+    StreamList streams = main_streams(ctx, kernel);
+    int wide = aligned_width(ctx, kernel, streams, ROLE_ROW),
+        width = stored_width(ctx, kernel, streams, wide);
+    Expr extent = kernel->extents[ROLE_ROW], vectors = expr_div(ctx, extent, expr_int(ctx, width));
+    int threads =
+        extent->max / wide > (int64_t)THREADS * lowering->target.processors ? THREADS : SMALL_THREADS;
+    int steps =
+        power_of_2_within(choose_steps(lowering, extent->max / wide, wide) * wide / width, 1, MAX_STEPS);
     Expr blocks = expr_ceil_div(ctx, extent, expr_int(ctx, threads * steps * width));
 
     Emitter *e = launch_begin(lowering, threads);

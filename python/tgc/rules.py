@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import fast_paths
+from . import bags, fast_paths
 
 
 def _grouped_product(
@@ -40,6 +40,8 @@ RULES: dict[str, Callable] = {
     "aten::_transformer_encoder_layer_fwd": fast_paths.encoder_layer,
     "aten::_trilinear": _trilinear,
     "aten::_weight_norm_interface_backward": _weight_norm_gradients,
+    "aten::_embedding_bag_backward": bags.weight_gradient,
+    "aten::_embedding_bag_per_sample_weights_backward": bags.sample_gradient,
     "aten::_grouped_mm": _grouped_product,
     "transformers::grouped_mm_fallback": _grouped_product,
 }

@@ -162,6 +162,34 @@ def test_gradients_that_pytorch_keeps_as_operators(device):
     assert relative_error(*(torch.autograd.grad(call(x), x)[0] for call in calls)) < F32_ERROR
 
 
+BAGS = {
+    "sum": ([0, 3, 3], {"mode": "sum", "padding_idx": 2}),
+    "mean": ([0, 1, 2, 2], {"mode": "mean", "padding_idx": 2}),
+    "max": ([0, 1, 2, 2, 8], {"mode": "max", "padding_idx": 2, "include_last_offset": True}),
+}
+
+
+@pytest.mark.parametrize("offsets, options", BAGS.values(), ids=BAGS)
+def test_gradients_of_bags(offsets, options, device):
+    def function(table, scales, indices, offsets):
+        scales = scales if options["mode"] == "sum" else None
+        return F.embedding_bag(indices, table, offsets, per_sample_weights=scales, **options).sin().sum()
+
+    leaves = [torch.randn(shape, device=device, requires_grad=True) for shape in ((10, 4), (8,))]
+    positions = [torch.tensor(each, device=device) for each in ([1, 2, 4, 5, 4, 3, 2, 9], offsets)]
+    calls = torch.compile(function, backend="tgc", fullgraph=True), function
+    found, exact = (torch.autograd.grad(call(*leaves, *positions), leaves, allow_unused=True) for call in calls)
+    torch.testing.assert_close(found, exact)
+
+
+def test_a_bags_gradient_is_scaled_by_frequency_as_an_embeddings_is(device):
+    table = torch.randn(10, 4, device=device, requires_grad=True)
+    indices = torch.tensor([[7, 4, 4], [1, 4, 7]], device=device, dtype=torch.int32)
+    bags = torch.compile(lambda table: F.embedding_bag(indices, table, scale_grad_by_freq=True), backend="tgc")
+    results = bags(table), F.embedding(indices, table, scale_grad_by_freq=True).mean(1)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), table) for y in results))
+
+
 def test_training_under_autocast(device):
     model, batch = Language().to(device), [x.to(device) for x in Language.batch(0)]
     exact = torch.autograd.grad(model(*batch), model.qkv.weight)[0]

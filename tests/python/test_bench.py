@@ -11,6 +11,7 @@ import torch
 sys.path.append(str(Path(__file__).resolve().parents[2] / "bench"))
 
 import accuracy
+import llama
 import pool
 import report
 
@@ -63,3 +64,14 @@ def test_the_verdict_is_against_the_faster_peer(time_us, correct, verdict):
     row = {"tgc_us": time_us, "eager_us": 200, "compiled_us": 100, "correct": correct}
     report.judge(row, speedup=2.0, share=None, ceiling=None)
     assert row["verdict"] == verdict
+
+
+def test_llama_is_timed_in_each_format(exhaustive, capsys, monkeypatch):
+    sizes = {"LAYERS": 1, "D": 128, "HIDDEN": 128, "HEADS": 2, "KEY_HEADS": 1, "VOCABULARY": 100, "POSITIONS": 8}
+    flags = [word for name, size in sizes.items() for word in ("-D", f"{name}={size}")]
+    monkeypatch.setattr(sys, "argv", ["llama.py", "--formats", "none", "int8", "--target", "cpu", *flags])
+    llama.main()
+    heading, _, *rows = (line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines())
+    assert heading[1:] == ["`decode` after 0", "`decode` after 7", "`generate`, a token", "`prefill` of 8"]
+    assert [row[0] for row in rows] == ["`none`", "`int8`"]
+    assert all(float(row[1]) > 0 for row in rows)

@@ -10,13 +10,13 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(1, str(ROOT / "python"))
+sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "python"))
 
 import torch
 from safetensors.torch import save_file
 from tgc.toolchain import compiler
 
+SOURCE = Path(__file__).resolve().parent.parent / "examples/llama/llama.tg"
 FORMATS = ("none", "int8", "f8e4m3", "int4")
 PROMPTS = (8, 32, 128, 1024)
 NEW_TOKENS = 256
@@ -30,8 +30,7 @@ def output_of(*command: str | Path) -> str:
 
 
 def build(path: Path, form: str, flags: Sequence[str]) -> Path:
-    source = ROOT / "examples/llama/llama.tg"
-    output_of(compiler(), "build", source, "-o", path, "-D", "DTYPE=bf16", "--quantize", form, *flags)
+    output_of(compiler(), "build", SOURCE, "-o", path, "-D", "DTYPE=bf16", "--quantize", form, *flags)
     return path
 
 

@@ -22,12 +22,13 @@ class Forward(NamedTuple):
 
 _WINDOW = "{kernel_size}, {stride}, {padding}"
 _SAMPLING = "{x}, {y}, {interpolation_mode}, {padding_mode}, {align_corners}"
+_RESIZING = "{output_size}, {align_corners}, [{scales_h}, {scales_w}]"
 _LIKE = "dtype={grad_output}.dtype"
 _ANTIALIASED = ("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa")  # autograd also turns these into other overloads
 
 FORWARDS = {
     **{
-        name: Forward(f"aten.{name}({{x}}, {{resizing}})", (f"aten.zeros({{input_size}}, {_LIKE})",))
+        name: Forward(f"aten.{name}({{x}}, {_RESIZING})", (f"aten.zeros({{input_size}}, {_LIKE})",))
         for name in _ANTIALIASED
     },
     **{f"replication_pad{n}d": Forward(f"aten.replication_pad{n}d({{x}}, {{padding}})") for n in (1, 2, 3)},
@@ -48,13 +49,8 @@ FORWARDS = {
 
 
 def _texts(printer: Printer, node: Node) -> dict[str, str]:
-    given = named_arguments(node)
-    texts = {name: printer.argument(value) for name, value in given.items()}
-    if "output_size" in given:  # the prelude takes a size or scales, where these overloads take both
-        has_scales = given.get("scales_h") is not None and given.get("scales_w") is not None
-        resizing = "None, {align_corners}, [{scales_h}, {scales_w}]" if has_scales else "{output_size}, {align_corners}"
-        texts["resizing"] = resizing.format_map(texts)
-    return texts
+    given = {"scales_h": None, "scales_w": None} | named_arguments(node)
+    return {name: printer.argument(value) for name, value in given.items()}
 
 
 def _print_backward(printer: Printer, node: Node) -> str:

@@ -149,6 +149,8 @@ def test_gradients_that_pytorch_keeps_as_operators(device):
             F.grid_sample(x, x[..., :2].tanh(), align_corners=False),
             F.interpolate(x, (3, 4), mode="bilinear", antialias=True),
             F.interpolate(x, scale_factor=0.7, mode="bicubic", antialias=True),
+            torch.ops.aten._upsample_bilinear2d_aa(x, (3, 3), False, 0.9, 0.7),
+            torch.ops.aten._upsample_bicubic2d_aa(x, (3, 4), False, None, 0.9),
             x.masked_scatter(x > 0, x * 2),
             torch.cdist(x[0], x[1], p=1),
             torch.pdist(x[0, 0]),

@@ -31,8 +31,21 @@ static Value whole_mask(Gen *g, Value mask, int width)
     return gen_splat(g, mask ? mask : gen_integer(g, LANE_I1, 1), width);
 }
 
+/* LLVM 22 gives wrong x86 code where it knows some lanes of a mask. With AVX2, loads that share a mask lose
+ * it for a register's worth of false lanes. With AVX-512, a narrowing store of one lane stores the wide
+ * value. */
+static Value hidden_from_optimizer(Gen *g, Value mask)
+{
+    Value zero = gen_int(g, 0);
+    gen_asm(g, (Asm){.text = "", .lane = LANE_I32, .result_count = 1, .is_tied = true, .is_pure = true},
+            NO_VALUES, &zero);
+    return gen_op(g, OP_XOR, mask, gen_opi(g, OP_NE, zero, 0));
+}
+
 Value gen_masked_load(Gen *g, Form form, Value address, Value mask)
 {
+    if (mask && !LLVMIsConstant(mask))
+        mask = hidden_from_optimizer(g, mask);
     LLVMTypeRef overloads[] = {llvm_type(g, form), LLVMTypeOf(address)};
     const char *name = form_of(address).width > 1 ? "llvm.masked.gather" : "llvm.masked.load";
     Value call = llvm_intrinsic(g, name, overloads, COUNT_OF(overloads),
@@ -41,19 +54,9 @@ Value gen_masked_load(Gen *g, Form form, Value address, Value mask)
     return call;
 }
 
-/* With AVX-512, LLVM 22 turns a narrowing store whose mask has one known lane into a store of the wide value.
- */
-static Value hidden_from_optimizer(Gen *g, Value mask)
-{
-    Value one = gen_int(g, 1);
-    gen_asm(g, (Asm){.text = "", .lane = LANE_I32, .result_count = 1, .is_tied = true, .is_pure = true},
-            NO_VALUES, &one);
-    return gen_both(g, mask, gen_opi(g, OP_NE, one, 0));
-}
-
 void gen_masked_store(Gen *g, Value address, Value value, Value mask)
 {
-    if (mask && !lane_is_float(form_of(value).lane))
+    if (mask && (!LLVMIsConstant(mask) || !lane_is_float(form_of(value).lane)))
         mask = hidden_from_optimizer(g, mask);
     LLVMTypeRef overloads[] = {LLVMTypeOf(value), LLVMTypeOf(address)};
     const char *name = form_of(address).width > 1 ? "llvm.masked.scatter" : "llvm.masked.store";

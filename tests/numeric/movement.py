@@ -41,6 +41,15 @@ def joins():
     yield bits('pad(x, [2, 3], mode="reflect"), pad(x, [2, 3], mode="replicate")', x=tensor("f32", 2, 3, 9))
 
 
+def short_rows():
+    """Two loads share a mask, of which some lanes are known at compile time."""
+    for dtype, n in product((*WIDTHS, "f64"), (1, 3, 4, 8)):
+        x, y = tensor(dtype, 3, 3, n), tensor(dtype, 3, 3, n)
+        for amounts in ([1, 1, 1, 1], [0, 2, 0, 1], [4, 0, 1, 0]):
+            yield bits(f"pad(x, {amounts}, value=1), pad(y, {amounts}, value=2)", x=x, y=y)
+            yield bits(f"pad(x, {amounts}), pad(y, {amounts})", x=x, y=y)
+
+
 def indexing():
     for dtype, width in product(WIDTHS, (1, 7, 64, 769)):
         table, rows = tensor(dtype, 37, width), tensor("i64", 3, 11, data=range(-37, 37))
@@ -99,6 +108,7 @@ def huge():
 GROUPS = [
     Group("views", list(views()), share=16),
     Group("joins", list(joins()), share=8),
+    Group("short-rows", list(short_rows())),
     Group("indexing", list(indexing()), share=14),
     Group("sorts", list(sorts()), share=5),
     Group("dynamic-movement", list(dynamic()), share=5),

@@ -26,6 +26,7 @@ def nan_propagation():
 
 
 def precision():
+    yield bits("logspace(0, 4, 4, dtype=bf16), logspace(4.3, 1.2, 4, 5.0, dtype=bf16), logspace(0, 30, 8)")
     # TF32 would drop 13 of these operands' bits.
     yield bits("x @ eye(72), eye(136) @ x", x=tensor("f32", 136, 72))
     for dtype in ("f16", "bf16"):

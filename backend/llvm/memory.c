@@ -44,7 +44,7 @@ static Value hidden_from_optimizer(Gen *g, Value mask)
 
 Value gen_masked_load(Gen *g, Form form, Value address, Value mask)
 {
-    if (mask && !LLVMIsConstant(mask))
+    if (mask && !LLVMIsConstant(mask)) /* a constant one loads correctly, and needs no branches */
         mask = hidden_from_optimizer(g, mask);
     LLVMTypeRef overloads[] = {llvm_type(g, form), LLVMTypeOf(address)};
     const char *name = form_of(address).width > 1 ? "llvm.masked.gather" : "llvm.masked.load";
@@ -56,7 +56,7 @@ Value gen_masked_load(Gen *g, Form form, Value address, Value mask)
 
 void gen_masked_store(Gen *g, Value address, Value value, Value mask)
 {
-    if (mask && (!LLVMIsConstant(mask) || !lane_is_float(form_of(value).lane)))
+    if (mask)
         mask = hidden_from_optimizer(g, mask);
     LLVMTypeRef overloads[] = {LLVMTypeOf(value), LLVMTypeOf(address)};
     const char *name = form_of(address).width > 1 ? "llvm.masked.scatter" : "llvm.masked.store";

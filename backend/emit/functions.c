@@ -55,13 +55,50 @@ static Value by_vector(Gen *g, const char *name, Values operands)
     return gen_lanes(g, gen_join(g, results, count), 0, width);
 }
 
+static const char *library_name(Gen *g, const char *function, Value operand)
+{
+    return arena_printf(&g->ctx->arena, "%s%s%s", g->target.kind == TARGET_CUDA ? "__nv_" : "", function,
+                        form_of(operand).lane == LANE_F32 ? "f" : "");
+}
+
+static Value call_named(Gen *g, const char *function, Values operands)
+{
+    const char *name = library_name(g, function, operands.items[0]);
+    return g->target.is_gpu ? by_lane(g, name, false, operands) : by_vector(g, name, operands);
+}
+
 static Value call_library(Gen *g, Prim prim, Values operands)
 {
-    bool is_cuda = g->target.kind == TARGET_CUDA;
-    const char *name = arena_printf(&g->ctx->arena, "%s%s%s", is_cuda ? "__nv_" : "", prim_info(prim)->name,
-                                    form_of(operands.items[0]).lane == LANE_F32 ? "f" : "");
-    return g->target.is_gpu || prim == PRIM_FMOD ? by_lane(g, name, false, operands)
-                                                 : by_vector(g, name, operands);
+    if (prim == PRIM_FMOD) /* which libmvec lacks */
+        return by_lane(g, library_name(g, "fmod", operands.items[0]), false, operands);
+    return call_named(g, prim_info(prim)->name, operands);
+}
+
+static Value nearest_whole(Gen *g, Value x)
+{
+    return gen_intrinsic(g, "llvm.roundeven", VALUES(x));
+}
+
+static Value is_whole(Gen *g, Value x)
+{
+    return gen_op(g, OP_EQ, nearest_whole(g, x), x);
+}
+
+/* A library may miss a whole result by its last place, as libdevice does for 3 ** 1. A cast to an integer
+ * would then be off by one, so powers and logarithms are rounded where they are known to be whole. */
+static Value power(Gen *g, Value base, Value exponent)
+{
+    Value result = call_library(g, PRIM_POW, VALUES(base, exponent));
+    Value is_natural = gen_both(g, is_whole(g, exponent), gen_opi(g, OP_GE, exponent, 0));
+    return gen_select(g, gen_both(g, is_whole(g, base), is_natural), nearest_whole(g, result), result);
+}
+
+static Value logarithm(Gen *g, Prim prim, Value x)
+{
+    Value result = call_library(g, prim, VALUES(x)), whole = nearest_whole(g, result);
+    Value inverse = prim == PRIM_LOG2 ? call_library(g, PRIM_EXP2, VALUES(whole))
+                                      : nearest_whole(g, call_named(g, "exp10", VALUES(whole)));
+    return gen_select(g, gen_op(g, OP_EQ, inverse, x), whole, result);
 }
 
 /* libmvec is slow for a lane whose result is 0, as those of masked scores are. */
@@ -102,5 +139,9 @@ Value emit_function(Gen *g, Prim prim, Values operands)
         return gen_op(g, OP_DIV, gen_float(g, lane, 1), gen_intrinsic(g, "llvm.sqrt", operands));
     if (prim == PRIM_EXP || prim == PRIM_FAST_EXP)
         return g->target.is_gpu ? call_library(g, PRIM_EXP, operands) : exp_on_cpu(g, x);
+    if (prim == PRIM_POW)
+        return power(g, x, operands.items[1]);
+    if (prim == PRIM_LOG2 || prim == PRIM_LOG10)
+        return logarithm(g, prim, x);
     return call_library(g, prim, operands);
 }

@@ -1,8 +1,9 @@
 """A group of cases for each rule on numerics that one expression can break. test_rules.py has the other rules."""
 
 from itertools import product
+from math import inf, nan
 
-from numeric.case import INTEGERS, Group, bits, close, literal, rounded, small, tensor
+from numeric.case import INTEGERS, Group, bits, close, literal, rounded, small, tensor, ulps
 
 SHAPES = ((5, 37), (3, 4100))
 
@@ -15,7 +16,7 @@ def rewrites():
     yield bits(
         "x / 3, x + 1e6 - 1e6, x * 0.1 * 10, x / y / y, x * y + x * x", x=tensor("f32", 131), y=tensor("f32", 131)
     )
-    yield bits("x @ zeros(3, 2)", x=literal("f32", [[1, float("inf"), 2], [1, 2, 3]]))
+    yield bits("x @ zeros(3, 2)", x=literal("f32", [[1, inf, 2], [1, 2, 3]]))
 
 
 def nan_propagation():
@@ -43,6 +44,19 @@ def casts():
     yield bits("x.to(f32).to(f64) - x", x=tensor("f64", 67))
     yield bits("x.to(f32).to(i64) - x // 2, x.to(i8).to(i64)", x=tensor("i64", 67, data=range(-(2**40), 2**40, 99_991)))
     yield bits("(a @ b).to(bf16).to(f32) + 0.5", a=small("f32", 40, 8), b=tensor("f32", 8, 24, data=range(-999, 999)))
+
+
+def whole_results():
+    """One place too low, and a cast to an integer is off by one."""
+    for dtype, exponents, digits, octaves in (("f32", 6, 7, 126), ("f64", 14, 16, 1022)):
+        bases, powers = literal(dtype, list(range(-12, 13))), literal(dtype, list(range(exponents)))
+        yield bits("x[:, None] ** y", x=bases, y=powers)
+        yield bits("log10(x)", x=literal(dtype, [10.0**n for n in range(digits)]))
+        twos = range(-octaves, octaves)
+        yield bits("log2(x), exp2(n), 2**n", x=literal(dtype, [2.0**n for n in twos]), n=literal(dtype, list(twos)))
+        near = literal(dtype, [0, -0.0, -1, 1e-45, 1e-323, 0.1, 0.99, 999, 1001, 1023, 1025, inf, -inf, nan])
+        yield ulps("log2(x), log10(x), x[:, None] ** y", x=near, y=literal(dtype, [-inf, -1, 0, 0.5, 1, 3, inf, nan]))
+    yield bits("logspace(x, 4, 4, 3.0, dtype=i64), logspace(0, 15, 16, dtype=i64)", x=tensor("i64", data=range(1, 2)))
 
 
 def recomputation():
@@ -113,5 +127,17 @@ def addressing():
         yield bits("x[1:65] + x[3:67], x[:66].view(2, 33)[:, :32] * 2", x=tensor(dtype, 80))
 
 
-RULES = (rewrites, nan_propagation, precision, casts, recomputation, integers, stability, masked_rows, reductions)
-GROUPS = [Group(f"rule-{rule.__name__.replace('_', '-')}", list(rule())) for rule in (*RULES, addressing)]
+RULES = (
+    rewrites,
+    nan_propagation,
+    precision,
+    casts,
+    whole_results,
+    recomputation,
+    integers,
+    stability,
+    masked_rows,
+    reductions,
+    addressing,
+)
+GROUPS = [Group(f"rule-{rule.__name__.replace('_', '-')}", list(rule())) for rule in RULES]

@@ -40,7 +40,8 @@ def results_of(function, inputs):
 
 
 def as_tensor(value):
-    return torch.tensor(value, dtype=torch.float64) if isinstance(value, float) else torch.as_tensor(value)
+    """On the CPU: where there is a GPU, some samples of the factories ask for their result there."""
+    return torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu")
 
 
 def precise_results(function, inputs):

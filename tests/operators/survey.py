@@ -46,6 +46,10 @@ def survey_operators(options, names):
         ]
 
 
+def tally(count):
+    return ", ".join(f"{count[outcome]} {outcome.value}" for outcome in Outcome)
+
+
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--target", default="interpreter", choices=["interpreter", "cpu", "cuda-sim", "cuda"])
@@ -64,19 +68,20 @@ def main():
     counts = collections.defaultdict(collections.Counter)
     # A forked process could not use CUDA, which PyTorch's test library starts where there is a GPU.
     with multiprocessing.get_context("spawn").Pool(options.jobs, torch.set_num_threads, [1]) as pool:
-        for verdicts in pool.imap_unordered(functools.partial(survey_operators, options), tasks):
+        for done, verdicts in enumerate(pool.imap_unordered(functools.partial(survey_operators, options), tasks), 1):
             for route, outcome, text in verdicts:
                 counts[route][outcome] += 1
                 if outcome == Outcome.WRONG or (options.verbose and outcome != Outcome.PASSED):
                     print(f"[{route}] {text}", flush=True)
+            so_far = tally(sum(counts.values(), collections.Counter()))
+            print(f"{done} of {len(tasks)} groups of operators: {so_far}", file=sys.stderr)
         pool.close()
         pool.join()
     if not counts:
         sys.exit("no sample could be run")
     rates = {route: count[Outcome.PASSED] / count.total() for route, count in counts.items()}
     for route, count in counts.items():
-        parts = ", ".join(f"{count[outcome]} {outcome.value}" for outcome in Outcome)
-        print(f"{route}: {rates[route]:.2%} of {count.total()} ({parts})")
+        print(f"{route}: {rates[route]:.2%} of {count.total()} ({tally(count)})")
     return int(any(count[Outcome.WRONG] for count in counts.values()) or rates.get("core", 1) < LEAST_CORE_RATE)
 
 

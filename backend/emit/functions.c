@@ -85,10 +85,12 @@ static Value is_whole(Gen *g, Value x)
 }
 
 /* A library may miss a whole result by its last place, as libdevice does for 3 ** 1. A cast to an integer
- * would then be off by one, so powers and logarithms are rounded where they are known to be whole. */
+ * would then be off by one, so powers and logarithms are rounded where they are known to be whole. Powers of
+ * two, as in ldexp, come from exp2, which has them exactly. */
 static Value power(Gen *g, Value base, Value exponent)
 {
     Value result = call_library(g, PRIM_POW, VALUES(base, exponent));
+    result = gen_select(g, gen_opi(g, OP_EQ, base, 2), call_library(g, PRIM_EXP2, VALUES(exponent)), result);
     Value is_natural = gen_both(g, is_whole(g, exponent), gen_opi(g, OP_GE, exponent, 0));
     return gen_select(g, gen_both(g, is_whole(g, base), is_natural), nearest_whole(g, result), result);
 }

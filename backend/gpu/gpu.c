@@ -28,7 +28,7 @@ static void lower_matmul(Lowering *lowering)
         return;
     Expr on_wgmma = kernel_takes_wgmma(lowering->ctx, &lowering->target, lowering->kernel);
     if (!expr_is(on_wgmma, 1))
-        gpu_sm80_matmul(lowering, expr_not(lowering->ctx, on_wgmma));
+        gpu_portable_matmul(lowering, expr_not(lowering->ctx, on_wgmma));
     if (!expr_is(on_wgmma, 0))
         gpu_sm90_matmul(lowering, on_wgmma);
 }

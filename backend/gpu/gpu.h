@@ -29,7 +29,7 @@ bool gpu_quantized_matmul(Lowering *lowering);
 /* The launches of these GEMMs run where `serves` is 1. For the first that must be kernel_takes_wgmma, and the
  * second takes any operands, on any GPU. */
 void gpu_sm90_matmul(Lowering *lowering, Expr serves);
-void gpu_sm80_matmul(Lowering *lowering, Expr serves);
+void gpu_portable_matmul(Lowering *lowering, Expr serves);
 
 /* These take attention, and the last two also back-to-back matmuls. Their launches run where `serves` is 1.
  * Hopper's returns false, and adds nothing, if the operands or the target don't allow it. */

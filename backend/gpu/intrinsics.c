@@ -148,7 +148,9 @@ void gpu_copy_async(Gen *g, Value target, Memory memory, Place place, int bytes)
 {
     ASSERT(type_of(place.index).width == 1);
     Value read = gen_select(g, place.mask, gen_int(g, bytes), gen_int(g, 0));
-    device_ops(g)->copy_async(g, target, memory, gen_opi(g, OP_ADD, place.index, place.offset), bytes, read);
+    /* A sum of 64 bits can't wrap, so its constant can move into the instruction. */
+    Value index = gen_opi(g, OP_ADD, gen_cast(g, place.index, ELEMENT_I64), place.offset);
+    device_ops(g)->copy_async(g, target, memory, index, bytes, read);
 }
 
 void mbarrier_publish(Emitter *e)

@@ -42,7 +42,7 @@ static const Target ARCHITECTURES[] = {
     {.arch = "x86-64-v3", .vector_bytes = 32, DESKTOP_CPU},
     {.arch = "x86-64-v4", .vector_bytes = 64, DESKTOP_CPU},
     {NVIDIA("sm_90a", 81, 124), H100_SXM, .block_shared_bytes = 227 << 10, .wgmma = &WGMMA,
-     .gemm_rates = &H100_GEMM_RATES, .max_cluster = 8, .has_tma = true, .has_pdl = true,
+     .gemm_rates = &H100_GEMM_RATES, .max_cluster = 8, .has_stmatrix = true, .has_tma = true, .has_pdl = true,
      .has_packed_half = true, .has_vector_atomics = true},
     {PORTABLE("sm_80", 81, 124), SM(64, 32, 164), DEVICE("an A100", 108, 40, 2040, 19.5, 312)},
     {PORTABLE("sm_86", 81, 124), SM(48, 16, 100), DEVICE("an A40", 84, 6, 696, 37.4, 149.7)},

@@ -48,6 +48,7 @@ typedef struct {
     bool has_narrow_atomics; /* they take floats, and integers of fewer than 32 bits */
     bool has_async_copy;     /* cp.async */
     bool has_streams;
+    bool has_stmatrix;
     bool has_tma;
     bool has_pdl; /* programmatic dependent launch: a kernel may start before the one before it ends */
     bool has_packed_half;    /* one instruction adds or multiplies a pair of either 16-bit float */

@@ -198,13 +198,13 @@ SharedTile shared_tile_sized(SharedTile tile, const int *sizes)
 
 static int pitch(const SharedTile *tile)
 {
-    return tile->is_swizzled ? SWIZZLE_BYTES : tile->length * dtype_bytes(tile->dtype) | VECTOR_BYTES;
+    return tile->is_swizzled ? shared_tile_panel_bytes(tile)
+                             : tile->length * dtype_bytes(tile->dtype) | VECTOR_BYTES;
 }
 
 int shared_tile_bytes(const SharedTile *tile)
 {
-    int panels =
-        tile->is_swizzled ? (int)ceil_div(tile->length * dtype_bytes(tile->dtype), SWIZZLE_BYTES) : 1;
+    int panels = tile->is_swizzled ? (int)ceil_div(tile->length * dtype_bytes(tile->dtype), pitch(tile)) : 1;
     return panels * tile->lines * pitch(tile);
 }
 
@@ -225,10 +225,11 @@ SharedPlace shared_tile_place(Emitter *e, const SharedTile *tile, Value address,
     Expr byte = expr_scale(ctx, role == tile->along ? at : other, dtype_bytes(tile->dtype));
     Value swizzled = gen_int(g, 0);
     if (tile->is_swizzled) {
-        Expr chunk = expr_int(ctx, VECTOR_BYTES), period = expr_int(ctx, SWIZZLE_LINES);
-        Value phase = emit_index(e, expr_mod(ctx, line, period));
+        Expr chunk = expr_int(ctx, VECTOR_BYTES), period = expr_int(ctx, pitch(tile) / VECTOR_BYTES);
+        Expr turn = expr_div(ctx, line, expr_int(ctx, SWIZZLE_BYTES / pitch(tile)));
+        Value phase = emit_index(e, expr_mod(ctx, turn, period));
         swizzled = gen_op(g, OP_XOR, emit_index(e, expr_mod(ctx, expr_div(ctx, byte, chunk), period)), phase);
-        Expr panel = expr_div(ctx, byte, expr_int(ctx, SWIZZLE_BYTES));
+        Expr panel = expr_div(ctx, byte, expr_int(ctx, pitch(tile)));
         line = expr_add(ctx, line, expr_scale(ctx, panel, tile->lines));
         byte = expr_mod(ctx, byte, chunk);
     }

@@ -70,13 +70,20 @@ enum { SWIZZLE_BYTES = 128, SWIZZLE_LINES = 8, SWIZZLE_PERIOD = SWIZZLE_LINES * 
  *
  *   padded    The lines lie an odd number of 16-byte chunks apart.
  *   swizzled  The lines are cut into panels of 128 bytes. Within a panel, chunk c of line l lies at
- *             128 l + 16 (c ^ l % 8). TMA writes this layout, and wgmma reads it. */
+ *             128 l + 16 (c ^ l % 8). TMA writes this layout, and wgmma reads it. Narrow panels have 64
+ * bytes, and the chunk then lies at 64 l + 16 (c ^ l / 2 % 4). */
 typedef struct {
     DType dtype;
     Role along, across; /* a line, and the lines */
     bool is_swizzled;
     int length, lines;
+    bool has_narrow_panels;
 } SharedTile;
+
+static inline int shared_tile_panel_bytes(const SharedTile *tile)
+{
+    return tile->has_narrow_panels ? SWIZZLE_BYTES / 2 : SWIZZLE_BYTES;
+}
 
 /* `sizes` has one for each role. */
 SharedTile shared_tile_sized(SharedTile tile, const int *sizes);

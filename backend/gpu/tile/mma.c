@@ -52,7 +52,7 @@ static Value register_fragment(const Mma *m, int m_tile, int k)
 static WgmmaOperand wgmma_describe(Gen *g, MmaOperand operand, Role outer)
 {
     enum { ADDRESS_FIELD = 0x3fff, LEADING_AT = 16 };
-    ASSERT(operand.tile->is_swizzled);
+    ASSERT(operand.tile->is_swizzled && !operand.tile->has_narrow_panels);
     bool is_transposed = operand.tile->along == outer;
     ASSERT(!is_transposed || dtype_is_half(operand.tile->dtype));
     int leading = is_transposed ? operand.tile->lines * SWIZZLE_BYTES / WGMMA_DESCRIPTOR_UNIT : 1;
@@ -161,31 +161,41 @@ static Value rounded_for_mma(const Mma *m, Value fragment)
 }
 
 /* One ldmatrix reads B for two atoms side by side. */
-static void multiply_by_warp(const Mma *m, int k_size)
+static Value load_pair_of_b(const Mma *m, int pair, int k)
+{
+    RegLayout layout = m->atom->b;
+    modes_add(layout.vectors, (Mode){2, m->atom->n, 0});
+    return load_fragment(m, m->b, m->acc->columns, &layout, 2 * pair * m->atom->n, k);
+}
+
+/* Multiplies every m-tile of A by a pair of B. The order snakes, so that neighbouring instructions share an
+ * operand. */
+static void multiply_by_pair(const Mma *m, const Value *a, Value b, int pair)
 {
     Gen *g = m->e->g;
-    const MmaAtom *atom = m->atom;
-    RegLayout pair_of_b = atom->b;
-    modes_add(pair_of_b.vectors, (Mode){2, atom->n, 0});
     RegTile by_atom = reg_tile_flat(*m->acc);
+    for (int half = 0; half < 2; half++) {
+        Value own = gen_elements(g, b, 2 * half, 2);
+        for (int count = 0; count < m->m_tiles; count++) {
+            int i = half ? m->m_tiles - 1 - count : count, atom = i * m->n_tiles + 2 * pair + half;
+            Value before = reg_tile_get(g, &by_atom, atom);
+            reg_tile_set(g, &by_atom, atom, device_ops(g)->mma(g, m->dtype, a[i], own, before));
+        }
+    }
+}
+
+static void multiply_by_warp(const Mma *m, int k_size)
+{
+    const MmaAtom *atom = m->atom;
     ASSERT(m->m_tiles <= MAX_M_TILES && m->n_tiles % 2 == 0);
     for (int k = 0; k < k_size; k += m->atom_k) {
-        Value a[MAX_M_TILES], pair = NULL;
+        Value a[MAX_M_TILES];
         for (int i = 0; i < m->m_tiles; i++)
             a[i] =
                 rounded_for_mma(m, m->a.tile ? load_fragment(m, m->a, m->acc->rows, &atom->a, i * atom->m, k)
                                              : register_fragment(m, i, k));
-        for (int j = 0; j < m->n_tiles; j++) {
-            if (j % 2 == 0)
-                pair =
-                    rounded_for_mma(m, load_fragment(m, m->b, m->acc->columns, &pair_of_b, j * atom->n, k));
-            Value b = gen_elements(g, pair, j % 2 * 2, 2);
-            for (int i = 0; i < m->m_tiles; i++) {
-                Value before = reg_tile_get(g, &by_atom, i * m->n_tiles + j);
-                reg_tile_set(g, &by_atom, i * m->n_tiles + j,
-                             device_ops(g)->mma(g, m->dtype, a[i], b, before));
-            }
-        }
+        for (int pair = 0; pair < m->n_tiles / 2; pair++)
+            multiply_by_pair(m, a, rounded_for_mma(m, load_pair_of_b(m, pair, k)), pair);
     }
 }
 
@@ -232,12 +242,44 @@ static void multiply_by_wave(const Mma *m, int k_size)
     }
 }
 
+static Mma mma_into(Emitter *e, const MmaAtom *atom, const RegTile *acc, DType dtype)
+{
+    Mma m = {e, atom, acc, .dtype = dtype, .m_tiles = reg_tile_row_count(acc) / atom_thread_rows(atom)};
+    m.n_tiles = acc->count * acc->layout.width * atom->threads / (m.m_tiles * atom->m * atom->n);
+    m.atom_k = atom->k_bytes / dtype_bytes(dtype);
+    return m;
+}
+
+Value tile_read_fragments(Emitter *e, const RegTile *acc, MmaOperand operand, Role outer, int k)
+{
+    Mma m = mma_into(e, &MMA_SYNC, acc, operand.tile->dtype);
+    m.b = operand;
+    int count = outer == acc->rows ? m.m_tiles : m.n_tiles / 2;
+    Value *fragments = NEW_ARRAY(&e->ctx->arena, Value, count);
+    for (int i = 0; i < count; i++)
+        fragments[i] = outer == acc->rows ? load_fragment(&m, operand, outer, &m.atom->a, i * m.atom->m, k)
+                                          : load_pair_of_b(&m, i, k);
+    return gen_join(e->g, fragments, count);
+}
+
+void tile_mma_fragments(Emitter *e, const RegTile *acc, DType dtype, Value a, Value b)
+{
+    Mma m = mma_into(e, &MMA_SYNC, acc, dtype);
+    Value lefts[MAX_M_TILES];
+    ASSERT(m.m_tiles <= MAX_M_TILES);
+    for (int i = 0; i < m.m_tiles; i++)
+        lefts[i] = rounded_for_mma(&m, gen_elements(e->g, a, i * VECTOR_WORDS, VECTOR_WORDS));
+    for (int pair = 0; pair < m.n_tiles / 2; pair++)
+        multiply_by_pair(&m, lefts,
+                         rounded_for_mma(&m, gen_elements(e->g, b, pair * VECTOR_WORDS, VECTOR_WORDS)), pair);
+}
+
 void tile_mma(Emitter *e, const MmaAtom *atom, const RegTile *acc, MmaOperand a, MmaOperand b, int k,
               Value accumulates)
 {
-    Mma m = {e, atom, acc, a, b, b.tile->dtype, .m_tiles = reg_tile_row_count(acc) / atom_thread_rows(atom)};
-    m.n_tiles = acc->count * acc->layout.width * atom->threads / (m.m_tiles * atom->m * atom->n);
-    m.atom_k = atom->k_bytes / dtype_bytes(m.dtype);
+    Mma m = mma_into(e, atom, acc, b.tile->dtype);
+    m.a = a;
+    m.b = b;
     ASSERT(k % m.atom_k == 0 && (atom == &WGMMA || !accumulates));
     if (atom == &WGMMA)
         multiply_by_warpgroup(&m, k, accumulates);

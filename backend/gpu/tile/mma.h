@@ -24,8 +24,14 @@ MmaOperand mma_operand_moved(Gen *g, MmaOperand operand, Role role, Value count,
 void tile_mma(Emitter *e, const MmaAtom *atom, const RegTile *acc, MmaOperand a, MmaOperand b, int k,
               Value accumulates);
 
-/* Does the same with FMAs, in a loop that takes `unroll` vectors along K at a time. Where an operand's lines
- * do not run along K, the layout must give a thread whole vectors of them. */
+/* These are the two halves of one mma.sync step, for a kernel that reads a step ahead. The first gives the
+ * words of all of a warp's fragments of an operand, from `k` on. `outer` is one of the accumulators' roles.
+ */
+Value tile_read_fragments(Emitter *e, const RegTile *acc, MmaOperand operand, Role outer, int k);
+void tile_mma_fragments(Emitter *e, const RegTile *acc, DType dtype, Value a, Value b);
+
+/* Does the same as tile_mma with FMAs, in a loop that takes `unroll` vectors along K at a time. Where an
+ * operand's lines do not run along K, the layout must give a thread whole vectors of them. */
 void tile_fma(Emitter *e, const RegTile *acc, MmaOperand a, MmaOperand b, int k, int unroll);
 
 static inline void wgmma_fence(Gen *g)

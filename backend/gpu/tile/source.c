@@ -38,6 +38,22 @@ SharedTile tile_for_operand(const Lowering *lowering, Scalar operand, DType dtyp
     return (SharedTile){dtype, is_transposed ? outer : k, .across = is_transposed ? k : outer};
 }
 
+bool source_by_copies(const Lowering *lowering, Scalar operand, Role outer, Role k, TileSource *source)
+{
+    *source = source_by_threads(operand, tile_for_operand(lowering, operand, operand->dtype, outer, k));
+    return matrix_gather(lowering->ctx, operand,
+                         kernel_var(lowering->ctx, lowering->kernel, source->tile.along));
+}
+
+void source_swizzle(TileSource *source, const int *sizes)
+{
+    SharedTile *tile = &source->tile;
+    int bytes = sizes[tile->along] * dtype_bytes(tile->dtype);
+    tile->has_narrow_panels = bytes % SWIZZLE_BYTES != 0;
+    tile->is_swizzled = bytes % shared_tile_panel_bytes(tile) == 0;
+    source->uses_tma &= tile->is_swizzled;
+}
+
 int source_bytes(const TileSource *source)
 {
     return source->planes * shared_tile_bytes(&source->tile);
@@ -60,7 +76,7 @@ bool source_is_constant(const Kernel *kernel, const TileSource *source)
 
 static int panel_width(const SharedTile *tile)
 {
-    return SWIZZLE_BYTES / dtype_bytes(tile->dtype);
+    return shared_tile_panel_bytes(tile) / dtype_bytes(tile->dtype);
 }
 
 void source_map(Emitter *e, TileSource *source, int thread)
@@ -72,7 +88,7 @@ void source_map(Emitter *e, TileSource *source, int thread)
     Expr lines = view->page_lines ? expr_int(ctx, view->page_lines) : e->kernel->extents[tile->across];
     TensorMap map = {.argument = source->scalar->number,
                      .rank = 2 + view->batch_axes,
-                     .swizzle_bytes = SWIZZLE_BYTES,
+                     .swizzle_bytes = shared_tile_panel_bytes(tile),
                      .start = view->start,
                      .sizes = {e->kernel->extents[tile->along], lines},
                      .strides = {expr_int(ctx, 1), view->pitch},
@@ -104,7 +120,8 @@ void source_load_by_tma(Emitter *e, const TileSource *source, Value stage, Point
     if (source->view.page_lines)
         line = expr_mod(e->ctx, line, expr_int(e->ctx, source->view.page_lines));
     Value coordinates[TG_MAX_MAP_RANK] = {NULL, gen_mad(g, rank, share, emit_word(e, line))};
-    Value target = gen_mad(g, rank, share * SWIZZLE_BYTES, gen_opi(g, OP_ADD, stage, source->offset));
+    Value target =
+        gen_mad(g, rank, share * shared_tile_panel_bytes(tile), gen_opi(g, OP_ADD, stage, source->offset));
     for (int axis = 0; axis < source->view.batch_axes; axis++)
         coordinates[2 + axis] = emit_word(e, emit_substitute(e, &origin, source->view.batch_index[axis]));
     TmaCopy copy = {source->map,
@@ -156,7 +173,8 @@ static void store_vector(Gen *g, const TileSource *source, SharedPlace place, Va
 }
 
 /* All that is computed is loaded before any of it is stored, so that the loads travel together. */
-void source_load_by_threads(Emitter *e, const TileSource *source, Value stage, Point origin, Expr thread)
+void source_load_if(Emitter *e, const TileSource *source, Value stage, Point origin, Expr thread,
+                    Value exists)
 {
     Context *ctx = e->ctx;
     Gen *g = e->g;
@@ -164,6 +182,7 @@ void source_load_by_threads(Emitter *e, const TileSource *source, Value stage, P
     int width = dividing_width(e->kernel, tile->along, VECTOR_BYTES / dtype_bytes(tile->dtype));
     Expr var = kernel_var(ctx, e->kernel, tile->along);
     Scalar load = source->scalar->dtype == tile->dtype ? matrix_gather(ctx, source->scalar, var) : NULL;
+    ASSERT(load || !exists);
     Cover cover = cover_tile(e, tile, width, thread);
     Point start = tile_point(e, origin, tile->along, cover.position, width);
     Value address = gen_opi(g, OP_ADD, stage, source->offset);
@@ -183,6 +202,7 @@ void source_load_by_threads(Emitter *e, const TileSource *source, Value stage, P
             }
             Place from = emit_place(e, &point, load->index, load->mask,
                                     ROLE_BIT(tile->along) | ROLE_BIT(tile->across));
+            from.mask = gen_both(g, from.mask, exists);
             GEN_IF (g, round->guard)
                 gpu_copy_async(g, gen_opi(g, OP_ADD, round->place.address, round->place.offset),
                                launch_argument(e, load->number), from, VECTOR_BYTES);
@@ -191,6 +211,11 @@ void source_load_by_threads(Emitter *e, const TileSource *source, Value stage, P
             GEN_IF (g, rounds->guard)
                 store_vector(g, source, rounds->place, rounds->value);
     }
+}
+
+void source_load_by_threads(Emitter *e, const TileSource *source, Value stage, Point origin, Expr thread)
+{
+    source_load_if(e, source, stage, origin, thread, ALWAYS);
 }
 
 MmaOperand source_operand(Gen *g, const TileSource *source, Value stage)

@@ -35,6 +35,13 @@ TileSource source_by_threads(Scalar operand, SharedTile tile);
 /* A padded tile whose lines run along whichever role the operand's loads favour. */
 SharedTile tile_for_operand(const Lowering *lowering, Scalar operand, DType dtype, Role outer, Role k);
 
+/* Returns false unless cp.async can read the operand, into the tile of tile_for_operand. */
+bool source_by_copies(const Lowering *lowering, Scalar operand, Role outer, Role k, TileSource *source);
+
+/* Swizzles the tile for ldmatrix if its lines will fill whole panels. Else it is padded, which TMA can't do.
+ */
+void source_swizzle(TileSource *source, const int *sizes);
+
 /* Sizes the tile, and appends it to a stage. */
 void source_place(TileSource *source, const int *sizes, int *stage_bytes);
 int source_bytes(const TileSource *source);
@@ -59,6 +66,11 @@ void source_load_by_tma(Emitter *e, const TileSource *source, Value stage, Point
 
 /* All the threads that `thread` counts call it. Some of the tile may still be on its way by cp.async. */
 void source_load_by_threads(Emitter *e, const TileSource *source, Value stage, Point origin, Expr thread);
+
+/* Does the same for a source that cp.async reads, without a branch. Where `exists` is false the origin may
+ * lie anywhere, and the tile gets zeros. */
+void source_load_if(Emitter *e, const TileSource *source, Value stage, Point origin, Expr thread,
+                    Value exists);
 
 MmaOperand source_operand(Gen *g, const TileSource *source, Value stage);
 

@@ -13,7 +13,8 @@ enum {
 };
 
 /* A chunk's rows lie in it end to end. */
-static const SharedTile STAGING = {DTYPE_F16, ROLE_COLUMN, ROLE_ROW, true, CHUNK_COLUMNS, CHUNK_ROWS};
+static const SharedTile STAGING = {DTYPE_F16, ROLE_COLUMN,   ROLE_ROW,
+                                   true,      CHUNK_COLUMNS, .lines = CHUNK_ROWS};
 
 static bool loads_matrix(Scalar s)
 {
@@ -95,7 +96,12 @@ int warp_epilogue_bytes(const WarpEpilogue *epilogue, int warps)
 
 void warp_epilogue_allocate(Emitter *e, WarpEpilogue *epilogue, int warps, int spare_words)
 {
-    Value memory = gpu_shared(e, warp_epilogue_bytes(epilogue, warps), SWIZZLE_BYTES);
+    warp_epilogue_place(e, epilogue, gpu_shared(e, warp_epilogue_bytes(epilogue, warps), SWIZZLE_BYTES),
+                        spare_words);
+}
+
+void warp_epilogue_place(Emitter *e, WarpEpilogue *epilogue, Value memory, int spare_words)
+{
     Value warp = gen_opi(e->g, OP_UDIV, gpu_thread(e->g), warp_size(e->g));
     epilogue->e = e;
     epilogue->spare_words = spare_words;
@@ -139,6 +145,14 @@ static int m_tile_count(const WarpEpilogue *epilogue)
     return reg_tile_row_count(&epilogue->shape) / 2;
 }
 
+/* The rows from one of a warp's m-tiles to the next. Under wgmma, those of three other warps lie between. */
+static int m_tile_rows(const WarpEpilogue *epilogue)
+{
+    const RegTile *shape = &epilogue->shape;
+    Expr second = expr_int(epilogue->e->ctx, shape->count / m_tile_count(epilogue));
+    return (int)modes_at(epilogue->e->ctx, shape->layout.vectors, second).row->constant;
+}
+
 /* Lists them in the order of their stores. Those that lie below each other come together, so that what they
  * share, such as a bias, is soon done with. */
 static ChunkList list_chunks(const WarpEpilogue *epilogue, Point origin)
@@ -159,7 +173,8 @@ static ChunkList list_chunks(const WarpEpilogue *epilogue, Point origin)
 static Point chunk_origin(const WarpEpilogue *epilogue, const Chunk *chunk)
 {
     Point point = chunk->warp;
-    point.at[ROLE_ROW] = expr_offset(epilogue->e->ctx, point.at[ROLE_ROW], chunk->m_tile * WGMMA.m);
+    point.at[ROLE_ROW] =
+        expr_offset(epilogue->e->ctx, point.at[ROLE_ROW], chunk->m_tile * m_tile_rows(epilogue));
     point.at[ROLE_COLUMN] = expr_offset(epilogue->e->ctx, point.at[ROLE_COLUMN], chunk->first);
     return point;
 }
@@ -247,7 +262,8 @@ static void prefetch_load(const WarpEpilogue *epilogue, Point origin, int m_tile
     for (int first = 0; first < columns; first += 2 * line) {
         Mode lanes[MAX_MODES] = {{CHUNK_ROWS, 1, 0}, {2, 0, first + line < columns ? line : 0}};
         Position own = modes_at(ctx, lanes, epilogue->shape.thread);
-        Point point = tile_point(e, origin, ROLE_ROW, expr_offset(ctx, own.row, m_tile * WGMMA.m), 1);
+        Point point =
+            tile_point(e, origin, ROLE_ROW, expr_offset(ctx, own.row, m_tile * m_tile_rows(epilogue)), 1);
         point = tile_point(e, point, ROLE_COLUMN, expr_offset(ctx, own.column, first), 1);
         memory_prefetch(e->g, launch_argument(e, load->number),
                         emit_place(e, &point, load->index, load->mask, load->roles));
@@ -287,24 +303,44 @@ static SharedPlace staged_place(const WarpEpilogue *epilogue, Expr position)
                              expr_mod(e->ctx, position, length));
 }
 
+/* Stages a thread's four words of the 16 columns from `column` on, `offset` bytes into the staging. For
+ * stmatrix, each lane names a line of 8 columns. Without it, each lane stores its own pairs. */
+static void stage_step(const WarpEpilogue *epilogue, const Chunk *chunk, int column, int offset,
+                       const Value *words)
+{
+    Context *ctx = epilogue->e->ctx;
+    Gen *g = epilogue->e->g;
+    if (g->target.has_stmatrix) {
+        Mode lines[MAX_MODES] = {{CHUNK_ROWS, 0, chunk->columns}, {2, 0, STEP_COLUMNS / 2}};
+        Expr start = modes_at(ctx, lines, epilogue->shape.thread).column;
+        SharedPlace place = staged_place(epilogue, expr_offset(ctx, start, column));
+        gpu_do(g, GPU_STORE_MATRICES,
+               VALUES(gen_opi(g, OP_ADD, place.address, place.offset + offset), words[0], words[1], words[2],
+                      words[3]));
+        return;
+    }
+    for (int i = 0; i < VECTOR_WORDS; i++) {
+        Position own = reg_tile_position(ctx, &epilogue->shape, i);
+        Expr start = expr_add(ctx, expr_scale(ctx, own.row, chunk->columns), own.column);
+        SharedPlace place = staged_place(epilogue, expr_offset(ctx, start, column));
+        place.offset += offset;
+        shared_store(g, place, words[i]);
+    }
+}
+
 static void stage_chunk(const WarpEpilogue *epilogue, const Chunk *chunk, const RegTile *acc)
 {
     Emitter *e = epilogue->e;
     Gen *g = e->g;
-    Mode lines[MAX_MODES] = {{CHUNK_ROWS, 0, chunk->columns}, {2, 0, STEP_COLUMNS / 2}};
-    Expr start = modes_at(e->ctx, lines, epilogue->shape.thread).column;
     for (int column = 0; column < chunk->columns; column += STEP_COLUMNS) {
         Point points[VECTOR_WORDS];
         define_step(epilogue, chunk, acc, column, points);
-        SharedPlace place = staged_place(epilogue, expr_offset(e->ctx, start, column));
-        VEC_EACH (staged, epilogue->staged) {
-            Value operands[1 + VECTOR_WORDS];
+        for (int number = 0; number < epilogue->staged.count; number++) {
+            Scalar staged = epilogue->staged.items[number];
+            Value words[VECTOR_WORDS];
             for (int i = 0; i < VECTOR_WORDS; i++)
-                operands[1 + i] =
-                    gen_bitcast(g, gen_splat(g, emit_scalar(e, &points[i], *staged), 2), ELEMENT_I32);
-            operands[0] = gen_opi(g, OP_ADD, place.address, place.offset);
-            gpu_do(g, GPU_STORE_MATRICES, (Values){operands, COUNT_OF(operands)});
-            place.offset += shared_tile_bytes(&STAGING);
+                words[i] = gen_bitcast(g, gen_splat(g, emit_scalar(e, &points[i], staged), 2), ELEMENT_I32);
+            stage_step(epilogue, chunk, column, number * shared_tile_bytes(&STAGING), words);
         }
     }
 }

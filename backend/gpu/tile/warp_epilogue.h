@@ -1,4 +1,4 @@
-/* The epilogue of one warp, from the accumulators of its wgmmas to the kernel's stores. It meets no other
+/* The epilogue of one warp, from the accumulators of its MMAs to the kernel's stores. It meets no other
  * warp, so the rest of the block can go on multiplying.
  *
  *   for each chunk of 16 rows and up to 64 columns:
@@ -28,6 +28,9 @@ typedef struct {
 WarpEpilogue warp_epilogue_plan(Context *ctx, const Kernel *kernel, ScalarList results);
 int warp_epilogue_bytes(const WarpEpilogue *epilogue, int warps);
 void warp_epilogue_allocate(Emitter *e, WarpEpilogue *epilogue, int warps, int spare_words);
+
+/* Does the same with shared memory that the kernel has no more use for by then. */
+void warp_epilogue_place(Emitter *e, WarpEpilogue *epilogue, Value memory, int spare_words);
 
 /* In the rest, `origin` is the first point of the warp's accumulators. */
 

@@ -1,4 +1,5 @@
 /* The GEMM for any operands and any GPU: by an MMA atom where their type allows it, else by FMAs (SIMT).
+ * It takes what sm80.c and sm90.c decline.
  *
  *   for i in 0 .. k_tiles + stages - 1:                  # a multistage pipeline
  *       wait for k-tile i - (stages - 1)
@@ -222,8 +223,8 @@ static Expr suits(const Lowering *lowering, const TileShape *shapes, int number)
 }
 
 /* The largest shape that suits serves. With dynamic sizes each that may do so gets a launch, unless this
- * kernel only takes the extremes that wgmma leaves. */
-void gpu_sm80_matmul(Lowering *lowering, Expr serves)
+ * kernel only takes the extremes that another leaves. */
+void gpu_portable_matmul(Lowering *lowering, Expr serves)
 {
     Context *ctx = lowering->ctx;
     Gemm m = {.matmuls = kernel_find(ctx, lowering->kernel, SCALAR_MATMUL), .atom = lowering->target.mma};

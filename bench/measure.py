@@ -24,9 +24,10 @@ from tgc.options import Options
 from tgc.translate.translator import program_of
 from torch.utils import _pytree as pytree
 from workloads import MODELS, WORKLOADS
+from zoo import ZOO
 
-EVERYTHING = PUBLISHED | LOSSES | WORKLOADS | SWEEP
-WHOLE_MODELS = PUBLISHED | MODELS
+EVERYTHING = PUBLISHED | LOSSES | WORKLOADS | SWEEP | ZOO
+WHOLE_MODELS = PUBLISHED | MODELS | ZOO
 INDUCTOR_MODES = ("compiled", "freezing")
 HANG_SECONDS = 20  # a first call that takes longer ends its process, with the status of SIGALRM
 

@@ -59,7 +59,7 @@ class Call(nn.Module):
         return self.how(self.model, *args)
 
 
-def _transformer(kind: str, dtype: torch.dtype, head: str = "AutoModel", **settings: Any) -> Any:
+def transformer(kind: str, dtype: torch.dtype, head: str = "AutoModel", **settings: Any) -> Any:
     with torch.device("cpu"):
         import transformers
 
@@ -71,7 +71,7 @@ def encode(kind: str, batch: int, tokens: int, **settings: Any) -> Maker:
     """The texts' lengths run from a quarter of `tokens` to all of them, and a mask hides the padding."""
 
     def make(dtype: torch.dtype) -> Made:
-        model = Call(_transformer(kind, dtype, **settings), lambda m, ids, mask: m(ids, mask).last_hidden_state)
+        model = Call(transformer(kind, dtype, **settings), lambda m, ids, mask: m(ids, mask).last_hidden_state)
         mask = torch.arange(tokens) < torch.linspace(tokens // 4, tokens, batch)[:, None]
         return model, (torch.randint(IDS, (batch, tokens)), mask.long())
 
@@ -80,7 +80,7 @@ def encode(kind: str, batch: int, tokens: int, **settings: Any) -> Maker:
 
 def prefill(kind: str, tokens: int, **settings: Any) -> Maker:
     def make(dtype: torch.dtype) -> Made:
-        model = _transformer(kind, dtype, "AutoModelForCausalLM", **settings)
+        model = transformer(kind, dtype, "AutoModelForCausalLM", **settings)
         last_logits = Call(model, lambda m, ids: m(ids, use_cache=False, logits_to_keep=1).logits)
         return last_logits, (torch.randint(IDS, (1, tokens)),)
 
@@ -119,7 +119,7 @@ class Decode(nn.Module):
 
 def decode(kind: str, batch: int, **settings: Any) -> Maker:
     def make(dtype: torch.dtype) -> Made:
-        model = Decode(_transformer(kind, dtype, "AutoModelForCausalLM", **settings), batch)
+        model = Decode(transformer(kind, dtype, "AutoModelForCausalLM", **settings), batch)
         return model, (torch.randint(IDS, (batch,)), CACHED_TOKENS - 1 - torch.arange(batch))
 
     return make
@@ -127,7 +127,7 @@ def decode(kind: str, batch: int, **settings: Any) -> Maker:
 
 def listen(kind: str, shape: tuple[int, ...], part: str = "", **settings: Any) -> Maker:
     def make(dtype: torch.dtype) -> Made:
-        model = _transformer(kind, dtype, **settings).get_submodule(part)
+        model = transformer(kind, dtype, **settings).get_submodule(part)
         return Call(model, lambda m, sound: m(sound).last_hidden_state), (torch.randn(shape, dtype=dtype),)
 
     return make
@@ -179,7 +179,7 @@ def image_loss(name: str, batch: int, **options: Any) -> Maker:
 
 def text_loss(kind: str, head: str, batch: int, tokens: int, **settings: Any) -> Maker:
     def make(dtype: torch.dtype) -> Made:
-        model = _transformer(kind, dtype, head, use_cache=False, **settings)
+        model = transformer(kind, dtype, head, use_cache=False, **settings)
         return Call(model, lambda m, ids: m(ids, labels=ids).loss), (torch.randint(IDS, (batch, tokens)),)
 
     return make

@@ -18,6 +18,7 @@ import training
 from published import LOSSES, PUBLISHED
 from sweep import GROUPS, SWEEP
 from workloads import CPU_SPEEDUPS, MODELS, WORKLOADS
+from zoo import ZOO
 
 PEERS = ("eager", *measure.INDUCTOR_MODES, "none")
 ROWS = [*PUBLISHED, *LOSSES, *WORKLOADS, training.NAME]
@@ -33,7 +34,8 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", metavar="NAME", help="names or patterns such as 'gpt2*'; commas work too")
     parser.add_argument("--sweep", action="store_true", help="the many shapes of matmul, reduction and attention")
-    parser.add_argument("--all", action="store_true", help="the workloads and the sweep")
+    parser.add_argument("--zoo", action="store_true", help="more published models, which have no targets")
+    parser.add_argument("--all", action="store_true", help="the workloads, the zoo and the sweep")
     parser.add_argument("--device", choices=DEVICES, default="cuda")
     parser.add_argument(
         "--peers", help="none, or some of eager,compiled,freezing; by default all on cuda, and eager on cpu"
@@ -52,13 +54,14 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--peers takes {', '.join(PEERS)}")
     if options.profile and options.device != "cuda":
         parser.error("--profile needs --device cuda")
-    options.names = list(SWEEP if options.sweep else CPU_SPEEDUPS if options.device == "cpu" else ROWS)
+    chosen = [*(ZOO if options.zoo else ()), *(SWEEP if options.sweep else ())]
+    options.names = list(chosen or (CPU_SPEEDUPS if options.device == "cpu" else ROWS))
     if options.all:
-        options.names = [*ROWS, *SWEEP]
+        options.names = [*ROWS, *ZOO, *SWEEP]
     if options.only:
         options.names = []
         for pattern in ",".join(options.only).split(","):
-            known = SWEEP if options.sweep else ROWS if "*" in pattern else [*ROWS, *SWEEP]
+            known = chosen or (ROWS if "*" in pattern else [*ROWS, *ZOO, *SWEEP])
             options.names += fnmatch.filter(known, pattern) or parser.error(f"no workload matches '{pattern}'")
     return options
 
@@ -98,7 +101,8 @@ def run_all(options: argparse.Namespace) -> bool:
         if options.json:
             in_order = {name: rows[name] for name in options.names if name in rows}
             options.json.write_text(json.dumps({"machine": machine, "workloads": in_order}, indent=1))
-    print(report.summaries(rows, {"published models": PUBLISHED, "training": LOSSES, "own models": MODELS, **GROUPS}))
+    groups = {"published models": PUBLISHED, "training": LOSSES, "own models": MODELS, "zoo": ZOO}
+    print(report.summaries(rows, {**groups, **GROUPS}))
     return not any(row.get("verdict") in report.FAULTS for row in rows.values())
 
 

@@ -10,9 +10,10 @@ typedef struct {
     Operand operand;
     Index index;
     Expr outer, k;
-    VEC(const Tensor *) path; /* the tensors from the operand to its base */
-    bool refuses_transposed;  /* images that get a layout all get their channels last */
-    bool has_lookup;          /* the path has a gather at positions that come from data */
+    VEC(const Tensor *) path;    /* the tensors from the operand to its base */
+    bool refuses_transposed;     /* images that get a layout all get their channels last */
+    bool is_copied_in_each_call; /* it is a right operand, such as a filter, that is not known at load */
+    bool has_lookup;             /* the path has a gather at positions that come from data */
 } Search;
 
 /* Inlines the operand down to one tensor, which it takes to lie in memory. */
@@ -125,6 +126,23 @@ static const Type *find_layout(const Search *s, const Tensor *tensor, bool keeps
     return NULL;
 }
 
+/* Whether the innermost axis of the layout runs along memory in the base. It need not, since a reshape of
+ * rearranged axes starts anew in their logical order. */
+static bool continues_base(const Search *s, const Storage *storage)
+{
+    Context *ctx = s->ctx;
+    const Type *layout = storage->layout;
+    int order[MAX_RANK];
+    type_order(ctx, &layout, 1, order);
+    Search inner = *s;
+    inner.operand.tensor = storage->stored;
+    inner.index = index_of_axes(ctx, &layout->shape);
+    Expr along = inner.index.at[order[layout->shape.rank - 1]];
+    Scalar element = element_from(&inner, storage->base, storage->base->type);
+    Expr stride = element->kind == SCALAR_LOAD ? expr_stride(ctx, element->index, along) : NULL;
+    return !stride || stride->min <= 1;
+}
+
 /* Storing is fastest along the innermost axis, so that is tried first wherever it adds no kernel and no
  * bytes: a producer can store what follows it one to one, and a copy can take a slice. */
 static void search_path(const Search *s, bool keeps_innermost, Storage *storage)
@@ -137,6 +155,8 @@ static void search_path(const Search *s, bool keeps_innermost, Storage *storage)
         if (keeps_innermost && !is_free)
             return;
         storage->layout = find_layout(s, storage->stored, keeps_innermost);
+        if (storage->layout && keeps_innermost && s->is_copied_in_each_call && !continues_base(s, storage))
+            storage->layout = NULL;
     }
 }
 
@@ -222,6 +242,7 @@ Storage operand_storage(Context *ctx, const Operand *operand, const Type *const 
     if (given && will_do(&s, base, given))
         return storage;
     s.refuses_transposed |= s.operand.need == NEED_MATRIX_OR_PATCHES;
+    s.is_copied_in_each_call = operand->is_right && is_fixed && !is_fixed[base->id];
     search_path(&s, true, &storage);
     search_path(&s, false, &storage);
     ASSERT(storage.layout);

@@ -9,6 +9,7 @@
 #include "backend/emit/emit.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/intrinsics.h"
+#include "backend/gpu/map/deinterleave.h"
 #include "backend/gpu/vectors.h"
 
 enum {
@@ -200,6 +201,8 @@ static void place_side(Emitter *e, Side *side, Value number)
 
 bool gpu_transpose(Lowering *lowering)
 {
+    if (gpu_deinterleave(lowering))
+        return true;
     Context *ctx = lowering->ctx;
     const Kernel *split = kernel_split(ctx, lowering->kernel, ROLE_ROW, ROLE_BATCH, 2);
     ScalarList loads = split == lowering->kernel ? (ScalarList){0} : transposed_loads(ctx, split);

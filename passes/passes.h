@@ -24,6 +24,7 @@ void pass_attention(Unit *unit);
 void pass_attention_backward(Unit *unit);
 void pass_fold_scales(Unit *unit);
 void pass_pack(Unit *unit);
+void pass_convolutions(Unit *unit);
 void pass_pad_channels(Unit *unit);
 void pass_round_tf32(Unit *unit);
 void pass_repack(Unit *unit);

@@ -62,6 +62,8 @@ const Pass PIPELINE[] = {
     /* These decide each matmul's shape, so they follow all that changes its operands and precede the layout.
      * Split-K sees the sides as the transposition leaves them. */
     {"unpack-gates", pass_unpack_gates, NULL},
+    {"convolutions", pass_convolutions, NULL},
+    {"dce", pass_dce, NULL},
     {"pad-channels", pass_pad_channels, NULL},
     {"transpose-matmuls", pass_transpose_matmuls, NULL},
     {"dce", pass_dce, NULL},

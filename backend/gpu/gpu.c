@@ -6,7 +6,7 @@ static void lower_pointwise(Lowering *lowering)
 {
     if (scatter_needs_order(lowering))
         gpu_ordered_scatter(lowering);
-    else if (!gpu_transpose(lowering))
+    else if (!gpu_blocked_scatter(lowering) && !gpu_transpose(lowering))
         gpu_pointwise(lowering);
 }
 
@@ -25,6 +25,8 @@ static void lower_reduce(Lowering *lowering)
 static void lower_matmul(Lowering *lowering)
 {
     if (target_has_mma_sync(&lowering->target) && gpu_quantized_matmul(lowering))
+        return;
+    if (gpu_tall_matmul(lowering))
         return;
     Expr on_wgmma = kernel_takes_wgmma(lowering->ctx, &lowering->target, lowering->kernel);
     if (!expr_is(on_wgmma, 1))

@@ -21,6 +21,13 @@ bool gpu_stencil(Lowering *lowering);
 bool scatter_needs_order(const Lowering *lowering);
 void gpu_ordered_scatter(Lowering *lowering);
 
+/* For a scatter whose table is larger than the L2 cache. It returns false, and adds nothing, for any other.
+ */
+bool gpu_blocked_scatter(Lowering *lowering);
+
+/* For very many rows, with a small K and N. It returns false, and adds nothing, for any other matmul. */
+bool gpu_tall_matmul(Lowering *lowering);
+
 /* Each of these returns false, and adds nothing, if the operands or the target don't allow it. The GEMV takes
  * a reduction, and the other a matmul. */
 bool gpu_quantized_gemv(Lowering *lowering);

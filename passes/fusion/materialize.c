@@ -1,6 +1,7 @@
 #include "passes/fusion/materialize.h"
 
 #include "ir/target/cost.h"
+#include "passes/layout/tall.h"
 
 enum {
     CHEAP_WORK = 8,          /* operations that cost less to repeat than to store and load */
@@ -46,6 +47,7 @@ typedef struct {
 
 typedef struct {
     Materialized materialized;
+    const Target *target;
     Facts *facts;
     int work_per_byte; /* of an element, up to which a few users each recompute it */
 } Chooser;
@@ -266,8 +268,11 @@ static bool deserves_memory(const Chooser *chooser, const Node *node, bool every
            (facts->cost.work > chooser->work_per_byte * element_bytes(result) || facts->cost.reads_more);
 }
 
-static Repetition repetition_by(Context *ctx, const Node *node, int operand)
+static Repetition repetition_by(const Chooser *chooser, const Node *node, int operand)
 {
+    Context *ctx = chooser->materialized.ctx;
+    if (!operand && matmul_runs_tall(ctx, chooser->target, node))
+        return REPEATED_NEVER;
     if ((node_is_matmul(node) && operand < 2) || (node_holds_scores(node) && operand == 2))
         return REPEATED_BY_MATMUL;
     if (operand || (node->prim != PRIM_BROADCAST && node->prim != PRIM_GATHER))
@@ -292,7 +297,7 @@ static void pass_uses_down(Chooser *chooser, const Node *node)
         operand->is_by_score |=
             (node->prim == PRIM_ATTEND && i > 2) ||
             (is_inlined && (facts->is_score || facts->is_by_score) && node->prim != PRIM_BROADCAST);
-        Repetition repetition = repetition_by(chooser->materialized.ctx, node, i);
+        Repetition repetition = repetition_by(chooser, node, i);
         if (is_inlined && facts->repetition > repetition)
             repetition = facts->repetition;
         if (repetition > operand->repetition)
@@ -309,6 +314,7 @@ Materialized materialized_choose(const Graph *graph, const Target *target, bool 
                                         .contains = NEW_ARRAY(arena, bool, graph->tensor_count),
                                         .replaces = NEW_ARRAY(arena, const Tensor *, graph->tensor_count),
                                         .layout = NEW_ARRAY(arena, const Type *, graph->tensor_count)},
+                       .target = target,
                        .facts = NEW_ARRAY(arena, Facts, graph->tensor_count),
                        .work_per_byte = balance > LEAST_WORK_PER_BYTE ? balance : LEAST_WORK_PER_BYTE};
     choose_required(&chooser, graph);

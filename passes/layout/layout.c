@@ -7,6 +7,7 @@
 #include "passes/layout/images.h"
 #include "passes/layout/operand.h"
 #include "passes/layout/panels.h"
+#include "passes/layout/tall.h"
 #include "passes/layout/tf32.h"
 #include "passes/passes.h"
 #include "passes/simplify/legalize.h"
@@ -39,6 +40,8 @@ static void provide(Layouts *layouts, const Node *node, int position, Need need)
     if (shape_is_empty(&node->operands[position]->type->shape))
         return;
     Storage storage = find_storage(layouts, node, position, need);
+    if (!position && matmul_computes_left(layouts->ctx, layouts->target, node, &storage))
+        return;
     if (storage.is_base_stored)
         layouts->copies[node->id][position] = storage;
     else

@@ -1,7 +1,8 @@
 /* Adds channels of zeros to the image and the filters of a convolution whose pixels are no whole number of
  * vectors, as in a network's first layer. Otherwise its patches, many times the image, would go to memory. */
 #include "ir/plan/access.h"
-#include "passes/layout/operand.h"
+#include "ir/plan/tall_matmul.h"
+#include "passes/layout/tall.h"
 #include "passes/layout/tf32.h"
 #include "passes/passes.h"
 #include "passes/simplify/legalize.h"
@@ -12,6 +13,9 @@
 
 /* How many times the work may grow. */
 enum { MAX_GROWTH = 3 };
+
+/* The tall GEMM's lanes each take this many elements of K at a time. */
+enum { TALL_VECTOR = 4 };
 
 /* Whether the last axis of the gather's result is that of its source, and no other position depends on it. */
 static bool keeps_channels(Context *ctx, const Node *gather)
@@ -36,6 +40,16 @@ static bool would_store_patches(Rewriter *r, const Node *matmul, const Node *gat
     return operand_storage(r->ctx, &operand, r->state, NULL).stored->node->id >= gather->id;
 }
 
+/* The tall GEMM needs no padding, but is faster with a little where K is long. */
+static int64_t channels_for_tall(Rewriter *r, const Node *matmul, int64_t channels, Expr k)
+{
+    int64_t padded = (channels + TALL_VECTOR - 1) / TALL_VECTOR * TALL_VECTOR;
+    Expr longer = expr_int(r->ctx, k->constant / channels * padded);
+    bool pays = padded == channels + 1 && k->constant > TALL_MOST_UNALIGNED_K &&
+                node_is_tall_matmul(r->ctx, r->data, matmul, longer);
+    return pays ? padded : 0;
+}
+
 /* The channels that the patches should have, or 0 to leave them. */
 static int64_t padded_channels(Rewriter *r, const Node *matmul, const Node *gather)
 {
@@ -47,10 +61,25 @@ static int64_t padded_channels(Rewriter *r, const Node *matmul, const Node *gath
     Expr channels = size_from_end(gather->results[0], 1), k = size_from_end(a, 1);
     if (!expr_is_constant(channels) || k == channels || !expr_is_multiple(k, channels->constant))
         return 0;
+    if (matmul_runs_tall(r->ctx, r->data, matmul))
+        return would_store_patches(r, matmul, gather) ? channels_for_tall(r, matmul, channels->constant, k)
+                                                      : 0;
     int64_t vector = MATRIX_ALIGNMENT_BYTES / dtype_bytes(a->type->dtype);
     int64_t padded = (channels->constant + vector - 1) / vector * vector;
     bool is_cheap = padded > channels->constant && padded <= MAX_GROWTH * channels->constant;
     return is_cheap && would_store_patches(r, matmul, gather) ? padded : 0;
+}
+
+/* A border around the pixels stays outside the buffer, where it is a mask. */
+static Tensor *stored_with_channels(Graph *graph, Tensor *image, Expr channels)
+{
+    const Node *border = image->node;
+    if (border->prim == PRIM_PAD && !arg_as_number(border->args[3], image->type->dtype).i &&
+        size_from_end(border->operands[0], 1) == size_from_end(image, 1))
+        return BUILD(graph, PRIM_PAD, arg_tensor(stored_with_channels(graph, border->operands[0], channels)),
+                     border->args[1], border->args[2], border->args[3]);
+    Tensor *padded = pad_last(graph, image, channels, (Number){0});
+    return laid_out(graph, padded, type_contiguous(graph->ctx, padded->type->dtype, &padded->type->shape));
 }
 
 static Tensor *padded_patches(Rewriter *r, const Node *gather, Expr channels)
@@ -66,7 +95,7 @@ static Tensor *padded_patches(Rewriter *r, const Node *gather, Expr channels)
                                       : BUILD(r->to, PRIM_IOTA, arg_size(channels));
         indices[i] = broadcast_to(r->to, index, &shape);
     }
-    Tensor *image = pad_last(r->to, rewrite_get(r, gather->operands[0]), channels, (Number){0});
+    Tensor *image = stored_with_channels(r->to, rewrite_get(r, gather->operands[0]), channels);
     return BUILD(r->to, PRIM_GATHER, arg_tensor(image), arg_tensors(ctx, indices, count), gather->args[2]);
 }
 

@@ -20,15 +20,22 @@ bool source_by_tma(const Lowering *lowering, Scalar operand, Role outer, Role k,
 {
     Context *ctx = lowering->ctx;
     const Kernel *kernel = lowering->kernel;
+    Expr outer_var = kernel_var(ctx, kernel, outer), k_var = kernel_var(ctx, kernel, k);
     MatrixView view;
-    if (!lowering->target.has_tma ||
-        !(matrix_view(ctx, operand, kernel_var(ctx, kernel, outer), kernel_var(ctx, kernel, k), &view) ||
-          has_pages_of_keys(lowering, operand, outer, k, &view)))
+    MatrixStack stack;
+    if (!lowering->target.has_tma)
+        return false;
+    bool is_stack = matrix_stack(ctx, operand, outer_var, k_var, &stack);
+    if (is_stack)
+        view = stack.view;
+    else if (!matrix_view(ctx, operand, outer_var, k_var, &view) &&
+             !has_pages_of_keys(lowering, operand, outer, k, &view))
         return false;
     *source = source_by_threads(operand, (SharedTile){operand->dtype, view.is_transposed ? outer : k,
                                                       view.is_transposed ? k : outer, .is_swizzled = true});
     source->uses_tma = true;
     source->view = view;
+    source->stack = is_stack ? stack : (MatrixStack){0};
     return true;
 }
 
@@ -67,16 +74,44 @@ void source_place(TileSource *source, const int *sizes, int *stage_bytes)
     *stage_bytes += source_bytes(source);
 }
 
+static int count_matrices(const TileSource *source)
+{
+    return source->stack.count ? source->stack.count : 1;
+}
+
+static Scalar matrix_load(const TileSource *source, int matrix)
+{
+    return source->stack.count ? source->stack.loads[matrix] : source->scalar;
+}
+
+Scalar source_first_load(const TileSource *source)
+{
+    return matrix_load(source, 0);
+}
+
 bool source_is_constant(const Kernel *kernel, const TileSource *source)
 {
-    Scalar load = source->scalar;
-    return load->kind == SCALAR_LOAD && kernel->arguments.items[load->number].is_constant &&
-           !load->index->has_value && !load->mask->has_value;
+    for (int i = 0; i < count_matrices(source); i++) {
+        Scalar load = matrix_load(source, i);
+        if (load->kind != SCALAR_LOAD || !kernel->arguments.items[load->number].is_constant ||
+            load->index->has_value || load->mask->has_value)
+            return false;
+    }
+    return true;
 }
 
 static int panel_width(const SharedTile *tile)
 {
     return shared_tile_panel_bytes(tile) / dtype_bytes(tile->dtype);
+}
+
+/* A block's share of a tile is one box, unless that could span two matrices of a stack. */
+static int box_lines(const TileSource *source)
+{
+    int64_t lines = source->tile.lines / source->multicast;
+    for (int i = 1; i < source->stack.count; i++)
+        lines = integer_gcd(lines, source->stack.first[i]);
+    return (int)lines;
 }
 
 void source_map(Emitter *e, TileSource *source, int thread)
@@ -86,21 +121,25 @@ void source_map(Emitter *e, TileSource *source, int thread)
     const SharedTile *tile = &source->tile;
     ASSERT(view->page_lines % tile->lines == 0);
     Expr lines = view->page_lines ? expr_int(ctx, view->page_lines) : e->kernel->extents[tile->across];
-    TensorMap map = {.argument = source->scalar->number,
-                     .rank = 2 + view->batch_axes,
+    TensorMap map = {.rank = 2 + view->batch_axes,
                      .swizzle_bytes = shared_tile_panel_bytes(tile),
                      .start = view->start,
                      .sizes = {e->kernel->extents[tile->along], lines},
                      .strides = {expr_int(ctx, 1), view->pitch},
-                     .box = {panel_width(tile), tile->lines / source->multicast}};
+                     .box = {panel_width(tile), box_lines(source)}};
     for (int axis = 0; axis < view->batch_axes; axis++) {
         map.sizes[2 + axis] = expr_offset(ctx, expr_upper_bound(ctx, view->batch_index[axis]), 1);
         map.strides[2 + axis] = view->batch_stride[axis];
         map.box[2 + axis] = 1;
     }
-    source->map = launch_tensor_map(e, map);
-    GEN_IF (e->g, gen_opi(e->g, OP_EQ, gpu_thread(e->g), thread))
-        gpu_do(e->g, GPU_PREFETCH_TENSOR_MAP, VALUES(source->map));
+    for (int i = 0; i < count_matrices(source); i++) {
+        map.argument = matrix_load(source, i)->number;
+        if (source->stack.count)
+            map.sizes[1] = expr_int(ctx, source->stack.first[i + 1] - source->stack.first[i]);
+        source->maps[i] = launch_tensor_map(e, map);
+        GEN_IF (e->g, gen_opi(e->g, OP_EQ, gpu_thread(e->g), thread))
+            gpu_do(e->g, GPU_PREFETCH_TENSOR_MAP, VALUES(source->maps[i]));
+    }
 }
 
 void source_resolve(Emitter *e, const TileSource *sources, int count, Point origin)
@@ -109,31 +148,45 @@ void source_resolve(Emitter *e, const TileSource *sources, int count, Point orig
         emit_invariants(e, &origin, source->scalar, ROLE_BIT(ROLE_BATCH));
 }
 
+/* Gives the map of the matrix that has the operand's line `*line`, and makes that a line of the matrix. */
+static Value find_matrix(Gen *g, const TileSource *source, Value *line)
+{
+    Value map = source->maps[0], whole = *line;
+    for (int i = 1; i < source->stack.count; i++) {
+        Value is_reached = gen_opi(g, OP_GE, whole, source->stack.first[i]);
+        map = gen_select(g, is_reached, source->maps[i], map);
+        *line = gen_select(g, is_reached, gen_opi(g, OP_SUB, whole, source->stack.first[i]), *line);
+    }
+    return map;
+}
+
 void source_load_by_tma(Emitter *e, const TileSource *source, Value stage, Point origin, Value barrier)
 {
     Gen *g = e->g;
     const SharedTile *tile = &source->tile;
     Value along = emit_word(e, origin.at[tile->along]),
           rank = gen_opi(g, OP_UREM, gpu_block(g), source->multicast);
-    int share = tile->lines / source->multicast;
+    int share = tile->lines / source->multicast, line_bytes = shared_tile_panel_bytes(tile);
     Expr line = origin.at[tile->across];
     if (source->view.page_lines)
         line = expr_mod(e->ctx, line, expr_int(e->ctx, source->view.page_lines));
-    Value coordinates[TG_MAX_MAP_RANK] = {NULL, gen_mad(g, rank, share, emit_word(e, line))};
-    Value target =
-        gen_mad(g, rank, share * shared_tile_panel_bytes(tile), gen_opi(g, OP_ADD, stage, source->offset));
+    Value coordinates[TG_MAX_MAP_RANK], first_line = gen_mad(g, rank, share, emit_word(e, line));
+    Value target = gen_mad(g, rank, share * line_bytes, gen_opi(g, OP_ADD, stage, source->offset));
     for (int axis = 0; axis < source->view.batch_axes; axis++)
         coordinates[2 + axis] = emit_word(e, emit_substitute(e, &origin, source->view.batch_index[axis]));
-    TmaCopy copy = {source->map,
-                    {coordinates, 2 + source->view.batch_axes},
-                    .barrier = barrier,
-                    .multicast = source->multicast};
-    copy.evicts_first =
-        source->is_streamed || kernel_l2_policy(e->kernel, source->scalar->number) == L2_EVICT_FIRST;
-    for (int first = 0; first < tile->length; first += panel_width(tile)) {
-        coordinates[0] = gen_opi(g, OP_ADD, along, first);
-        copy.target = gen_opi(g, OP_ADD, target, shared_tile_offset(tile, tile->along, first, 0));
-        device_ops(g)->tma_copy(g, copy);
+    TmaCopy copy = {
+        NULL, {coordinates, 2 + source->view.batch_axes}, .barrier = barrier, .multicast = source->multicast};
+    copy.evicts_first = source->is_streamed ||
+                        kernel_l2_policy(e->kernel, source_first_load(source)->number) == L2_EVICT_FIRST;
+    for (int box = 0; box < share; box += box_lines(source)) {
+        coordinates[1] = gen_opi(g, OP_ADD, first_line, box);
+        copy.map = find_matrix(g, source, &coordinates[1]);
+        for (int first = 0; first < tile->length; first += panel_width(tile)) {
+            int offset = shared_tile_offset(tile, tile->along, first, 0) + box * line_bytes;
+            coordinates[0] = gen_opi(g, OP_ADD, along, first);
+            copy.target = gen_opi(g, OP_ADD, target, offset);
+            device_ops(g)->tma_copy(g, copy);
+        }
     }
 }
 

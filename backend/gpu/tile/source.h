@@ -1,7 +1,7 @@
 /* An operand's way from global memory into a stage of a pipeline:
  *
  *   TMA       One thread names a box of a matrix. Its batch coordinates may be loaded from memory,
- *             as the page of a block of keys is.
+ *             as the page of a block of keys is. In a stack, each box lies within one of the matrices.
  *   cp.async  Threads copy aligned vectors from any addresses, which also gathers a convolution's patches.
  *   computed  Threads evaluate any scalar, and store it.
  *
@@ -10,6 +10,7 @@
 #define TG_BACKEND_GPU_TILE_SOURCE_H
 
 #include "backend/gpu/tile/mma.h"
+#include "ir/plan/stack.h"
 
 typedef struct {
     Scalar scalar;
@@ -20,9 +21,10 @@ typedef struct {
 
     bool uses_tma;
     MatrixView view;
-    int multicast;    /* blocks that want the same tile, and each fetch a part of it for all */
-    bool is_streamed; /* no block wants it much later than the first that does */
-    Value map;
+    MatrixStack stack; /* has no matrices unless the operand is one */
+    int multicast;     /* blocks that want the same tile, and each fetch a part of it for all */
+    bool is_streamed;  /* no block wants it much later than the first that does */
+    Value maps[MAX_STACKED];
 } TileSource;
 
 /* Returns false unless TMA can read the operand. A tile of a paged operand must lie within one page. TMA
@@ -45,6 +47,9 @@ void source_swizzle(TileSource *source, const int *sizes);
 /* Sizes the tile, and appends it to a stage. */
 void source_place(TileSource *source, const int *sizes, int *stage_bytes);
 int source_bytes(const TileSource *source);
+
+/* Gives the load of a source that uses TMA, or the first of its stack. */
+Scalar source_first_load(const TileSource *source);
 
 /* Whether it reads only what no kernel of the call writes, and so may load before the grid dependency wait.
  */

@@ -54,6 +54,7 @@ static const char *const TEXTS[GPU_INSTRUCTION_COUNT] = {
     [GPU_NARROW_BF16] = "cvt.rn.bf16.f32 $0, $1;",
     [GPU_NARROW_PAIR_F16] = "cvt.rn.f16x2.f32 $0, $2, $1;",
     [GPU_NARROW_PAIR_BF16] = "cvt.rn.bf16x2.f32 $0, $2, $1;",
+    [GPU_NARROW_PAIR_F8E4M3] = "cvt.rn.satfinite.e4m3x2.f32 $0, $2, $1;",
     [GPU_ROUND_TF32] = "cvt.rna.tf32.f32 $0, $1;",
     [GPU_AND_OR] = "lop3.b32 $0, $1, $2, $3, 0xea;",
     [GPU_PERMUTE_BYTES] = "prmt.b32 $0, $1, $1, #;",
@@ -375,24 +376,28 @@ static Value mma(Gen *g, DType dtype, Value a, Value b, Value accumulators)
     return gen_join(g, results, VECTOR_WORDS);
 }
 
+static const char *wgmma_type(DType dtype)
+{
+    return dtype == DTYPE_F32 ? "tf32" : dtype_name(dtype) + (dtype_is_storage(dtype) ? strlen("f8") : 0);
+}
+
 /* A descriptor's two words are joined only inside the instruction, since ptxas 13.0 can lose the upper one
  * from a 64-bit sum in a loop. */
 static const char *wgmma_text(Gen *g, const Wgmma *w, int count)
 {
     Text text = {.arena = &g->ctx->arena};
-    const char *type = w->dtype == DTYPE_F32 ? "tf32" : dtype_name(w->dtype);
     text_printf(&text, "{ .reg .pred p; .reg .b64 a, b; setp.ne.b32 p, $%d, 0; mov.b64 b, {$%d, %d}; ", count,
                 count + 1, WGMMA_DESCRIPTOR_HIGH);
     if (!w->a.registers)
         text_printf(&text, "mov.b64 a, {$%d, %d}; ", count + 2, WGMMA_DESCRIPTOR_HIGH);
     text_printf(&text, "wgmma.mma_async.sync.aligned.m64n%dk%d.f32.%s.%s ", w->n,
-                WGMMA.k_bytes / dtype_bytes(w->dtype), type, type);
+                WGMMA.k_bytes / dtype_bytes(w->b_type), wgmma_type(w->a_type), wgmma_type(w->b_type));
     put_list(&text, 0, count);
     text_puts(&text, ", ");
     if (w->a.registers) {
         put_list(&text, count + 2, VECTOR_WORDS);
         text_printf(&text, ", b, p, 1, 1, %d; }", w->b.is_transposed);
-    } else if (w->dtype == DTYPE_F32) {
+    } else if (!dtype_is_half(w->b_type)) {
         text_puts(&text, "a, b, p, 1, 1; }");
     } else {
         text_printf(&text, "a, b, p, 1, 1, %d, %d; }", w->a.is_transposed, w->b.is_transposed);

@@ -51,6 +51,7 @@
     X(NARROW_BF16, I16, true)                 \
     X(NARROW_PAIR_F16, I32, true)             \
     X(NARROW_PAIR_BF16, I32, true)            \
+    X(NARROW_PAIR_F8E4M3, I16, true)          \
     X(ROUND_TF32, I32, true)                  \
     X(AND_OR, I32, true)                      \
     X(PERMUTE_BYTES, I32, true)               \
@@ -133,7 +134,7 @@ enum { WGMMA_DESCRIPTOR_UNIT = 16, WGMMA_DESCRIPTOR_HIGH = 1 << 30 | 1024 / WGMM
 typedef struct {
     const Variable *accumulators;
     int n;
-    DType dtype;
+    DType a_type, b_type; /* only 8-bit floats may differ */
     WgmmaOperand a, b;
     Value accumulates;
 } Wgmma;

@@ -42,6 +42,7 @@ static const char *const FUNCTIONS[GPU_INSTRUCTION_COUNT] = {
     [GPU_NARROW_BF16] = "tg_sim_narrow_bf16",
     [GPU_NARROW_PAIR_F16] = "tg_sim_narrow_pair_f16",
     [GPU_NARROW_PAIR_BF16] = "tg_sim_narrow_pair_bf16",
+    [GPU_NARROW_PAIR_F8E4M3] = "tg_sim_narrow_pair_f8e4m3",
     [GPU_ROUND_TF32] = "tg_sim_round_tf32",
     [GPU_AND_OR] = "tg_sim_and_or",
     [GPU_PERMUTE_BYTES] = "tg_sim_permute_bytes",
@@ -223,8 +224,11 @@ static Value whole_descriptor(Gen *g, Value low)
 
 static void wgmma(Gen *g, Wgmma w)
 {
-    int flags = (w.dtype == DTYPE_BF16 ? TG_SIM_WGMMA_BF16 : 0) |
-                (w.dtype == DTYPE_F32 ? TG_SIM_WGMMA_TF32 : 0) |
+    int flags = (w.b_type == DTYPE_BF16 ? TG_SIM_WGMMA_BF16 : 0) |
+                (w.b_type == DTYPE_F32 ? TG_SIM_WGMMA_TF32 : 0) |
+                (dtype_is_storage(w.b_type) ? TG_SIM_WGMMA_FP8 : 0) |
+                (w.a_type == DTYPE_F8E5M2 ? TG_SIM_WGMMA_E5M2_A : 0) |
+                (w.b_type == DTYPE_F8E5M2 ? TG_SIM_WGMMA_E5M2_B : 0) |
                 (w.a.is_transposed ? TG_SIM_WGMMA_TRANSPOSE_A : 0) |
                 (w.b.is_transposed ? TG_SIM_WGMMA_TRANSPOSE_B : 0);
     Value words = w.a.registers ? on_stack(g, w.a.registers) : gen_zero(g, POINTER);

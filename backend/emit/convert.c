@@ -143,8 +143,24 @@ static Value narrow_on_gpu(Gen *g, Value value, DType to)
     return gen_bitcast(g, gen_join(g, parts, count), ELEMENT_I16);
 }
 
+/* The GPUs that multiply 8-bit floats also round to them, two at a time. */
+static Value narrow_f8e4m3_in_pairs(Gen *g, Value value)
+{
+    int width = type_of(value).width, count = (width + 1) / 2;
+    Value pairs[MAX_PAIRS];
+    for (int i = 0; i < count; i++) {
+        Value first = gen_element(g, value, 2 * i);
+        pairs[i] = gpu_do(g, GPU_NARROW_PAIR_F8E4M3,
+                          VALUES(first, width > 1 ? gen_element(g, value, 2 * i + 1) : first));
+    }
+    return width > 1 ? gen_bitcast(g, gen_join(g, pairs, count), ELEMENT_I8)
+                     : gen_cast(g, pairs[0], ELEMENT_I8);
+}
+
 static Value narrow(Gen *g, Value value, DType to)
 {
+    if (to == DTYPE_F8E4M3 && g->target.wgmma && (type_of(value).width == 1 || goes_in_pairs(g, value)))
+        return narrow_f8e4m3_in_pairs(g, value);
     if (to == DTYPE_F8E4M3)
         return narrow_f8(g, value, 3, 7, 448);
     if (to == DTYPE_F8E5M2)

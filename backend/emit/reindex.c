@@ -3,7 +3,7 @@
 typedef struct {
     Context *ctx;
     Expr at[ROLE_COUNT]; /* NULL for a variable that stays */
-    bool swaps_factors;
+    bool swaps_factors, widens_fp8;
     Map rewritten;
     Map old_origins, origins;
 } Reindexer;
@@ -23,6 +23,18 @@ static Expr reindex(Reindexer *r, Expr index)
     return index ? expr_rewrite(r->ctx, index, reindex_leaf, r) : NULL;
 }
 
+static void widen_factors(Context *ctx, struct ScalarNode *matmul, Scalar *operands)
+{
+    bool is_scaled = matmul_is_scaled(matmul);
+    for (int i = 0; i < 2; i++) {
+        operands[i] = scalar_apply(ctx, PRIM_CONVERT, is_scaled ? DTYPE_F32 : DTYPE_BF16, &operands[i], 1);
+        if (is_scaled)
+            operands[i] = scalar_apply(ctx, PRIM_MUL, DTYPE_F32, (Scalar[]){operands[i], operands[2 + i]}, 2);
+    }
+    matmul->count = 2;
+    matmul->flag = false;
+}
+
 static Scalar reindex_scalar(Reindexer *r, Scalar s)
 {
     Context *ctx = r->ctx;
@@ -33,8 +45,10 @@ static Scalar reindex_scalar(Reindexer *r, Scalar s)
     Scalar *operands = NEW_ARRAY(&ctx->arena, Scalar, s->count);
     bool swaps = r->swaps_factors && s->kind == SCALAR_MATMUL;
     for (int i = 0; i < s->count; i++)
-        operands[swaps && i < 2 ? 1 - i : i] = reindex_scalar(r, s->operands[i]);
+        operands[swaps && (i < 2 || matmul_is_scaled(s)) ? i ^ 1 : i] = reindex_scalar(r, s->operands[i]);
     node.operands = operands;
+    if (r->widens_fp8 && s->kind == SCALAR_MATMUL && dtype_is_storage(operands[0]->dtype))
+        widen_factors(ctx, &node, operands);
     node.index = reindex(r, s->index);
     node.mask = reindex(r, s->mask);
     for (int role = 0; role < ROLE_COUNT; role++)
@@ -74,6 +88,14 @@ const Kernel *kernel_reindex(Context *ctx, const Kernel *kernel, const Expr *ext
     Reindexer r = {.ctx = ctx};
     r.at[role] = position;
     return reindex_kernel(&r, kernel, extents);
+}
+
+const Kernel *kernel_without_fp8(Context *ctx, const Kernel *kernel)
+{
+    VEC_EACH (s, kernel->scalars)
+        if ((*s)->kind == SCALAR_MATMUL && dtype_is_storage((*s)->operands[0]->dtype))
+            return reindex_kernel(&(Reindexer){.ctx = ctx, .widens_fp8 = true}, kernel, kernel->extents);
+    return kernel;
 }
 
 const Kernel *kernel_transposed(Context *ctx, const Kernel *kernel)

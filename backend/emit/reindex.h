@@ -12,4 +12,7 @@ const Kernel *kernel_reindex(Context *ctx, const Kernel *kernel, const Expr *ext
 /* Swaps a matmul kernel's rows and columns, so that it computes B^T A^T in place of A B. */
 const Kernel *kernel_transposed(Context *ctx, const Kernel *kernel);
 
+/* Makes matmuls of 8-bit floats multiply wider ones, which hold any scales. */
+const Kernel *kernel_without_fp8(Context *ctx, const Kernel *kernel);
+
 #endif

@@ -243,7 +243,7 @@ static inline bool node_holds_scores(const Node *node)
 
 static inline bool node_is_matmul(const Node *node)
 {
-    return node->prim == PRIM_MATMUL || node->prim == PRIM_RANGED_MATMUL;
+    return node->prim == PRIM_MATMUL || node->prim == PRIM_RANGED_MATMUL || node->prim == PRIM_FP8_MATMUL;
 }
 
 /* Whether the node holds scores, and names the tensor as a matmul that the scores come from. */

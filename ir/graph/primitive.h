@@ -41,6 +41,8 @@ enum {
     ON_ANY = ON_VALUE | ON_STORAGE | ON_COMPLEX
 };
 
+enum { FP8_BLOCK = 128 };
+
 /* X(tag, name, family, accepts, signature). The signature has a letter for each argument:
  *   t tensor   T list of tensors   n size   N list of sizes   a axis   A list of axes
  *   v number or bool   d element type   b bool   s string   g function */
@@ -106,9 +108,9 @@ enum {
     X(SUB, sub, POINTWISE, ON_SUMMAND, "tt")                                                                 \
     X(MUL, mul, POINTWISE, ON_NUMBER, "tt")                                                                  \
     X(FMA, fma, POINTWISE, ON_FLOAT, "ttt") /* nothing else is ever contracted */                            \
-    /* dequantize(codes, zeros, scales, format, group, scale_type) is (codes - zeros) * scales. The rest     \
-     * says how little memory its operands need; see passes/weights/repack.h. */                             \
-    X(DEQUANTIZE, dequantize, POINTWISE, ON_FLOAT, "tttsnd")                                                 \
+    /* dequantize(codes, zeros, scales, format, group, scale_type, height, sums) is (codes - zeros) *        \
+     * scales. The rest says how it may be stored and multiplied; see passes/weights/repack.h. */            \
+    X(DEQUANTIZE, dequantize, POINTWISE, ON_FLOAT, "tttsndns")                                               \
     /* div and fmod truncate, floor_div and floor_mod round down. An integer divisor of 0 fails the call. */ \
     X(DIV, div, POINTWISE, ON_NUMBER, "tt")                                                                  \
     X(FMOD, fmod, POINTWISE, ON_NUMBER, "tt")                                                                \
@@ -167,6 +169,10 @@ enum {
      * matmul that sums from first[batch] to end[batch], and reads nothing else. Only passes make it. */     \
     X(GROUPED_MATMUL, grouped_matmul, CONTRACT, ON_FLOAT, "ttt")                                             \
     X(RANGED_MATMUL, ranged_matmul, CONTRACT, ON_FLOAT, "tttt")                                              \
+    /* fp8_matmul(a, b, scales, promotes) is [M, K] by [K, N] on the fp8 tensor cores, whose sums keep 14    \
+     * bits. With `promotes`, the sums of each FP8_BLOCK of K are added up in f32. `scales` is then empty,   \
+     * or has the f32s [M, blocks] and [blocks, N] by which they are multiplied. Only passes make it. */     \
+    X(FP8_MATMUL, fp8_matmul, CONTRACT, ON_STORAGE, "ttTb")                                                  \
     /* attend(scores, qk, v, zero_masked, keeps, spared) is the softmax of the f32 scores along their last   \
      * axis, rounded to the type of v, times v. The scores are a pointwise function of `qk`, a matmul.       \
      * `spared` is empty, or has one bool like the scores: dropout zeroes the weights where it is false.     \

@@ -105,10 +105,29 @@ static const Type *grouped_type(Context *ctx, const Node *node, const Type *a, c
     return type_contiguous(ctx, dtype_compute(a->dtype), rank == 3 ? &by_rows : &by_k);
 }
 
+static const Type *fp8_type(Context *ctx, const Node *node, const Type *a, const Type *b)
+{
+    const Type *type = matmul_type(ctx, node, a, b);
+    if (a->shape.rank != 2 || !dtype_is_storage(b->dtype))
+        infer_mismatch(ctx, node, "two matrices of 8-bit floats", a, b);
+    if (!node->args[2].count)
+        return type;
+    if (node->args[2].count != 2 || !node->args[3].boolean)
+        REJECT(ctx, node, "needs %s", "two scales or none, and promotes if it has any");
+    Expr blocks = expr_ceil_div(ctx, a->shape.at[1], expr_int(ctx, FP8_BLOCK));
+    const Type *left = node->operands[2]->type, *right = node->operands[3]->type;
+    if (left->dtype != DTYPE_F32 || !shape_equal(&left->shape, &(Shape){2, {a->shape.at[0], blocks}}) ||
+        right->dtype != DTYPE_F32 || !shape_equal(&right->shape, &(Shape){2, {blocks, b->shape.at[1]}}))
+        infer_mismatch(ctx, node, "f32 scales of [M, blocks] and [blocks, N]", left, right);
+    return type;
+}
+
 const Type *infer_matmul(Context *ctx, const Node *node)
 {
     const Type *a = infer_accepted(ctx, node, 0);
     const Type *b = node->operands[1]->type;
+    if (node->prim == PRIM_FP8_MATMUL)
+        return fp8_type(ctx, node, a, b);
     infer_check_same_dtype(ctx, node, a, b);
     if (node->prim == PRIM_GROUPED_MATMUL)
         return grouped_type(ctx, node, a, b);

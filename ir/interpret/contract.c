@@ -102,8 +102,42 @@ static bool multiply_batches(const Step *step, const Array *left, const Array *r
     return true;
 }
 
+/* Gives f64s. `axis` is that of K. */
+static bool times_block_scales(Array *product, const Array *codes, const Array *scales, int axis)
+{
+    *product = *codes;
+    product->dtype = DTYPE_F64;
+    if (!array_allocate(product))
+        return false;
+    for (int64_t row = 0; row < codes->sizes[0]; row++) {
+        for (int64_t column = 0; column < codes->sizes[1]; column++) {
+            int64_t at =
+                matrix_offset(scales, axis ? row : row / FP8_BLOCK, axis ? column / FP8_BLOCK : column);
+            double code = array_get(codes, matrix_offset(codes, row, column)).f;
+            array_set(product, matrix_offset(product, row, column),
+                      (Number){.f = code * array_get(scales, at).f});
+        }
+    }
+    return true;
+}
+
+static bool multiply_scaled(const Step *step)
+{
+    Array a, b;
+    if (!times_block_scales(&a, &step->operands[0], &step->operands[2], 1))
+        return step_out_of_memory(step);
+    bool has_both = times_block_scales(&b, &step->operands[1], &step->operands[3], 0);
+    bool ok = has_both ? multiply_batches(step, &a, &b) : step_out_of_memory(step);
+    array_release(&a);
+    if (has_both)
+        array_release(&b);
+    return ok;
+}
+
 bool step_matmul(const Step *step)
 {
+    if (step->node->prim == PRIM_FP8_MATMUL && step->node->args[2].count)
+        return multiply_scaled(step);
     return multiply_batches(step, &step->operands[0],
                             &step->operands[step->node->prim == PRIM_B2B_MATMUL ? 2 : 1]);
 }

@@ -152,14 +152,14 @@ bool matrix_view(Context *ctx, Scalar s, Expr outer, Expr k, MatrixView *view)
 
 static bool is_same_over_page(Expr e, Expr across, int64_t lines);
 
-static bool is_scalar_same_over_page(Scalar s, Expr across, int64_t lines)
+bool scalar_is_same_over(Scalar s, Expr across, int64_t lines)
 {
     if (!(s->roles & across->vars))
         return true;
     bool is_same = !scalar_is_root(s) && is_same_over_page(s->index, across, lines) &&
                    is_same_over_page(s->mask, across, lines);
     for (int i = 0; i < s->count; i++)
-        is_same = is_same && is_scalar_same_over_page(s->operands[i], across, lines);
+        is_same = is_same && scalar_is_same_over(s->operands[i], across, lines);
     return is_same;
 }
 
@@ -169,7 +169,7 @@ static bool is_same_over_page(Expr e, Expr across, int64_t lines)
     if (!e || !(e->vars & across->vars))
         return true;
     if (e->kind == EXPR_VALUE)
-        return is_scalar_same_over_page(e->payload, across, lines);
+        return scalar_is_same_over(e->payload, across, lines);
     if (e->kind == EXPR_DIV && e->a == across && expr_is_multiple(e->b, lines))
         return true;
     bool is_same = e->kind != EXPR_VAR && is_same_over_page(e->a, across, lines) &&

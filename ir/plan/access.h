@@ -49,6 +49,9 @@ typedef struct {
 /* Whether `s` is a plain load of such a matrix. `outer` and `k` are variables, or 0. */
 bool matrix_view(Context *ctx, Scalar s, Expr outer, Expr k, MatrixView *view);
 
+/* Whether `s` depends on the variable `across` only through its quotient by `lines`. */
+bool scalar_is_same_over(Scalar s, Expr across, int64_t lines);
+
 /* Whether `s` is a load from a paged matrix, as a paged KV cache holds keys. `along` is contiguous, and each
  * page has a fixed number of lines of `across`. The caller sets `is_transposed`. */
 bool paged_view(Context *ctx, Scalar s, Expr across, Expr along, MatrixView *view);

@@ -17,7 +17,7 @@ static bool can_be_fetched(Context *ctx, const Kernel *kernel, Scalar operand, R
     MatrixView view;
     if (matrix_view(ctx, operand, kernel_var(ctx, kernel, outer), k, &view))
         return dtype_is_half(operand->dtype) || !view.is_transposed;
-    return outer == ROLE_ROW && matrix_gather(ctx, operand, k);
+    return outer == ROLE_ROW && !dtype_is_storage(operand->dtype) && matrix_gather(ctx, operand, k);
 }
 
 Scalar kernel_ranged_matmul(const Kernel *kernel)
@@ -58,7 +58,7 @@ Expr kernel_takes_wgmma(Context *ctx, const Target *target, const Kernel *kernel
         if ((*s)->kind != SCALAR_MATMUL)
             continue;
         DType dtype = (*s)->operands[0]->dtype;
-        if (!dtype_is_half(dtype) &&
+        if (!dtype_is_half(dtype) && !dtype_is_storage(dtype) &&
             !(dtype == DTYPE_F32 && target_allows_tf32(target, (MatmulUse)(*s)->number)))
             return never;
     }

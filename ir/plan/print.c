@@ -51,7 +51,7 @@ static const char *operation_name(Printer *printer, Scalar s)
     case SCALAR_SORT:
         return s->flag ? "argsort[descending]" : "argsort";
     case SCALAR_MATMUL:
-        return "matmul";
+        return s->flag ? "matmul[promoted]" : "matmul";
     case SCALAR_ATTENTION:
         return "attention";
     case SCALAR_STATISTIC:

@@ -36,7 +36,9 @@ typedef enum {
     SCALAR_SCAN,   /* result `number` of `combine` over the operands of the columns up to this one */
     SCALAR_SORT,   /* the column whose operand sorts into this one; descending with `flag` */
     /* The sum over k of a(batch, row, k) * b(batch, k, column). `number` is a MatmulUse. A ranged one has
-     * two more operands, which depend on the batch alone: the first k, and the end. */
+     * two more operands, which depend on the batch alone: the first k, and the end. With `flag` it promotes:
+     * each k-tile is summed by itself, and then added in f32. A scaled one first multiplies that sum by two
+     * more operands, of (row, k) and of (k, column), which are the same all over a k-tile. */
     SCALAR_MATMUL,
     /* The sum over key of softmax(score(batch, row, key)) * v(batch, key, column). The score holds a matmul
      * whose columns are the keys, unless a mask is known to replace it everywhere. With `flag`, a row whose
@@ -73,7 +75,12 @@ static inline bool scalar_is_root(Scalar s)
 
 static inline bool matmul_is_ranged(Scalar s)
 {
-    return s->kind == SCALAR_MATMUL && s->count > 2;
+    return s->kind == SCALAR_MATMUL && s->count > 2 && s->operands[2]->dtype != DTYPE_F32;
+}
+
+static inline bool matmul_is_scaled(Scalar s)
+{
+    return s->kind == SCALAR_MATMUL && s->count > 2 && s->operands[2]->dtype == DTYPE_F32;
 }
 
 /* Whether all batches of a ranged matmul have the same operands. Estimates then take their ranges as

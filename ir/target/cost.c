@@ -15,7 +15,8 @@ Work kernel_work(Context *ctx, const Kernel *kernel)
     VEC_EACH (s, kernel->scalars) {
         if ((*s)->kind != SCALAR_MATMUL)
             continue;
-        work.is_on_tensor_cores |= dtype_is_half((*s)->operands[0]->dtype);
+        work.is_fp8 |= dtype_is_storage((*s)->operands[0]->dtype);
+        work.is_on_tensor_cores |= dtype_is_half((*s)->operands[0]->dtype) || work.is_fp8;
         work.f32_matmul = (*s)->operands[0]->dtype == DTYPE_F32 ? *s : work.f32_matmul;
     }
     return work;
@@ -25,7 +26,7 @@ static double peak_flop_rate(const Target *target, Work work)
 {
     if (work.f32_matmul && target_allows_tf32(target, (MatmulUse)work.f32_matmul->number))
         return target->tensor_flop_rate / 2;
-    return work.is_on_tensor_cores ? target->tensor_flop_rate : target->flop_rate;
+    return work.is_on_tensor_cores ? (work.is_fp8 ? 2 : 1) * target->tensor_flop_rate : target->flop_rate;
 }
 
 Bound cost_bound(const Target *target, Work work)

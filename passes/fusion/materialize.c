@@ -273,7 +273,8 @@ static Repetition repetition_by(const Chooser *chooser, const Node *node, int op
     Context *ctx = chooser->materialized.ctx;
     if (!operand && matmul_runs_tall(ctx, chooser->target, node))
         return REPEATED_NEVER;
-    if ((node_is_matmul(node) && operand < 2) || (node_holds_scores(node) && operand == 2))
+    if ((node_is_matmul(node) && operand < 2) || node->prim == PRIM_FP8_MATMUL ||
+        (node_holds_scores(node) && operand == 2))
         return REPEATED_BY_MATMUL;
     if (operand || (node->prim != PRIM_BROADCAST && node->prim != PRIM_GATHER))
         return REPEATED_NEVER;

@@ -30,7 +30,7 @@ typedef struct {
 static Storage find_storage(const Layouts *layouts, const Node *node, int position, Need need)
 {
     Operand operand = {node->operands[position], position > 0, need,
-                       matmul_takes_tf32_wgmma(layouts->target, node),
+                       node->prim == PRIM_FP8_MATMUL || matmul_takes_tf32_wgmma(layouts->target, node),
                        size_from_end(node->operands[0], 2)->max <= DECODE_ROWS};
     return operand_storage(layouts->ctx, &operand, layouts->pinned, layouts->is_fixed);
 }
@@ -93,6 +93,9 @@ static void provide_for_matmul(Layouts *layouts, const Node *node)
         if (is_weight(layouts, node) &&
             size_from_end(node->results[0], 2)->max < size_from_end(node->operands[1], 2)->max)
             provide(layouts, node, 1, NEED_K_CONTIGUOUS);
+    } else if (node->prim == PRIM_FP8_MATMUL) {
+        provide(layouts, node, 0, NEED_MATRIX);
+        provide(layouts, node, 1, NEED_MATRIX);
     } else if (feeds_tensor_cores(layouts, node)) {
         provide(layouts, node, 0, matmul_is_scores(node) ? NEED_MATRIX : NEED_MATRIX_OR_PATCHES);
         if (!tensor_is_dequantized(node->operands[1]))

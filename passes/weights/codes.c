@@ -156,7 +156,29 @@ Tensor *stored_bytes(Graph *graph, const Target *target, Tensor *codes)
     return stored(graph, codes, arrangement_of_codes(target, 8, 1));
 }
 
-Tensor *stored_scaled_bytes(Graph *graph, const Target *target, Tensor *codes, Tensor *scale)
+Tensor *in_span_order(Graph *graph, Tensor *x)
+{
+    Context *ctx = graph->ctx;
+    Expr two = expr_int(ctx, 2), spans = expr_div(ctx, size_from_end(x, 1), expr_int(ctx, span_inputs(8)));
+    Shape cut = {
+        6, {size_from_end(x, 2), spans, expr_int(ctx, SPAN_LANES), expr_int(ctx, SPAN_WORDS), two, two}};
+    return reshape_to(graph, permute_to(graph, reshape_to(graph, x, &cut), (int[]){0, 1, 3, 5, 2, 4}),
+                      &x->type->shape);
+}
+
+Tensor *scale_with_nans(Graph *graph, Tensor *codes, Tensor *scale)
+{
+    if (codes->type->dtype != DTYPE_F8E4M3)
+        return scale;
+    Shape cut = scale->type->shape;
+    cut.at[2] = expr_div(graph->ctx, size_from_end(codes, 1), cut.at[1]);
+    Tensor *largest =
+        reduce_last(graph, PRIM_AMAX, reshape_to(graph, convert_to(graph, codes, DTYPE_F32), &cut));
+    Tensor *is_number = apply_to(graph, PRIM_EQ, largest, largest);
+    return BUILD(graph, PRIM_WHERE, arg_tensor(is_number), arg_tensor(scale), arg_tensor(largest));
+}
+
+Tensor *times_stored_scales(Graph *graph, const Target *target, Tensor *codes, Tensor *scale)
 {
     const Shape *shape = &codes->type->shape;
     Shape cut = scale->type->shape;
@@ -164,7 +186,12 @@ Tensor *stored_scaled_bytes(Graph *graph, const Target *target, Tensor *codes, T
     Tensor *kept = stored(graph, reshape_to(graph, scale, &(Shape){2, {cut.at[0], cut.at[1]}}),
                           arrangement_of_scales(target, 8, (int)cut.at[2]->constant));
     kept = reshape_to(graph, broadcast_to(graph, reshape_to(graph, kept, &scale->type->shape), &cut), shape);
-    return apply_to(graph, PRIM_MUL, convert_to(graph, stored_bytes(graph, target, codes), DTYPE_F32), kept);
+    return apply_to(graph, PRIM_MUL, convert_to(graph, codes, DTYPE_F32), kept);
+}
+
+Tensor *stored_scaled_bytes(Graph *graph, const Target *target, Tensor *codes, Tensor *scale)
+{
+    return times_stored_scales(graph, target, stored_bytes(graph, target, codes), scale);
 }
 
 /* Sums in runs of a few terms first, since the CPU's reductions are in f64. */

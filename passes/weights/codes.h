@@ -23,6 +23,17 @@ Tensor *stored_int4(Graph *graph, const Target *target, Tensor *codes, Tensor *s
  * or 64 inputs. */
 Tensor *stored_scaled_bytes(Graph *graph, const Target *target, Tensor *codes, Tensor *scale);
 
+/* The quantized kernels read the NaN of f8e4m3 as a number. This moves it into the f32 scale of its group,
+ * which is [outputs, groups, 1]. */
+Tensor *scale_with_nans(Graph *graph, Tensor *codes, Tensor *scale);
+
+/* Reorders each 64 columns, so that a matrix of bytes that lies row by row is in spans, as the quantized GEMV
+ * wants it. The input must be reordered too. */
+Tensor *in_span_order(Graph *graph, Tensor *x);
+
+/* Gives stored_scaled_bytes for codes that are stored already. */
+Tensor *times_stored_scales(Graph *graph, const Target *target, Tensor *codes, Tensor *scale);
+
 /* Gives a @ transposed(dequantized) in f32. `group` is that of stored_int4, or else int4_group of the inputs.
  */
 Tensor *matmul_with_stored(Graph *graph, const Target *target, Tensor *a, Tensor *dequantized, int group);

@@ -13,8 +13,6 @@
 #include "passes/util/match.h"
 #include "passes/weights/codes.h"
 
-typedef enum { CODES, ZEROS, SCALES, FORMAT, GROUP, SCALE_TYPE } Position;
-
 /* An e2m1's sign and magnitude, moved to these places of an f16, make a number that is too small by a factor.
  */
 enum { F4_SIGN = 8, F4_MAGNITUDE = 7, F4_SIGN_SHIFT = 12, F4_MAGNITUDE_SHIFT = 9, F4_FACTOR = 1 << 14 };
@@ -42,7 +40,8 @@ bool dequantize_alike(const Node *a, const Node *b)
     if (!a || !b)
         return a == b;
     return has_format(a, b->args[FORMAT].string) && a->args[GROUP].size == b->args[GROUP].size &&
-           a->args[SCALE_TYPE].dtype == b->args[SCALE_TYPE].dtype && has_zeros(a) == has_zeros(b);
+           a->args[SCALE_TYPE].dtype == b->args[SCALE_TYPE].dtype && has_zeros(a) == has_zeros(b) &&
+           strcmp(a->args[SUMS].string, b->args[SUMS].string) == 0;
 }
 
 const Node *find_dequantize(const Tensor *tensor, int axis)
@@ -58,6 +57,13 @@ const Node *find_dequantize(const Tensor *tensor, int axis)
                    : NULL;
     if (node->prim == PRIM_CONVERT)
         return find_dequantize(node->operands[0], axis);
+    if (node->prim == PRIM_RESHAPE) {
+        const Tensor *source = node->operands[0];
+        int last = source->type->shape.rank - 1;
+        bool keeps_axis = axis == tensor->type->shape.rank - 1 && last >= 0 &&
+                          size_from_end(source, 1) == size_from_end(tensor, 1);
+        return keeps_axis ? find_dequantize(source, last) : NULL;
+    }
     if (node->prim == PRIM_PERMUTE)
         return find_dequantize(node->operands[0], arg_as_axis(node->args[1].items[axis]));
     if ((node->prim != PRIM_CAT && node->prim != PRIM_SLICE) || arg_as_axis(node->args[1]) == axis)
@@ -69,23 +75,22 @@ const Node *find_dequantize(const Tensor *tensor, int axis)
     return first;
 }
 
-/* Does to one operand of each dequantize what `old` does to their results. */
-static Tensor *part_of(Rewriter *r, const Tensor *old, Position part)
+Tensor *dequantize_part(Rewriter *r, const Tensor *old, DequantizeArgument part, DType dtype)
 {
     const Node *node = old->node;
     if (node->prim == PRIM_DEQUANTIZE)
-        return rewrite_get(r, node->operands[part]);
+        return convert_to(r->to, rewrite_get(r, node->operands[part]), dtype);
     if (node->prim == PRIM_CONVERT)
-        return part_of(r, node->operands[0], part);
+        return dequantize_part(r, node->operands[0], part, dtype);
     Tensor **pieces = NEW_ARRAY(&r->ctx->arena, Tensor *, node->operand_count);
     bool are_same = true;
     Number first = {0}, value;
     for (int i = 0; i < node->operand_count; i++) {
-        pieces[i] = part_of(r, node->operands[i], part);
+        pieces[i] = dequantize_part(r, node->operands[i], part, dtype);
         are_same = are_same && constant_value(pieces[i], i ? &value : &first) && (!i || value.f == first.f);
     }
     if (are_same)
-        return build_constant(r->to, first, DTYPE_F32, &old->type->shape);
+        return build_constant(r->to, first, dtype, &old->type->shape);
     return node->prim == PRIM_CAT ? cat_of(r->to, pieces, node->operand_count, arg_as_axis(node->args[1]))
                                   : simplify(r->to, rewrite_on(r, node, pieces[0])->node);
 }
@@ -97,8 +102,8 @@ static Matrix matrix_of(Rewriter *r, const Tensor *old, int axis)
     Expr inputs = shape->at[axis];
     Shape flat = {2, {expr_div(r->ctx, shape_elements(r->ctx, shape), inputs), inputs}};
     Tensor *parts[FORMAT];
-    for (Position i = 0; i < FORMAT; i++) {
-        Tensor *part = convert_to(r->to, part_of(r, old, i), DTYPE_F32);
+    for (DequantizeArgument i = 0; i < FORMAT; i++) {
+        Tensor *part = dequantize_part(r, old, i, DTYPE_F32);
         parts[i] = axis == shape->rank - 1 ? reshape_to(r->to, part, &flat) : transposed(r->to, part);
     }
     const Node *node = find_dequantize(old, axis);
@@ -153,10 +158,12 @@ static Tensor *stored_f4(Graph *graph, Tensor *codes)
     return apply_number(graph, PRIM_MUL, convert_to(graph, small, DTYPE_F32), F4_FACTOR);
 }
 
-/* Gives DTYPE_F32 for a format that is none of bytes. */
-static DType byte_type(const Node *node)
+DType dequantize_byte_type(const Node *node)
 {
-    return has_format(node, "int8") ? DTYPE_I8 : has_format(node, "f8e4m3") ? DTYPE_F8E4M3 : DTYPE_F32;
+    return has_format(node, "int8")     ? DTYPE_I8
+           : has_format(node, "f8e4m3") ? DTYPE_F8E4M3
+           : has_format(node, "f8e5m2") ? DTYPE_F8E5M2
+                                        : DTYPE_F32;
 }
 
 static Tensor *stored_in_rows(Graph *graph, const Matrix *m)
@@ -167,7 +174,7 @@ static Tensor *stored_in_rows(Graph *graph, const Matrix *m)
     else if (has_format(m->node, "f4e2m1"))
         codes = stored_f4(graph, m->codes);
     else
-        codes = sealed(graph, convert_to(graph, m->codes, byte_type(m->node)));
+        codes = sealed(graph, convert_to(graph, m->codes, dequantize_byte_type(m->node)));
     Tensor *steps = apply_to(graph, PRIM_SUB, convert_to(graph, codes, DTYPE_F32),
                              stored_by_group(graph, m->zeros, m->group, DTYPE_I8));
     return apply_to(graph, PRIM_MUL, steps,
@@ -187,16 +194,18 @@ static Tensor *repacked_matmul(Graph *graph, const Target *target, Tensor *a, co
     int tile = int4_group(m->inputs);
     bool is_by_row = m->group == m->inputs;
     bool is_by_span = target->is_gpu && dtype_is_half(a->type->dtype) && m->group % LEAST_GROUP == 0;
-    if (byte_type(m->node) == DTYPE_F32 || has_zeros(m->node) || !(is_by_row || is_by_span))
+    DType bytes = dequantize_byte_type(m->node);
+    if ((bytes != DTYPE_I8 && bytes != DTYPE_F8E4M3) || has_zeros(m->node) || !(is_by_row || is_by_span))
         return matmul_with_stored(graph, target, a, stored_in_rows(graph, m), tile);
-    Tensor *codes = convert_to(graph, m->codes, byte_type(m->node));
+    Tensor *codes = convert_to(graph, m->codes, bytes);
     if (!is_by_row) {
         Tensor *scale = first_of_groups(graph, m->scales, integer_gcd(m->group, span_inputs(8)), DTYPE_F32);
+        scale = scale_with_nans(graph, codes, scale);
         return matmul_with_stored(graph, target, a, stored_scaled_bytes(graph, target, codes, scale), tile);
     }
+    Tensor *scales = scale_with_nans(graph, codes, first_of_groups(graph, m->scales, m->group, DTYPE_F32));
+    scales = reshape_to(graph, scales, &(Shape){1, {size_from_end(codes, 2)}});
     codes = stored_bytes(graph, target, codes);
-    Tensor *scales = reshape_to(graph, first_of_groups(graph, m->scales, m->group, DTYPE_F32),
-                                &(Shape){1, {size_from_end(codes, 2)}});
     return apply_to(graph, PRIM_MUL, matmul_with_stored(graph, target, a, codes, tile), scales);
 }
 

@@ -84,10 +84,13 @@ enum {
     TG_SIM_WGMMA_BF16 = 1,
     TG_SIM_WGMMA_TRANSPOSE_A = 2,
     TG_SIM_WGMMA_TRANSPOSE_B = 4,
-    TG_SIM_WGMMA_TF32 = 8
+    TG_SIM_WGMMA_TF32 = 8,
+    TG_SIM_WGMMA_FP8 = 16, /* e4m3, unless one of the next two says otherwise */
+    TG_SIM_WGMMA_E5M2_A = 32,
+    TG_SIM_WGMMA_E5M2_B = 64
 };
 
-/* wgmma.mma_async.sync.aligned.m64nNk16.f32, on f16 unless `flags` says bf16. `accumulator` is the thread's
+/* wgmma.mma_async.sync.aligned.m64nNkK.f32, on f16 unless `flags` names a type. `accumulator` is the thread's
  * n / 2 registers, which stay valid until the wait. Operand A is the four `a_registers`, read now, or, when
  * that is NULL, what `a_descriptor` names. */
 void tg_sim_wgmma(float *accumulator, const int32_t *a_registers, uint64_t a_descriptor,
@@ -104,6 +107,7 @@ uint32_t tg_sim_narrow_f16(float value);                         /* cvt.rn.f16.f
 uint32_t tg_sim_narrow_bf16(float value);                        /* cvt.rn.bf16.f32 */
 uint32_t tg_sim_narrow_pair_f16(float low, float high);          /* cvt.rn.f16x2.f32 */
 uint32_t tg_sim_narrow_pair_bf16(float low, float high);         /* cvt.rn.bf16x2.f32 */
+uint32_t tg_sim_narrow_pair_f8e4m3(float low, float high);       /* cvt.rn.satfinite.e4m3x2.f32 */
 uint32_t tg_sim_round_tf32(uint32_t bits);                       /* cvt.rna.tf32.f32 */
 uint32_t tg_sim_and_or(uint32_t a, uint32_t b, uint32_t c);      /* lop3.b32 for (a & b) | c */
 uint32_t tg_sim_permute_bytes(uint32_t word, uint32_t selector); /* prmt.b32, with a nibble for each byte */

@@ -31,6 +31,17 @@ uint32_t tg_sim_narrow_bf16(float value)
     return tg_narrow_bf16(value);
 }
 
+static uint32_t saturated_f8e4m3(float value)
+{
+    static const float LARGEST = 448;
+    return tg_narrow_f8e4m3(isnan(value) ? NAN : fmaxf(fminf(value, LARGEST), -LARGEST));
+}
+
+uint32_t tg_sim_narrow_pair_f8e4m3(float low, float high)
+{
+    return saturated_f8e4m3(high) << HALF_BITS / 2 | saturated_f8e4m3(low);
+}
+
 uint32_t tg_sim_narrow_pair_f16(float low, float high)
 {
     return tg_sim_narrow_f16(high) << HALF_BITS | tg_sim_narrow_f16(low);

@@ -1,5 +1,6 @@
 /* Simulates wgmma. A warpgroup issues the MMA together, and shared memory and the accumulators are touched
  * only at its wait. */
+#include "runtime/sim/fp8.h"
 #include "runtime/sim/fragment.h"
 
 enum { ROWS = 64, MOST_COLUMNS = 256, FIELD_MASK = 0x3fff, LEADING_AT = 16, STRIDE_AT = 32, SWIZZLE_AT = 62 };
@@ -109,16 +110,50 @@ static void fetch(TgSimBlock *block, Operand operand, int32_t flags, float *valu
 }
 
 /* Four lanes share a row. Register 4 j + 2 h + e holds column 8 j + e past the lane's own, of row 8 h past
- * it. */
-static void add_row(const Wgmma *wgmma, int row, const float *sums)
+ * it. This gives register 2 h. */
+static float *registers_of_row(const Wgmma *wgmma, int row, int lane)
 {
     int first_thread = row / TG_SIM_WARP_ROWS * TG_SIM_WARP + row % TG_SIM_TILE * 4;
+    return wgmma->threads[first_thread + lane].accumulator + row / TG_SIM_TILE % 2 * 2;
+}
+
+static void add_row(const Wgmma *wgmma, int row, const float *sums)
+{
     for (int lane = 0; lane < 4; lane++) {
-        float *registers = wgmma->threads[first_thread + lane].accumulator + row / TG_SIM_TILE % 2 * 2;
+        float *registers = registers_of_row(wgmma, row, lane);
         for (int j = 0; j < wgmma->instruction.columns / TG_SIM_TILE; j++)
             for (int e = 0; e < 2; e++)
                 registers[4 * j + e] = (wgmma->instruction.accumulates ? registers[4 * j + e] : 0) +
                                        sums[TG_SIM_TILE * j + tg_sim_lane_column(lane) + e];
+    }
+}
+
+static TgSimFp8Line fetch_fp8_line(TgSimBlock *block, const Operand *operand, int number, bool is_e5m2)
+{
+    TgSimFp8Line line = {0};
+    for (int half = 0; half < 2; half++) {
+        int32_t offset = chunk_offset(operand, number / TG_SIM_TILE * TG_SIM_DEPTH + half * TG_SIM_TILE +
+                                                   number % TG_SIM_TILE);
+        for (int i = 0; i < TG_SIM_CHUNK; i++)
+            tg_sim_fp8_set(&line, half * TG_SIM_CHUNK + i, (uint8_t)block->shared[offset + i], is_e5m2);
+        tg_sim_release_shared(block, offset, TG_SIM_CHUNK, TG_SIM_ASYNC_LOAD);
+    }
+    return line;
+}
+
+static void multiply_fp8(TgSimBlock *block, const Wgmma *wgmma)
+{
+    const Instruction *instruction = &wgmma->instruction;
+    Operand a = operand_a(instruction), b = operand_b(instruction);
+    TgSimFp8Line rows[ROWS];
+    for (int row = 0; row < ROWS; row++)
+        rows[row] = fetch_fp8_line(block, &a, row, instruction->flags & TG_SIM_WGMMA_E5M2_A);
+    for (int column = 0; column < instruction->columns; column++) {
+        TgSimFp8Line line = fetch_fp8_line(block, &b, column, instruction->flags & TG_SIM_WGMMA_E5M2_B);
+        for (int row = 0; row < ROWS; row++) {
+            float *sum = registers_of_row(wgmma, row, column / 2 % 4) + column / TG_SIM_TILE * 4 + column % 2;
+            *sum = tg_sim_fp8_dot(&rows[row], &line, instruction->accumulates ? *sum : 0);
+        }
     }
 }
 
@@ -156,6 +191,10 @@ static void check(TgSimMachine *machine, const Instruction *instruction)
     if (instruction->flags & TG_SIM_WGMMA_TF32 &&
         (instruction->flags != TG_SIM_WGMMA_TF32 || instruction->has_a_registers))
         tg_sim_fault(machine, "a wgmma of TF32 must have both operands K-major in shared memory");
+    if (instruction->flags & TG_SIM_WGMMA_FP8 &&
+        (instruction->flags & (TG_SIM_WGMMA_TRANSPOSE_A | TG_SIM_WGMMA_TRANSPOSE_B) ||
+         instruction->has_a_registers))
+        tg_sim_fault(machine, "a wgmma of 8-bit floats must have both operands K-major in shared memory");
 }
 
 static void issue(TgSimBlock *block, int first_thread, void **operands)
@@ -208,8 +247,10 @@ static void complete(TgSimBlock *block, int first_thread, void **operands)
 {
     TgSimQueue *queue = &block->wgmmas[first_thread / TG_SIM_WARPGROUP];
     size_t count = tg_sim_due(queue, sizeof(Wgmma), *(const int32_t *)operands[0]);
-    for (size_t i = 0; i < count; i++)
-        multiply(block, (const Wgmma *)queue->items + i);
+    for (size_t i = 0; i < count; i++) {
+        const Wgmma *wgmma = (const Wgmma *)queue->items + i;
+        (wgmma->instruction.flags & TG_SIM_WGMMA_FP8 ? multiply_fp8 : multiply)(block, wgmma);
+    }
     tg_sim_dequeue(queue, sizeof(Wgmma), count);
 }
 

@@ -72,7 +72,8 @@ static void multiply_by_warpgroup(const Mma *m, int k_size, Value accumulates)
 {
     Gen *g = m->e->g;
     const RegTile *acc = m->acc;
-    Wgmma wgmma = {.n = m->n_tiles * m->atom->n, .dtype = m->dtype};
+    Wgmma wgmma = {
+        .n = m->n_tiles * m->atom->n, .a_type = m->a.tile ? m->a.tile->dtype : m->dtype, .b_type = m->dtype};
     ASSERT(wgmma.n <= m->atom->max_n && (m->a.tile || dtype_is_half(m->dtype)));
     WgmmaOperand a = m->a.tile ? wgmma_describe(g, m->a, acc->rows) : (WgmmaOperand){0};
     WgmmaOperand b = wgmma_describe(g, m->b, acc->columns);

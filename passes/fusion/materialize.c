@@ -2,6 +2,7 @@
 
 #include "ir/target/cost.h"
 #include "passes/layout/tall.h"
+#include "passes/weights/stack.h"
 
 enum {
     CHEAP_WORK = 8,          /* operations that cost less to repeat than to store and load */
@@ -249,7 +250,7 @@ static bool deserves_memory(const Chooser *chooser, const Node *node, bool every
     const Facts *facts = &chooser->facts[result->id];
     if (facts->is_score || node_is(node, FAMILY_VIEW) || (!facts->cost.sources && !facts->cost.work))
         return false;
-    if (tensor_is_dequantized(result))
+    if (tensor_is_dequantized(result) || node_is_stack(chooser->materialized.ctx, chooser->target, node))
         return false;
     if (everything || picks_from_matmul(chooser, node))
         return true;

@@ -14,6 +14,7 @@
 #include "passes/simplify/simplify.h"
 #include "passes/util/indexing.h"
 #include "passes/util/match.h"
+#include "passes/weights/stack.h"
 
 /* Attention of so few rows reads each key once, straight into registers. */
 enum { DECODE_ROWS = 8 };
@@ -98,7 +99,7 @@ static void provide_for_matmul(Layouts *layouts, const Node *node)
         provide(layouts, node, 1, NEED_MATRIX);
     } else if (feeds_tensor_cores(layouts, node)) {
         provide(layouts, node, 0, matmul_is_scores(node) ? NEED_MATRIX : NEED_MATRIX_OR_PATCHES);
-        if (!tensor_is_dequantized(node->operands[1]))
+        if (!tensor_is_dequantized(node->operands[1]) && !matmul_reads_stack(layouts->ctx, target, node))
             provide(layouts, node, 1, matmul_is_scores(node) ? NEED_KEYS : NEED_MATRIX);
     } else if (!target->is_gpu && is_weight(layouts, node) && !matmul_has_panels(node)) {
         provide(layouts, node, 1, NEED_OUTER_CONTIGUOUS);

@@ -7,6 +7,7 @@
 #include "passes/simplify/legalize.h"
 #include "passes/simplify/simplify.h"
 #include "passes/util/match.h"
+#include "passes/weights/stack.h"
 
 /* Tiles are counted at this nominal size. The back end chooses the real one later. */
 enum { TILE_ROWS = 64, TILE_COLUMNS = 128, K_ALIGNMENT = 32 };
@@ -31,7 +32,7 @@ static double count_tiles(const Tensor *result)
 }
 
 /* Returns the most splits that divide K into aligned parts, or 1 to leave the matmul whole. */
-static int64_t choose_splits(const Target *target, const Node *node)
+static int64_t choose_splits(Context *ctx, const Target *target, const Node *node)
 {
     DType dtype = node->operands[0]->type->dtype;
     const Limits *limits = dtype_is_half(dtype)                    ? &HALF_LIMITS
@@ -40,7 +41,8 @@ static int64_t choose_splits(const Target *target, const Node *node)
     Expr k = size_from_end(node->operands[0], 1);
     int64_t tiles = (int64_t)fmin(count_tiles(node->results[0]), INT32_MAX);
     if (!dtype_is_float(dtype) || !tiles || tiles >= limits->few_tiles || k->max < limits->long_k ||
-        matmul_is_gemv(target, node) || tensor_is_dequantized(node->operands[1]))
+        matmul_is_gemv(target, node) || tensor_is_dequantized(node->operands[1]) ||
+        matmul_reads_stack(ctx, target, node))
         return 1;
     int64_t splits = (int64_t)limits->blocks_per_sm * target->sm_count / tiles;
     while (splits > 1 && (k->max / splits < limits->least_k || !expr_is_multiple(k, splits * K_ALIGNMENT)))
@@ -76,7 +78,7 @@ static Tensor *split_k(Rewriter *r, const Node *node, Expr splits)
 
 static void copy_or_split(Rewriter *r, const Node *node)
 {
-    int64_t splits = node->prim == PRIM_MATMUL ? choose_splits(r->data, node) : 1;
+    int64_t splits = node->prim == PRIM_MATMUL ? choose_splits(r->ctx, r->data, node) : 1;
     if (splits > 1)
         rewrite_set(r, node->results[0], split_k(r, node, expr_int(r->ctx, splits)));
     else

@@ -2,6 +2,7 @@
 
 #include "backend/cpu/cpu.h"
 #include "backend/gpu/gpu.h"
+#include "backend/handwritten/handwritten.h"
 #include "backend/image/image.h"
 #include "backend/toolkit.h"
 
@@ -18,6 +19,7 @@ static Compiled compile(const Plan *plan, const BackendOptions *options, Output 
     Compiled compiled = {.lowerings = NEW_ARRAY(&ctx->arena, Lowering, plan->kernels.count)};
     /* Host functions share one name space with the C library, and those of OpenCL with its built-ins. */
     const char *prefix = options->target.kind == TARGET_CUDA ? "" : "kernel_";
+    Map handwritten = {0};
     for (int i = 0; i < plan->kernels.count; i++) {
         Lowering *lowering = &compiled.lowerings[i];
         *lowering = (Lowering){.ctx = ctx,
@@ -26,7 +28,10 @@ static Compiled compile(const Plan *plan, const BackendOptions *options, Output 
                                .kernel = plan->kernels.items[i],
                                .prefix = prefix,
                                .tuner = options->tuner};
-        (options->target.is_gpu ? gpu_lower : cpu_lower)(lowering);
+        if (lowering->kernel->handwritten)
+            handwritten_lower(lowering, options, &handwritten);
+        else
+            (options->target.is_gpu ? gpu_lower : cpu_lower)(lowering);
         VEC_EACH (launch, lowering->launches)
             VEC_PUSH(&ctx->arena, compiled.jobs, (Job){.launch = *launch});
     }
@@ -49,7 +54,7 @@ ObjectList backend_objects(const Plan *plan, const BackendOptions *options)
         if (target_has_device_code(&options->target))
             break;
         VEC_PUSH(&ctx->arena, objects, job->output);
-        VEC_PUSH(&ctx->arena, host_kernels, job->launch->gen->name);
+        VEC_PUSH(&ctx->arena, host_kernels, job->launch->name);
     }
     Bytes image = image_write(plan, options->target, compiled.lowerings, compiled.jobs), object;
     Gen *program = gen_program(ctx, options->symbol, image, DEVICES[options->target.kind], host_kernels.items,

@@ -24,6 +24,7 @@ typedef struct {
     const char *symbol;    /* the name of the TgProgram */
     const char *libdevice; /* the path of the math library's bitcode: libdevice for cuda, and OCML for hip */
     const char *ptxas;     /* the path of the assembler; for cuda only */
+    const char *nvcc;      /* for the .cu files of hand-written kernels, which also need `scratch` */
     const char *linker;    /* the path of ld.lld; for hip only */
     const char *scratch;   /* a private folder for files that the caller removes */
     Tuner tuner;           /* optional */

@@ -32,10 +32,19 @@ static void *work(void *data)
     Queue *queue = worker->queue;
     for (int number; (number = atomic_fetch_add(&queue->next, 1)) < queue->jobs.count;) {
         Job *job = &queue->jobs.items[number];
-        job->error =
-            gen_compile(job->launch->gen, queue->output, queue->libdevice, &worker->arena, &job->output);
+        const Launch *launch = job->launch;
+        if (launch->gen) {
+            job->error =
+                gen_compile(launch->gen, queue->output, queue->libdevice, &worker->arena, &job->output);
+        } else {
+            const char *text = queue->output == OUTPUT_CODE ? launch->ptx
+                                                            : arena_printf(&worker->arena, "; %s is %s\n",
+                                                                           launch->name, launch->schedule);
+            job->output = (Bytes){text, strlen(text)};
+        }
         if (!job->error && queue->options->ptxas)
-            job->error = toolkit_assemble(&worker->arena, queue->options, number, job->output, &job->binary);
+            job->error = toolkit_assemble(&worker->arena, queue->options, number, job->output,
+                                          launch->gen ? NULL : launch->name, &job->binary);
         if (!job->error && queue->options->linker)
             job->error = toolkit_link(&worker->arena, queue->options, number, job->output, &job->binary);
         int done = atomic_fetch_add(&queue->done, 1) + 1;
@@ -93,15 +102,17 @@ void jobs_run(Context *ctx, JobList jobs, Output output, const BackendOptions *o
     if (watcher.report)
         watcher.report(watcher.data, jobs.count, jobs.count);
     const char *error = NULL;
+    Loc blamed = {0};
     VEC_EACH (job, jobs) {
         keep(&ctx->arena, &job->output);
         keep(&ctx->arena, &job->binary);
-        if (job->error && !error)
-            error = arena_printf(&ctx->arena, "cannot compile the kernel %s: %s", job->launch->gen->name,
-                                 job->error);
+        if (!job->error || error)
+            continue;
+        error = arena_printf(&ctx->arena, "cannot compile the kernel %s: %s", job->launch->name, job->error);
+        blamed = job->launch->loc;
     }
     for (int i = 0; i < count; i++)
         arena_free(&workers[i].arena);
     if (error)
-        fail(ctx, "%s", error);
+        fail_at(ctx, blamed, "%s", error);
 }

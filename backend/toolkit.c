@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <spawn.h>
 #include <stdlib.h>
 #include <string.h>
@@ -72,7 +73,7 @@ static const char *convert(Arena *arena, const BackendOptions *options, const ch
                            const char *source, Bytes input, const char *result, Bytes *output, Bytes *log)
 {
     const char *log_path = arena_printf(arena, "%s/%s.log", options->scratch, result),
-               *tool = options->ptxas ? "ptxas" : "ld.lld";
+               *tool = words[0] == options->linker ? "ld.lld" : basename(words[0]);
     if (!write_whole(arena_printf(arena, "%s/%s", options->scratch, source), input))
         return arena_printf(arena, "cannot write into %s: %m", options->scratch);
     int status = run_in(options->scratch, words, log_path);
@@ -85,19 +86,40 @@ static const char *convert(Arena *arena, const BackendOptions *options, const ch
     return NULL;
 }
 
-const char *toolkit_assemble(Arena *arena, const BackendOptions *options, int number, Bytes ptx, Bytes *cubin)
+const char *toolkit_assemble(Arena *arena, const BackendOptions *options, int number, Bytes ptx,
+                             const char *handwritten, Bytes *cubin)
 {
     const char *source = arena_printf(arena, "kernel%d.ptx", number),
                *result = arena_printf(arena, "kernel%d.cubin", number);
-    const char *lines = options->target.has_line_info ? "-lineinfo" : NULL;
-    const char *words[] = {options->ptxas, "-arch", options->target.arch, "-o", result, source, lines, NULL};
+    const char *words[] = {options->ptxas, "-arch", options->target.arch, "-o", result, source, NULL,
+                           NULL,           NULL};
+    const char **option = &words[COUNT_OF(words) - 3];
+    if (options->target.has_line_info)
+        *option++ = "-lineinfo";
+    if (handwritten)
+        *option = arena_printf(arena, "--entry=%s", handwritten);
     Bytes log = {"", 0};
     const char *error = convert(arena, options, words, source, ptx, result, cubin, &log);
     /* ptxas gives its C75xx messages as mere notes, but each means that the tensor cores would run at a
      * fraction of their speed. */
-    if (strstr(log.data, "(C75"))
+    if (!handwritten && strstr(log.data, "(C75"))
         return arena_printf(arena, "ptxas could not keep it fast:\n%s", (const char *)log.data);
     return error;
+}
+
+const char *toolkit_compile(Arena *arena, const BackendOptions *options, const char *mode, const char *file,
+                            const char *ending, Bytes *output)
+{
+    char path[PATH_MAX];
+    if (!realpath(file, path))
+        return arena_printf(arena, "cannot read '%s': %m", file);
+    const char *source = arena_printf(arena, "#include \"%s\"\n%s", path, ending);
+    const char *arch = arena_printf(arena, "-arch=compute_%s", options->target.arch + strlen("sm_"));
+    const char *lines = options->target.has_line_info ? "-lineinfo" : NULL;
+    const char *words[] = {options->nvcc, mode, "-std=c++17", arch, "-o", "user.out", "user.cu", lines, NULL};
+    Bytes log;
+    return convert(arena, options, words, "user.cu", (Bytes){source, strlen(source)}, "user.out", output,
+                   &log);
 }
 
 const char *toolkit_link(Arena *arena, const BackendOptions *options, int number, Bytes object, Bytes *linked)

@@ -9,6 +9,7 @@
 #include "driver/system.h"
 #include "driver/toolchain/machine.h"
 #include "driver/toolchain/rocm.h"
+#include "ir/graph/cuda_kernel.h"
 #include "runtime/base/host.h"
 #include "runtime/call/hooks.h"
 #include "runtime/main/output/destination.h"
@@ -44,6 +45,7 @@ void session_load(Session *session)
     session->program = frontend_load(&session->ctx, options->source, &frontend);
     imports_read(session->program.module);
     session->unit.module = session->program.module;
+    session->kernel_files = module_kernel_files(session->program.module);
     session->unit.no_fusion = options->no_fusion;
     session->unit.quantization = options->quantization;
     if (options->tuning) {
@@ -112,7 +114,13 @@ static void show_kernels(void *data, int done, int total)
 BackendOptions session_backend_options(Session *session)
 {
     Target target = session->unit.target;
+    const char *nvcc = NULL;
+    VEC_EACH (node, session->kernel_files)
+        if (target.kind == TARGET_CUDA && cuda_file_is_cpp((*node)->args[CUDA_FILE].string))
+            nvcc = machine_nvcc(&session->ctx);
     return (BackendOptions){.target = target,
+                            .nvcc = nvcc,
+                            .scratch = nvcc ? session_scratch(session, NULL) : NULL,
                             .libdevice = target.kind == TARGET_CUDA  ? machine_libdevice(&session->ctx)
                                          : target.kind == TARGET_HIP ? rocm_ocml(&session->ctx)
                                                                      : NULL,
@@ -149,6 +157,9 @@ void session_check_output(Session *session, const char *path)
     VEC_EACH (source, session->program.sources)
         if (is_same_destination((*source)->path, path))
             victim = "a source file";
+    VEC_EACH (node, session->kernel_files)
+        if (is_same_destination((*node)->args[CUDA_FILE].string, path))
+            victim = "the file of a kernel";
     if (tuning && is_same_destination(tuning, path))
         victim = "the tuning file";
     if (is_same_destination("/proc/self/exe", path))
@@ -166,6 +177,8 @@ Strings session_program_arguments(Session *session)
         VEC_PUSH(arena, kept, (*source)->path);
     VEC_EACH (file, session->program.module->tensor_files)
         VEC_PUSH(arena, kept, file->path);
+    VEC_EACH (node, session->kernel_files)
+        VEC_PUSH(arena, kept, (*node)->args[CUDA_FILE].string);
     VEC_PUSH(arena, kept, options->tuning);
     VEC_PUSH(arena, kept, options->output);
     VEC_EACH (path, kept)

@@ -16,7 +16,8 @@ typedef struct {
     Options options;
     Program program;
     Unit unit;
-    Tuning tuning; /* what --tuning names */
+    NodeList kernel_files; /* a prim.cuda_kernel for each */
+    Tuning tuning;         /* what --tuning names */
     Tuner tuner;
     int passes_run;      /* of the pipeline */
     const char *scratch; /* NULL until it is needed */

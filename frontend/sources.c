@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <sys/stat.h>
 
 #include "ir/base/file.h"
@@ -31,25 +30,19 @@ static _Noreturn void fail_reading(Context *ctx, Loc import, const char *path, c
     fail_at(ctx, import, "cannot read '%s': %s", path, reason);
 }
 
-static bool has_extension(const char *path, const char *wanted)
-{
-    const char *extension = strrchr(path, '.');
-    return extension && strcasecmp(extension, wanted) == 0;
-}
-
 /* Says what to do with a model in another format. An ONNX file has no signature, but starts with the field
  * for its version, which is a small number. */
 static void refuse_other_format(Context *ctx, Loc import, const char *path, const Text *bytes)
 {
     const char *start = bytes->length >= 4 ? bytes->data : "";
-    bool is_onnx = has_extension(path, ".onnx") || (start[0] == '\b' && start[1] > 0 && start[1] < ' ');
-    if (is_onnx || has_extension(path, ".pt2"))
+    bool is_onnx = path_has_extension(path, ".onnx") || (start[0] == '\b' && start[1] > 0 && start[1] < ' ');
+    if (is_onnx || path_has_extension(path, ".pt2"))
         fail_at(
             ctx, import,
             "'%s' is %s, not .tg source. Convert it in Python with tgc.export(\"%s\", \"out/\"), and then "
             "build out/model.tg",
             path, is_onnx ? "an ONNX model" : "a program that torch.export saved", path);
-    if (has_extension(path, ".gguf") || strncmp(start, "GGUF", 4) == 0)
+    if (path_has_extension(path, ".gguf") || strncmp(start, "GGUF", 4) == 0)
         fail_at(
             ctx, import,
             "'%s' is a GGUF file, which holds weights but no program. Load it in Python with transformers' "
@@ -106,22 +99,19 @@ static const char *source_name(Loader *loader, const char *path)
 static const Source *read_source(Loader *loader, Loc import, const char *path)
 {
     Context *ctx = loader->ctx;
-    static const char BYTE_ORDER_MARK[] = "\xef\xbb\xbf";
     Text bytes = read_bytes(ctx, import, path);
-    const char *text = text_string(&bytes);
-    if (strncmp(text, "\xff\xfe", 2) == 0 || strncmp(text, "\xfe\xff", 2) == 0)
+    const char *text = utf8_after_mark(text_string(&bytes));
+    if (!text)
         fail_reading(ctx, import, path, "it is UTF-16 text; save it as UTF-8");
-    size_t skipped = strncmp(text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) ? 0 : strlen(BYTE_ORDER_MARK);
+    size_t skipped = (size_t)(text - text_string(&bytes));
     Source *source = NEW(&ctx->arena, Source);
-    *source = (Source){.path = path,
-                       .name = source_name(loader, path),
-                       .text = text + skipped,
-                       .size = bytes.length - skipped};
+    *source = (Source){
+        .path = path, .name = source_name(loader, path), .text = text, .size = bytes.length - skipped};
     check_version(ctx, source);
     return source;
 }
 
-static const char *import_path(Context *ctx, const char *importer, const char *path)
+const char *import_path(Context *ctx, const char *importer, const char *path)
 {
     const char *slash = strrchr(importer, '/');
     if (path[0] == '/' || !slash)
@@ -167,7 +157,7 @@ static void load(Loader *loader, Loc import, const char *path)
     File *file = open_file(loader, import, path);
     if (!file)
         return;
-    if (import.source && has_extension(path, ".safetensors")) {
+    if (import.source && path_has_extension(path, ".safetensors")) {
         VEC_PUSH(&ctx->arena, loader->program->module->tensor_files, (TensorFile){path, import});
         file->is_open = false;
         return;

@@ -9,4 +9,7 @@
  * are added to `program`, this one first. */
 DeclarationList sources_read(Context *ctx, const char *path, Program *program);
 
+/* A path that the file `importer` gives, as one from the working folder. */
+const char *import_path(Context *ctx, const char *importer, const char *path);
+
 #endif

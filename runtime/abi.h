@@ -194,8 +194,8 @@ typedef struct {
 } TgCondition;
 
 typedef struct {
-    TgString name; /* also its symbol in the code */
-    int32_t threads;
+    TgString name;        /* also its symbol in the code */
+    int32_t threads;      /* 0 if it is hand-written: each step then has a `shape` */
     int32_t shared_bytes; /* dynamic shared memory */
     int32_t cluster;      /* blocks in a cluster, or 1 */
     /* The kernel runs griddepcontrol.wait, so programmatic dependent launch (PDL) may start it before its
@@ -210,7 +210,7 @@ typedef struct {
 } TgKernel;
 
 typedef enum {
-    /* One launch on a one-dimensional grid. It is skipped when `blocks` is 0. */
+    /* One launch, on a one-dimensional grid unless it has a `shape`. It is skipped when `blocks` is 0. */
     TG_STEP_LAUNCH,
 
     /* These govern the next `length` steps, nested ones included: they decide whether and how often those
@@ -257,9 +257,19 @@ typedef struct {
     int32_t joins; /* bits of the streams that stream 0 afterwards waits for */
 } TgStreamOrder;
 
+/* How a hand-written kernel is launched. */
+typedef enum {
+    TG_SHAPE_GRID, /* x, y and z */
+    TG_SHAPE_BLOCK = 3,
+    TG_SHAPE_SHARED = 6,
+    TG_SHAPE_MISFIT, /* 0, or the number of an integer argument that its parameter can't hold, from 1 */
+    TG_SHAPE_COUNT
+} TgShapePart;
+
 typedef struct {
     int32_t kernel; /* of a launch */
     TgSizeRef blocks;
+    TgSpan shape;     /* of TgSizeRef, by TgShapePart; empty for a generated kernel */
     TgSpan arguments; /* of TgArgument */
     TgString sources; /* the source lines fused into it, such as "gpt2.tg:12, gpt2.tg:14" */
     TgSizeRef bytes;  /* read and written, at least */

@@ -88,6 +88,10 @@ struct TgDeviceOps {
     /* Runs steps of the call that the context has bound. It may keep a cache in the context's `launcher`. */
     TgStatus (*launch)(TgContext *context, int first, int count, void *stream, TgError *error);
     void (*free_launcher)(TgContext *context);
+    /* Optional. Gives a launch's registers for each thread, and the share of an SM's threads that it can keep
+     * there. */
+    TgStatus (*occupancy)(TgContext *context, const TgStep *step, int *registers, double *share,
+                          TgError *error);
 
     /* These are called only for a device with a `world`. Every attempt to connect, even a failed one, is
      * followed by `disconnect`. */

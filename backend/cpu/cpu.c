@@ -3,6 +3,8 @@
 void cpu_lower(Lowering *lowering)
 {
     switch (lowering->kernel->kind) {
+    case KERNEL_HANDWRITTEN:
+        UNREACHABLE();
     case KERNEL_POINTWISE:
         cpu_pointwise(lowering);
         break;

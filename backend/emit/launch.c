@@ -52,7 +52,8 @@ Emitter *launch_begin(Lowering *lowering, int threads)
             find_overwritten(lowering, entry);
     }
     Launch *launch = NEW(&ctx->arena, Launch);
-    *launch = (Launch){.gen = gen_begin(ctx, lowering->target, name), .threads = threads, .cluster = 1};
+    *launch = (Launch){
+        .name = name, .gen = gen_begin(ctx, lowering->target, name), .threads = threads, .cluster = 1};
     if (lowering->target.is_gpu) {
         ASSERT(threads <= lowering->target.block_threads);
         launch->shared_bytes = exchange_bytes(&lowering->target, threads);

@@ -34,7 +34,13 @@ typedef struct {
 } LaunchInput;
 
 typedef struct {
+    const char *name;
     Gen *gen;
+    /* A hand-written kernel has these three in place of `gen`, `threads` and `shared_bytes`. */
+    const char *ptx;
+    Expr *shape; /* by TgShapePart */
+    Loc loc;
+
     Expr blocks;
     int threads, cluster, shared_bytes;
     int resident_blocks; /* how many must fit on an SM, or 0 */

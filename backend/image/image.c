@@ -115,6 +115,14 @@ static TgStreamOrder launch_order(Site site, bool is_first, bool is_last)
     return written;
 }
 
+static TgSpan write_shape(Writer *w, const Expr *shape)
+{
+    TgSizeRef parts[TG_SHAPE_COUNT];
+    for (int i = 0; i < TG_SHAPE_COUNT; i++)
+        parts[i] = write_size(w, shape[i]);
+    return write_array(w, parts, TG_SHAPE_COUNT, sizeof *parts);
+}
+
 static void write_step(Imager *imager, Site site, StepList *steps, Numbers *temporaries)
 {
     Writer *w = &imager->w;
@@ -139,6 +147,8 @@ static void write_step(Imager *imager, Site site, StepList *steps, Numbers *temp
         step.order = launch_order(site, i == 0, i == lowering->launches.count - 1);
         step.blocks = write_size(w, launch->blocks);
         step.arguments = WRITE_VEC(w, arguments);
+        if (launch->shape)
+            step.shape = write_shape(w, launch->shape);
         step.sources = write_string(w, step_sources_text(ctx, site.step));
         step.bytes = write_size(w, kernel_bytes(ctx, kernel));
         step.flops = write_size(w, kernel_flops(ctx, kernel));
@@ -265,7 +275,7 @@ static void write_plan_buffers(Writer *w, const Plan *plan)
 static void write_kernel(Writer *w, Target target, const Job *job)
 {
     const Launch *launch = job->launch;
-    TgKernel kernel = {.name = write_string(w, launch->gen->name),
+    TgKernel kernel = {.name = write_string(w, launch->name),
                        .threads = launch->threads,
                        .shared_bytes = launch->shared_bytes,
                        .cluster = launch->cluster,

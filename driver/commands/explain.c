@@ -70,18 +70,24 @@ static void describe_launch(const Explainer *self, Text *text, const TgStep *lau
     const TgKernel *kernel = tg_kernel(self->image, launch->kernel);
     if (self->schedules[launch->kernel])
         text_printf(text, "  schedule   %s\n", self->schedules[launch->kernel]);
+    int threads = kernel->threads, shared = kernel->shared_bytes;
+    if (launch->shape.count) {
+        const TgSizeRef *shape = tg_span(self->image, launch->shape), *block = shape + TG_SHAPE_BLOCK;
+        threads = (int)(self->sizes[block[0]] * self->sizes[block[1]] * self->sizes[block[2]]);
+        shared = (int)self->sizes[shape[TG_SHAPE_SHARED]];
+    }
     text_printf(text, "  grid       %" PRId64 " blocks", self->sizes[launch->blocks]);
     if (self->target->is_gpu)
-        text_printf(text, " of %d threads", kernel->threads);
+        text_printf(text, " of %d threads", threads);
     if (kernel->cluster > 1)
         text_printf(text, ", in clusters of %d", kernel->cluster);
     text_puts(text, "\n");
     KernelResources used;
-    if (!kernel->cubin.count ||
+    if (!kernel->cubin.count || threads <= 0 ||
         !cubin_resources(tg_span(self->image, kernel->cubin), tg_string(self->image, kernel->name), &used))
         return;
-    int shared = used.shared_bytes + kernel->shared_bytes;
-    Occupancy occupancy = cost_occupancy(self->target, kernel->threads, used.registers, shared);
+    shared += used.shared_bytes;
+    Occupancy occupancy = cost_occupancy(self->target, threads, used.registers, shared);
     text_printf(text, "  resources  %d registers, %d bytes of spills and stack, %s of shared memory\n",
                 used.registers, used.local_bytes, quantity(self, shared, "B"));
     text_printf(text, "  occupancy  %d%%: %d per SM, limited by %s\n", occupancy.percent, occupancy.blocks,
@@ -95,6 +101,10 @@ static void describe_work(const Explainer *self, Text *text, const TgStep *launc
     work.flops = (double)self->sizes[launch->flops];
     Bound bound = cost_bound(self->target, work);
     text_printf(text, "  work       %s, ", quantity(self, work.bytes, "B"));
+    if (kernel->handwritten) {
+        text_printf(text, "and arithmetic that is not counted; at least %.1f us\n", bound.time);
+        return;
+    }
     text_printf(text, "%s; bound by %s, at least %.1f us\n", quantity(self, work.flops, "FLOPs"),
                 bound.is_arithmetic ? "arithmetic" : "memory", bound.time);
 }

@@ -115,10 +115,14 @@ static DType coarsest_float(const Kernel *kernel)
 {
     static const DType BY_PRECISION[] = {DTYPE_F8E8M0, DTYPE_F8E5M2, DTYPE_F8E4M3,
                                          DTYPE_BF16,   DTYPE_F16,    DTYPE_F32};
-    for (int i = 0; i < COUNT_OF(BY_PRECISION); i++)
+    for (int i = 0; i < COUNT_OF(BY_PRECISION); i++) {
         VEC_EACH (scalar, kernel->scalars)
             if ((*scalar)->dtype == BY_PRECISION[i] && (*scalar)->kind != SCALAR_LOAD)
                 return BY_PRECISION[i];
+        VEC_EACH (argument, kernel->arguments)
+            if (kernel->handwritten && argument->dtype == BY_PRECISION[i])
+                return BY_PRECISION[i];
+    }
     return DTYPE_F64;
 }
 

@@ -14,11 +14,13 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "backend/toolkit.h"
 #include "driver/system.h"
 #include "driver/toolchain/link.h"
 #include "driver/toolchain/machine.h"
 #include "driver/toolchain/rocm.h"
 #include "ir/base/file.h"
+#include "ir/graph/cuda_kernel.h"
 
 enum { KEY_DIGITS = 32, UNUSED_SECONDS_KEPT = 30 * 24 * 60 * 60 };
 
@@ -58,6 +60,21 @@ static void mix_tool(Context *ctx, Hash *hash, const char *path)
     mix_field(hash, identity, sizeof identity);
 }
 
+/* A .cu file counts with all that it includes. One that can't be read fails the build, which says why. */
+static void mix_kernel_file(Session *session, Hash *hash, const char *file)
+{
+    Context *ctx = &session->ctx;
+    Bytes text = {"", 0};
+    if (cuda_file_is_cpp(file)) {
+        BackendOptions options = session_backend_options(session);
+        mix_tool(ctx, hash, options.nvcc);
+        toolkit_compile(&ctx->arena, &options, "-E", file, "", &text);
+    } else {
+        toolkit_read(&ctx->arena, file, &text);
+    }
+    mix_field(hash, text.data, text.size);
+}
+
 static const char *entry_name(Session *session, const char *prefix, const char *symbol)
 {
     Context *ctx = &session->ctx;
@@ -69,6 +86,8 @@ static const char *entry_name(Session *session, const char *prefix, const char *
     if (target->kind == TARGET_CUDA) {
         mix_tool(ctx, &hash, machine_ptxas(ctx));
         mix_tool(ctx, &hash, machine_libdevice(ctx));
+        VEC_EACH (node, session->kernel_files)
+            mix_kernel_file(session, &hash, (*node)->args[CUDA_FILE].string);
     } else if (target->kind == TARGET_HIP) {
         mix_tool(ctx, &hash, rocm_linker(ctx));
         mix_tool(ctx, &hash, rocm_ocml(ctx));

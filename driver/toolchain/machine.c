@@ -204,6 +204,11 @@ const char *machine_ptxas(Context *ctx)
     return require_in_toolkit(ctx, PTXAS);
 }
 
+const char *machine_nvcc(Context *ctx)
+{
+    return require_in_toolkit(ctx, "bin/nvcc");
+}
+
 const char *machine_libdevice(Context *ctx)
 {
     return require_in_toolkit(ctx, LIBDEVICE);

@@ -18,6 +18,7 @@ bool machine_suits_cuda(Context *ctx);
 
 /* Each tool's function returns its path, or fails with what to install. */
 const char *machine_ptxas(Context *ctx);
+const char *machine_nvcc(Context *ctx);
 const char *machine_libdevice(Context *ctx);
 
 #endif

@@ -1,5 +1,6 @@
 /* Built-ins that tell what is known at compile time about a value, a size or a tensor's strides. */
 #include "frontend/builtins/builtins.h"
+#include "frontend/sources.h"
 
 static Value run_kind(Evaluator *ev, Value self, const Value *args)
 {
@@ -102,6 +103,12 @@ static Value run_print(Evaluator *ev, Value self, const Value *args)
     return NONE_VALUE;
 }
 
+static Value run_beside_source(Evaluator *ev, Value self, const Value *args)
+{
+    (void)self;
+    return value_string(import_path(ev->ctx, user_loc(ev->ctx).source->path, args[0].string));
+}
+
 const BuiltinSpec QUERY_BUILTINS[] = {
     {"print", "*values", run_print, 0},
     {"_kind", "value", run_kind, 0},
@@ -113,6 +120,7 @@ const BuiltinSpec QUERY_BUILTINS[] = {
     {"_view_strides", "self shape", run_view_strides, 0},
     {"_stride_order", "tensors", run_stride_order, 0},
     {"_definition", "name", run_definition, 0},
+    {"_beside_source", "path", run_beside_source, 0},
     {"stride", "self dim?", run_stride, 0},
     {"is_contiguous", "self", run_is_contiguous, 0},
     {0},

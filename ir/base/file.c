@@ -2,8 +2,16 @@
 
 #include <errno.h>
 #include <stdio.h>
+#include <string.h>
+#include <strings.h>
 
 enum { BLOCK_BYTES = 1 << 16 };
+
+bool path_has_extension(const char *path, const char *wanted)
+{
+    const char *extension = strrchr(path, '.');
+    return extension && strcasecmp(extension, wanted) == 0;
+}
 
 bool file_read(Text *text, const char *path, size_t limit)
 {

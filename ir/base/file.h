@@ -9,4 +9,7 @@
 /* Appends to `text`, and stops soon after that has grown past `limit`. Leaves errno set if it fails. */
 bool file_read(Text *text, const char *path, size_t limit);
 
+/* `wanted` has its dot, and case does not matter. */
+bool path_has_extension(const char *path, const char *wanted);
+
 #endif

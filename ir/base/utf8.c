@@ -1,5 +1,15 @@
 #include "ir/base/utf8.h"
 
+#include <string.h>
+
+const char *utf8_after_mark(const char *text)
+{
+    static const char MARK[] = "\xef\xbb\xbf";
+    if (strncmp(text, "\xff\xfe", 2) == 0 || strncmp(text, "\xfe\xff", 2) == 0)
+        return NULL;
+    return strncmp(text, MARK, strlen(MARK)) ? text : text + strlen(MARK);
+}
+
 enum { CONTINUATION_MASK = 0xc0, CONTINUATION = 0x80, PAYLOAD_BITS = 6, LONGEST = 4, LOW_BITS = 0x7f };
 enum { FIRST_SURROGATE = 0xd800, LAST_SURROGATE = 0xdfff, LAST_CODE = 0x10ffff };
 

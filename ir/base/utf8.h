@@ -8,4 +8,7 @@
  * moves one byte. */
 int32_t utf8_next(const char **text);
 
+/* Skips a byte order mark. Returns NULL if it is that of UTF-16. */
+const char *utf8_after_mark(const char *text);
+
 #endif

@@ -98,6 +98,8 @@ int node_assertions(const Node *node)
         return node->prim == PRIM_REQUIRE ? ASSERTS_ON_DIMS : ASSERTS_ON_TENSORS;
     if (node->prim == PRIM_MEASURE)
         return MEASURES_A_DIM;
+    if (node->prim == PRIM_CUDA_KERNEL) /* its body does not run, and the frontend repeats the assertions */
+        return 0;
     int kinds = node->body ? node->body->assertions : 0;
     for (int i = 0; i < node->arg_count; i++)
         if (node->args[i].kind == ARG_GRAPH)

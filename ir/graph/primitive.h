@@ -24,7 +24,8 @@ typedef enum {
     FAMILY_CONTRACT,
     FAMILY_MEASURE,    /* defines a dim */
     FAMILY_COLLECTIVE, /* between the ranks, which all take part */
-    FAMILY_CONTROL     /* runs functions, on contiguous arguments, as often as the data decide */
+    FAMILY_HANDWRITTEN,
+    FAMILY_CONTROL /* runs functions, on contiguous arguments, as often as the data decide */
 } Family;
 
 /* The kinds of element that a primitive accepts. */
@@ -45,7 +46,7 @@ enum { FP8_BLOCK = 128 };
 
 /* X(tag, name, family, accepts, signature). The signature has a letter for each argument:
  *   t tensor   T list of tensors   n size   N list of sizes   a axis   A list of axes
- *   v number or bool   d element type   b bool   s string   g function */
+ *   v number or bool   d element type   b bool   s string   g function   L any list */
 #define PRIMITIVES(X)                                                                                        \
     /* scalar(value, dtype) has rank 0; iota(length) counts from 0 in i64. */                                \
     X(SCALAR, scalar, SOURCE, ON_ANY, "vd")                                                                  \
@@ -196,6 +197,10 @@ enum { FP8_BLOCK = 128 };
     X(ALL_GATHER, all_gather, COLLECTIVE, ON_ANY, "tns")                                                     \
     X(REDUCE_SCATTER, reduce_scatter, COLLECTIVE, ON_NUMBER, "tss")                                          \
     X(ALL_TO_ALL, all_to_all, COLLECTIVE, ON_ANY, "ts")                                                      \
+    /* cuda_kernel(body, xs, file, name, parameters, grid, block, shared, zeroed) gives the list body(*xs),  \
+     * from a kernel of the user's. Decomposing inlines the body for every target but cuda, and later passes \
+     * leave it as it is. See ir/graph/cuda_kernel.h. */                                                     \
+    X(CUDA_KERNEL, cuda_kernel, HANDWRITTEN, ON_ANY, "gTssLNNnb")                                            \
     /* Each gives a list. A function takes tensors one by one, ending with those of the list after it.       \
      * cond(test, f, xs, g, ys) is f(*xs) if the bool of rank 0 holds, else g(*ys).                          \
      * while_loop(go, carried, f, xs) repeats go, *carried = f(*carried, *xs) while go; it gives carried.    \

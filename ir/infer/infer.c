@@ -1,5 +1,6 @@
 /* Picks the rule by a primitive's family, and has those of sources and pointwise primitives. */
 #include "ir/graph/control.h"
+#include "ir/graph/cuda_kernel.h"
 #include "ir/infer/internal.h"
 
 static const Type *infer_source(Context *ctx, const Node *node)
@@ -73,6 +74,8 @@ int infer_result_count(Context *ctx, const Node *node)
 {
     if (node_is(node, FAMILY_CONTROL))
         return control_check(ctx, node);
+    if (node->prim == PRIM_CUDA_KERNEL)
+        return cuda_kernel_check(ctx, node);
     if (node->prim == PRIM_ATTEND && node->args[4].boolean)
         return 3;
     return node->prim == PRIM_SCAN && node->operand_count ? node->operand_count : 1;
@@ -105,6 +108,8 @@ const Type *infer_type(Context *ctx, const Node *node, int result)
         return infer_collective(ctx, node);
     case FAMILY_MEASURE:
         return infer_measure(ctx, node);
+    case FAMILY_HANDWRITTEN:
+        return cuda_kernel_type(ctx, node, result);
     case FAMILY_CONTROL:
         return control_type(ctx, node, result);
     }

@@ -21,6 +21,7 @@ static const struct {
     {'b', ARG_BOOL, false, "a bool"},
     {'s', ARG_STRING, false, "a string"},
     {'g', ARG_GRAPH, false, "a function"},
+    {'L', ARG_LIST, false, "a list"},
 };
 
 static const char *describe(Context *ctx, Arg arg)

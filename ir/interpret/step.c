@@ -199,6 +199,8 @@ bool step_run(const Step *step)
         return run_view(step);
     if (node_is(step->node, FAMILY_CONTROL))
         return step_control(step);
+    if (step->node->prim == PRIM_CUDA_KERNEL)
+        return step_call(step, step->node->args[0].graph, step->operands, step->results);
     if (node_is(step->node, FAMILY_COLLECTIVE))
         return step_fail(step, "the interpreter is one process, and cannot run a collective");
     for (int i = 0; i < step->node->result_count; i++)

@@ -1,5 +1,6 @@
 /* Derives the lists of a plan that follow from its steps: its kernels and its temporaries. */
 #include "ir/base/text.h"
+#include "ir/graph/cuda_kernel.h"
 #include "ir/plan/plan.h"
 
 typedef struct {
@@ -29,6 +30,8 @@ static Text kernel_key(Context *ctx, const Kernel *kernel)
                              store->partial_rows,     store->is_scattered};
         append_words(&key, words, COUNT_OF(words));
     }
+    for (int i = CUDA_FILE; kernel->handwritten && i < kernel->handwritten->arg_count; i++)
+        arg_key(&key, kernel->handwritten->args[i]);
     return key;
 }
 

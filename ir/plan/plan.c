@@ -45,7 +45,7 @@ Expr kernel_bytes(Context *ctx, const Kernel *kernel)
 {
     Expr *touched = NEW_ARRAY(&ctx->arena, Expr, kernel->arguments.count);
     for (int i = 0; i < kernel->arguments.count; i++)
-        touched[i] = expr_int(ctx, 0);
+        touched[i] = kernel->handwritten ? kernel->arguments.items[i].elements : expr_int(ctx, 0);
     VEC_EACH (s, kernel->scalars)
         if ((*s)->kind == SCALAR_LOAD)
             touched[(*s)->number] = expr_add(ctx, touched[(*s)->number], points(ctx, kernel, (*s)->roles));

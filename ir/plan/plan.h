@@ -23,13 +23,14 @@ typedef struct {
 } Buffer;
 
 typedef enum {
-    KERNEL_POINTWISE, /* over row */
-    KERNEL_REDUCE,    /* over row and column */
-    KERNEL_SCAN,      /* over row and column */
-    KERNEL_SORT,      /* over row and column */
-    KERNEL_MATMUL,    /* over batch, row and column, summing over k */
-    KERNEL_ATTENTION, /* over batch, row and column, summing over k and key */
-    KERNEL_B2B_MATMUL /* back-to-back matmuls, over the roles of attention */
+    KERNEL_POINTWISE,  /* over row */
+    KERNEL_REDUCE,     /* over row and column */
+    KERNEL_SCAN,       /* over row and column */
+    KERNEL_SORT,       /* over row and column */
+    KERNEL_MATMUL,     /* over batch, row and column, summing over k */
+    KERNEL_ATTENTION,  /* over batch, row and column, summing over k and key */
+    KERNEL_B2B_MATMUL, /* back-to-back matmuls, over the roles of attention */
+    KERNEL_HANDWRITTEN /* has only arguments: the operands of its node, and then the results */
 } KernelKind;
 
 enum { MAX_PARTIAL_ROWS = 128 };
@@ -66,10 +67,11 @@ typedef struct {
     VEC(Argument) arguments;
     const L2Policy *l2_policies; /* parallel to `arguments`; NULL if all are normal */
     VEC(Store) stores;
-    ScalarList scalars; /* all that the stores use, each after its parts */
-    ScalarList checks;  /* by their number */
-    const Loc *loc;     /* a line of its first step, or NULL */
-    Map origins;        /* from a scalar to its Loc, in the kernel's first step; a load has none of its own */
+    ScalarList scalars;      /* all that the stores use, each after its parts */
+    ScalarList checks;       /* by their number */
+    const Node *handwritten; /* the prim.cuda_kernel of its first step, or NULL */
+    const Loc *loc;          /* a line of its first step, or NULL */
+    Map origins; /* from a scalar to its Loc, in the kernel's first step; a load has none of its own */
 } Kernel;
 
 /* What a step passes for an argument. Two arguments may have one buffer only if both are read, if both are

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "ir/base/text.h"
+#include "ir/graph/cuda_kernel.h"
 #include "ir/graph/print.h"
 #include "ir/plan/plan.h"
 
@@ -90,6 +91,15 @@ static void print_scalar(Printer *printer, Scalar s, int number)
     print_mask(printer, s->mask);
 }
 
+static void print_handwritten(Printer *printer, const Arg *args)
+{
+    Context *ctx = printer->ctx;
+    Shape grid = arg_as_shape(args[CUDA_GRID]), block = arg_as_shape(args[CUDA_BLOCK]);
+    text_printf(&printer->text, "    %s<<<%s, %s, %s>>> of %s\n", args[CUDA_NAME].string,
+                shape_text(ctx, &grid), shape_text(ctx, &block), expr_text(ctx, args[CUDA_SHARED].size),
+                args[CUDA_FILE].string);
+}
+
 static void print_kernel(Printer *printer, const Kernel *kernel)
 {
     Context *ctx = printer->ctx;
@@ -106,6 +116,8 @@ static void print_kernel(Printer *printer, const Kernel *kernel)
         separator = ",";
     }
     text_puts(text, " {\n");
+    if (kernel->handwritten)
+        print_handwritten(printer, kernel->handwritten->args);
     printer->names = (Map){0};
     int number = 0;
     VEC_EACH (s, kernel->scalars) {

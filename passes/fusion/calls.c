@@ -1,6 +1,10 @@
-/* Adds the steps that are no kernels: choices, loops, collectives and measures. Like all steps, they are
- * added from the last to the first. */
+/* Adds the steps that are no generated kernels: choices, loops, collectives, measures and hand-written
+ * kernels. Like all steps, they are added from the last to the first. */
+#include <ctype.h>
+#include <string.h>
+
 #include "ir/graph/control.h"
+#include "ir/graph/cuda_kernel.h"
 #include "ir/graph/measure.h"
 #include "passes/fusion/fuser.h"
 
@@ -109,10 +113,62 @@ static void add_measure(Fuser *fuser, const Node *node)
     VEC_PUSH(&ctx->arena, fuser->schedule->steps, step);
 }
 
+/* The kernel's own name, or else its file's, as an identifier. */
+static const char *handwritten_stem(Context *ctx, const Node *node)
+{
+    const char *name = node->args[CUDA_NAME].string;
+    if (!name[0])
+        name = basename(node->args[CUDA_FILE].string);
+    Text stem = {.arena = &ctx->arena};
+    for (const char *c = name; *c; c++)
+        if (isalnum((unsigned char)*c))
+            text_printf(&stem, "%s%c",
+                        !stem.length                    ? isdigit(*c) ? "k" : ""
+                        : isalnum((unsigned char)c[-1]) ? ""
+                                                        : "_",
+                        *c);
+    return stem.length ? text_string(&stem) : "kernel";
+}
+
+static void add_handwritten(Fuser *fuser, const Node *node)
+{
+    Context *ctx = fuser->ctx;
+    int count = node->operand_count + node->result_count;
+    Kernel *kernel = kernel_stand_in(ctx, NULL);
+    kernel->kind = KERNEL_HANDWRITTEN;
+    kernel->stem = handwritten_stem(ctx, node);
+    kernel->handwritten = node;
+    Step step = {.graph = fuser->graph,
+                 .kernel = kernel,
+                 .bindings = NEW_ARRAY(&ctx->arena, Binding, count),
+                 .boundary = "it is hand-written"};
+    for (int i = 0; i < count; i++) {
+        bool is_result = i >= node->operand_count;
+        const Tensor *tensor = is_result ? node->results[i - node->operand_count] : node->operands[i];
+        /* No step writes an empty input, so the kernel gets a buffer of its own. */
+        bool is_written = is_result || shape_is_empty(&tensor->type->shape);
+        Buffer *buffer = is_result ? fuser_buffer(fuser, tensor) : argument_buffer(fuser, tensor);
+        step.bindings[i] = (Binding){buffer, tensor, buffer->type};
+        VEC_PUSH(&ctx->arena, kernel->arguments,
+                 (Argument){.dtype = tensor->type->dtype,
+                            .is_written = is_written,
+                            .elements = shape_elements(ctx, &tensor->type->shape)});
+    }
+    step_describe(ctx, &step, (SourceList){&node, 1, 1});
+    VEC_PUSH(&ctx->arena, fuser->schedule->steps, step);
+    for (int i = 0; i < node->operand_count; i++)
+        if (!kernel->arguments.items[i].is_written &&
+            step.bindings[i].buffer != fuser_buffer(fuser, node->operands[i]))
+            fuser_add_copy(fuser, node->operands[i], step.bindings[i].buffer,
+                           "a hand-written kernel reads it");
+}
+
 void fuser_add_call(Fuser *fuser, const Node *node)
 {
     if (node->prim == PRIM_MEASURE)
         add_measure(fuser, node);
+    else if (node->prim == PRIM_CUDA_KERNEL)
+        add_handwritten(fuser, node);
     else
         (node_is(node, FAMILY_CONTROL) ? add_choice_or_loop : add_collective)(fuser, node);
 }

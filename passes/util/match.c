@@ -43,8 +43,8 @@ bool *find_fixed(const Graph *graph)
         bool fixed = node->kind == NODE_GLOBAL
                          ? node->global->kind != GLOBAL_STATE
                          : node->kind == NODE_PRIMITIVE && !node_is(node, FAMILY_CONTROL) &&
-                               !node_is(node, FAMILY_COLLECTIVE) && node->prim != PRIM_CHECK &&
-                               is_static(node->args, node->arg_count);
+                               !node_is(node, FAMILY_COLLECTIVE) && !node_is(node, FAMILY_HANDWRITTEN) &&
+                               node->prim != PRIM_CHECK && is_static(node->args, node->arg_count);
         for (int i = 0; i < node->operand_count; i++)
             fixed = fixed && is_fixed[node->operands[i]->id] && !node_is_sealed(node->operands[i]->node);
         for (int i = 0; i < node->result_count; i++)
@@ -119,7 +119,8 @@ bool node_is_root(const Node *node)
 
 bool node_is_call(const Node *node)
 {
-    return node_is(node, FAMILY_CONTROL) || node_is(node, FAMILY_COLLECTIVE) || node_is(node, FAMILY_MEASURE);
+    return node_is(node, FAMILY_CONTROL) || node_is(node, FAMILY_COLLECTIVE) ||
+           node_is(node, FAMILY_MEASURE) || node_is(node, FAMILY_HANDWRITTEN);
 }
 
 bool node_stands_alone(const Node *node)

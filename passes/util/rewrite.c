@@ -78,7 +78,10 @@ static Arg map_leaf(void *data, Arg leaf)
 const Arg *rewrite_args(Rewriter *r, const Node *node)
 {
     Arg list = {.kind = ARG_LIST, .count = node->arg_count, .items = node->args};
-    return arg_map(r->ctx, list, map_leaf, r).items;
+    /* The body of a hand-written kernel is what the kernel is checked against, so it keeps its arithmetic. */
+    Rewriter mapper = *r;
+    mapper.enters_functions &= node->prim != PRIM_CUDA_KERNEL;
+    return arg_map(r->ctx, list, map_leaf, &mapper).items;
 }
 
 static Node *build_copy(Rewriter *r, const Node *node)

@@ -49,12 +49,18 @@ enum {
     TG_CU_DEVICE_SM_COUNT = 16,
     TG_CU_DEVICE_MEMORY_KILOHERTZ = 36,
     TG_CU_DEVICE_MEMORY_BUS_BITS = 37,
+    TG_CU_DEVICE_SM_THREADS = 39,
     TG_CU_DEVICE_MAJOR = 75,
     TG_CU_DEVICE_MINOR = 76,
     TG_CU_DEVICE_MOST_SHARED_BYTES = 97,
 };
 
-enum { TG_CU_FUNCTION_DYNAMIC_SHARED_BYTES = 8, TG_CU_FUNCTION_LARGE_CLUSTERS = 14 };
+enum {
+    TG_CU_FUNCTION_STATIC_SHARED_BYTES = 1,
+    TG_CU_FUNCTION_REGISTERS = 4,
+    TG_CU_FUNCTION_DYNAMIC_SHARED_BYTES = 8,
+    TG_CU_FUNCTION_LARGE_CLUSTERS = 14
+};
 enum { TG_CU_LAUNCH_CLUSTER = 4, TG_CU_LAUNCH_PDL = 6 };
 enum { TG_CU_HOST_PORTABLE = 1, TG_CU_HOST_MAPPED = 2 };
 enum {
@@ -115,6 +121,9 @@ typedef struct {
     X(cuModuleLoadData, , (TgCuHandle *module, const void *image)) \
     X(cuModuleUnload, , (TgCuHandle module)) \
     X(cuModuleGetFunction, , (TgCuHandle *function, TgCuHandle module, const char *name)) \
+    X(cuFuncGetAttribute, , (int *value, int attribute, TgCuHandle function)) \
+    X(cuOccupancyMaxActiveBlocksPerMultiprocessor, , \
+      (int *blocks, TgCuHandle function, int threads, size_t shared_bytes)) \
     X(cuFuncSetAttribute, , (TgCuHandle function, int attribute, int value)) \
     X(cuMemAlloc, _v2, (void **address, size_t bytes)) \
     X(cuMemFree, _v2, (void *address)) \

@@ -22,7 +22,7 @@ typedef struct {
     TgCudaDriver driver;
     int handle;
     TgCuHandle context; /* the primary one, which the CUDA runtime and PyTorch use too */
-    int major, minor, most_shared_bytes;
+    int major, minor, most_shared_bytes, sm_threads;
     TgGpuKernel *kernels; /* parallel to TgImage.kernels */
     int gpu_count;
     int64_t graphs;
@@ -102,6 +102,8 @@ void tg_nccl_give_up(TgDevice *device);
 
 /* These implement operations of TgDeviceOps. */
 TgStatus tg_gpu_gather(TgDevice *device, void *target, const TgTensor *source, void *stream, TgError *error);
+TgStatus tg_gpu_occupancy(TgContext *context, const TgStep *step, int *registers, double *share,
+                          TgError *error);
 TgStatus tg_gpu_launch(TgContext *context, int first, int count, void *stream, TgError *error);
 void tg_gpu_free_launcher(TgContext *context);
 TgStatus tg_nccl_connect(TgDevice *device, TgError *error);

@@ -85,9 +85,16 @@ static TgStatus configure(const TgGpu *gpu, const TgKernel *kernel, TgCuHandle f
     const TgCudaDriver *driver = &gpu->driver;
     if (kernel->shared_bytes > gpu->most_shared_bytes)
         return fail_arch(gpu, ", which has too little shared memory", error);
-    if (kernel->shared_bytes)
+    int shared_bytes = kernel->shared_bytes, static_bytes;
+    /* A hand-written kernel may ask for any amount, as the dims change. */
+    if (!kernel->threads) {
+        TG_TRY(TG_CUDA(driver, error, cuFuncGetAttribute, &static_bytes, TG_CU_FUNCTION_STATIC_SHARED_BYTES,
+                       function));
+        shared_bytes = gpu->most_shared_bytes - static_bytes;
+    }
+    if (shared_bytes)
         TG_TRY(TG_CUDA(driver, error, cuFuncSetAttribute, function, TG_CU_FUNCTION_DYNAMIC_SHARED_BYTES,
-                       kernel->shared_bytes));
+                       shared_bytes));
     if (kernel->cluster > PORTABLE_CLUSTER)
         TG_TRY(TG_CUDA(driver, error, cuFuncSetAttribute, function, TG_CU_FUNCTION_LARGE_CLUSTERS, 1));
     return TG_OK;

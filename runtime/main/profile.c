@@ -88,12 +88,24 @@ static void print_roofline(const TgDevice *device, const Row *row)
     printf(" %7.0f%%", 100 * (moving > computing ? moving : computing) / row->seconds);
 }
 
+static void print_occupancy(TgContext *context, const TgStep *step)
+{
+    int registers;
+    double share;
+    if (step->kind == TG_STEP_LAUNCH &&
+        context->device->ops->occupancy(context, step, &registers, &share, NULL) == TG_OK)
+        printf(" %9d %8.0f%%", registers, 100 * share);
+    else
+        printf(" %9s %9s", "-", "-");
+}
+
 static void print_rows(const Profile *profile, const char *heading, const Row *rows, uint32_t count,
                        double total)
 {
     const TgImage *image = profile->context->image;
-    printf("%6s %10s %6s %8s %8s %8s %9s %8s  %s\n", heading, "us", "share", "launches", "blocks", "GB/s",
-           "GFLOP/s", "roofline", "name (source)");
+    bool has_occupancy = profile->context->device->ops->occupancy;
+    printf("%6s %10s %6s %8s %8s %8s %9s %8s%s  %s\n", heading, "us", "share", "launches", "blocks", "GB/s",
+           "GFLOP/s", "roofline", has_occupancy ? " registers occupancy" : "", "name (source)");
     for (const Row *row = rows; row < rows + count; row++) {
         if (row->launches == 0)
             continue;
@@ -103,6 +115,8 @@ static void print_rows(const Profile *profile, const char *heading, const Row *r
                100 * row->seconds / total, row->launches, tg_context_size(profile->context, step->blocks),
                1e-9 * row->bytes / row->seconds, 1e-9 * row->flops / row->seconds);
         print_roofline(profile->context->device, row);
+        if (has_occupancy)
+            print_occupancy(profile->context, step);
         printf("  %s (%s)\n", tg_step_name(image, step), tg_string(image, step->sources));
     }
 }

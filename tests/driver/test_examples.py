@@ -21,6 +21,7 @@ SETTINGS = {
     "train.tg": (f"{SMALL} -D B=2 -D DTYPE=f32", ""),
     "gpt2.tg": ("-D LAYERS=2 -D D=64 -D HEADS=2 -D VOCABULARY=101 -D POSITIONS=32", "forward --dim B=2 --dim T=9"),
     "mlp.tg": ("", "--dim B=3"),
+    "model.tg": ("-D INPUTS=12 -D D=8 -D PROTOTYPES=5", "--dim B=3"),
     "smooth.tg": ("", "--dim N=5"),
 }
 

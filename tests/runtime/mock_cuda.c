@@ -276,6 +276,19 @@ int cuModuleGetFunction(TgCuHandle *function, TgCuHandle module, const char *nam
     *function = module;
     return 0;
 }
+int cuFuncGetAttribute(int *value, int attribute, TgCuHandle function)
+{
+    IN_CONTEXT();
+    *value = attribute == TG_CU_FUNCTION_REGISTERS ? 40 : 0;
+    return 0;
+}
+int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, TgCuHandle function, int threads,
+                                                size_t shared_bytes)
+{
+    IN_CONTEXT();
+    *blocks = 2;
+    return 0;
+}
 int cuFuncSetAttribute(TgCuHandle function, int attribute, int value)
 {
     IN_CONTEXT();

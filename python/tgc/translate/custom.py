@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import textwrap
 from collections.abc import Iterator
@@ -34,6 +35,9 @@ def {name}(_call, _dtypes, _shapes) {{
     return _result
 }}"""
 
+# The program is built in another folder than the one that the paths of hand-written kernels start from.
+KERNEL_FILE = re.compile(r"""(["'])([^"'{}\\\n]+\.(?:cu|ptx))\1""", re.IGNORECASE)
+
 
 class Body(NamedTuple):
     text: str
@@ -53,6 +57,7 @@ def define(operator: OpOverload | OpOverloadPacket, text: str) -> None:
     if operator._schema.is_mutable:
         raise UnsupportedError(f"{operator} writes to an argument, and a body can only give results")
     text = textwrap.dedent(text).strip("\n")
+    text = KERNEL_FILE.sub(lambda match: literal_text(os.path.abspath(match[2])), text)
     functions, name = re.findall(r"^def +(\w+)", text, re.MULTILINE), operator.overloadpacket.__name__
     if name not in functions and len(functions) != 1:
         raise Error(f"the body of {operator} must have one definition, or one named '{name}' among several")

@@ -49,7 +49,7 @@ static Tensor *lift(Lifter *l, const Tensor *tensor, bool swaps_sides)
 {
     Context *ctx = l->r->ctx;
     if (tensor == l->softmax->repeated)
-        tensor = l->softmax->attend->operands[1];
+        tensor = l->softmax->matmul;
     const Node *node = tensor->node;
     const Sides *sides = map_get(&l->softmax->flow.inside, tensor);
     if (!sides && !map_get(&l->softmax->scored, tensor))
@@ -100,7 +100,7 @@ static Masking masking_of(const Lifter *l, Tensor *scores)
     for (int hidden = 1; hidden <= 2 && node->prim == PRIM_WHERE; hidden++) {
         Tensor *mask = node->operands[0];
         if (is_float_constant(node->operands[hidden], -INFINITY) && !map_get(&l->softmax->scored, mask) &&
-            (l->softmax->attend->args[3].boolean || is_positional(mask)))
+            (!l->softmax->attend || l->softmax->attend->args[3].boolean || is_positional(mask)))
             return (Masking){mask, node->operands[3 - hidden], hidden == 1};
     }
     return (Masking){0};
@@ -114,28 +114,39 @@ static Tensor *lift_row_values(const Lifter *l, Tensor *values)
                      l->is_transposed);
 }
 
+/* The second may be NULL. */
+static Tensor *statistic_of(const Lifter *l, int number)
+{
+    const Softmax *softmax = l->softmax;
+    if (softmax->attend)
+        return rewrite_get(l->r, softmax->attend->results[0])->node->results[1 + number];
+    return softmax->given[number] ? rewrite_get(l->r, softmax->given[number]) : NULL;
+}
+
 /* Builds the softmax's weights without the masks. A scaled matmul is small enough to take both statistics in
  * one step; other scores may be so large that they would swallow the second. */
 static Tensor *lift_weights(Lifter *l)
 {
     Graph *graph = l->r->to;
-    const Node *attend = l->softmax->attend;
-    Tensor *const *kept = rewrite_get(l->r, attend->results[0])->node->results, *power;
-    Tensor *core = before_reshapes(l->r->ctx, attend->operands[0]);
+    Tensor *kept[] = {statistic_of(l, 0), statistic_of(l, 1)}, *power;
+    Tensor *core = before_reshapes(l->r->ctx, l->softmax->scores);
     for (Masking masking = masking_of(l, core); masking.mask; masking = masking_of(l, core))
         core = before_reshapes(l->r->ctx, masking.x);
     Tensor *const *factors = core->node->operands;
     Number scale;
-    if (core->node->prim == PRIM_MUL && before_reshapes(l->r->ctx, factors[0]) == attend->operands[1] &&
+    if (core->node->prim == PRIM_MUL && before_reshapes(l->r->ctx, factors[0]) == l->softmax->matmul &&
         constant_value(factors[1], &scale)) {
-        Tensor *shift = BUILD(graph, PRIM_NEG, arg_tensor(apply_to(graph, PRIM_ADD, kept[1], kept[2])));
+        Tensor *shift = BUILD(graph, PRIM_NEG,
+                              arg_tensor(kept[1] ? apply_to(graph, PRIM_ADD, kept[0],
+                                                            reshape_to(graph, kept[1], &kept[0]->type->shape))
+                                                 : kept[0]));
         Tensor *matmul = lift(l, factors[0], false),
                *factor = build_constant(graph, scale, DTYPE_F32, &l->shape);
         power = BUILD(graph, PRIM_FMA, arg_tensor(matmul), arg_tensor(factor),
                       arg_tensor(lift_row_values(l, shift)));
     } else {
         power = convert_to(graph, lift(l, core, l->is_transposed), DTYPE_F32);
-        for (int i = 1; i <= 2; i++)
+        for (int i = 0; i < STATISTIC_COUNT && kept[i]; i++)
             power = apply_to(graph, PRIM_SUB, power, lift_row_values(l, kept[i]));
     }
     return BUILD(graph, PRIM_FAST_EXP, arg_tensor(power));
@@ -164,8 +175,8 @@ Tensor *b2b_matmul_for(Rewriter *r, const Softmax *softmax, const Node *sink)
     const Sides *sides = map_get(&softmax->flow.inside, old);
     Lifter l = {r, softmax, old->type->shape, .is_transposed = sides->is_transposed != is_right};
     l.shape = shape_as(&l, is_right);
-    Tensor *weights = masked(&l, lift(&l, old, false), softmax->attend->operands[0]);
-    Tensor *matmul = map_get(&l.done, softmax->attend->operands[1]);
+    Tensor *weights = masked(&l, lift(&l, old, false), softmax->scores);
+    Tensor *matmul = map_get(&l.done, softmax->matmul);
     Tensor *other = softmax->other ? map_get(&l.done, softmax->other) : NULL;
     Tensor *values = rewrite_get(r, sink->operands[!is_right]);
     values = is_right ? transposed(r->to, values) : values;

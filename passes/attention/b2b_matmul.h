@@ -3,7 +3,7 @@
 #ifndef TG_PASSES_ATTENTION_B2B_MATMUL_H
 #define TG_PASSES_ATTENTION_B2B_MATMUL_H
 
-#include "passes/attention/match.h"
+#include "passes/attention/statistics.h"
 
 /* The tensors that follow from a start by elementwise steps and transpositions, up to the matmuls that are
  * their sinks. */
@@ -20,12 +20,15 @@ typedef struct {
 } Sides;
 
 typedef struct {
-    const Node *attend;
-    const Tensor *weights;  /* the quotient */
-    const Tensor *repeated; /* the attention's matmul, as the quotient's scores have it */
+    const Node *attend; /* whose softmax it repeats, or NULL if its statistics are `given` */
+    Tensor *given[STATISTIC_COUNT];
+    Tensor *scores;
+    const Tensor *matmul; /* that the scores follow from */
+    const Tensor *weights;
+    const Tensor *repeated; /* that matmul, as the weights' own scores have it */
     const Tensor *other;    /* a second matmul that the sinks' operands are made of, or NULL */
     Flow flow;              /* from `weights` and `other` */
-    Map scored;             /* what follows from the attention's matmul, or from its repetition */
+    Map scored;             /* what follows from the matmul, or from its repetition */
 } Softmax;
 
 /* Whether the flow reaches the sink as its right operand. */
@@ -34,7 +37,7 @@ static inline bool is_on_right(const Flow *flow, const Node *sink)
     return !map_get(&flow->inside, sink->operands[0]);
 }
 
-/* Builds the prim.b2b_matmul that replaces a sink. The attention must have been rewritten to keep its
+/* Builds the prim.b2b_matmul that replaces a sink. Any attention must have been rewritten to keep its
  * statistics. */
 Tensor *b2b_matmul_for(Rewriter *r, const Softmax *softmax, const Node *sink);
 

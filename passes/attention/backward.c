@@ -1,12 +1,13 @@
 /* Finds where the softmax of a prim.attend is computed again, as its gradient does, and only feeds matmuls.
  * Each of those becomes a prim.b2b_matmul, which makes its weights from the row statistics that the attention
- * keeps, so that the scores never reach memory in the backward pass either. */
-#include <math.h>
-#include <string.h>
-
+ * keeps, so that the scores never reach memory in the backward pass either.
+ *
+ * A backward pass that is a program of its own has no attention, and is given the statistics instead. Its
+ * forward pass asks for them by repeating the softmax, and gets those that the attention keeps. */
 #include "passes/attention/b2b_matmul.h"
 #include "passes/passes.h"
 #include "passes/simplify/fold.h"
+#include "passes/simplify/simplify.h"
 
 static bool swaps_sides(const Node *node)
 {
@@ -54,78 +55,6 @@ static bool follow(Context *ctx, Flow *flow, const Tensor *tensor, Sides sides)
     return true;
 }
 
-static Tensor *before_barriers(Context *ctx, Tensor *tensor)
-{
-    tensor = before_reshapes(ctx, tensor);
-    return tensor->node->prim == PRIM_BARRIER ? before_barriers(ctx, tensor->node->operands[0]) : tensor;
-}
-
-static bool same_attribute(Context *ctx, Arg a, Arg b)
-{
-    Text first = {.arena = &ctx->arena}, second = {.arena = &ctx->arena};
-    arg_key(&first, a);
-    arg_key(&second, b);
-    return first.length == second.length && !memcmp(text_string(&first), text_string(&second), first.length);
-}
-
-/* Whether they have the same elements in the same order, being the same work on what barriers hide. */
-static bool same_elements(Context *ctx, Tensor *a, Tensor *b, Map *equals)
-{
-    a = before_barriers(ctx, a);
-    b = before_barriers(ctx, b);
-    if (a == b || map_get(equals, a) == b)
-        return true;
-    const Node *x = a->node, *y = b->node;
-    if (x->prim != y->prim ||
-        !(node_is(x, FAMILY_POINTWISE) || node_is(x, FAMILY_VIEW) || x->prim == PRIM_MATMUL))
-        return false;
-    for (int i = 0; i < x->arg_count; i++) {
-        Arg p = x->args[i], q = y->args[i];
-        if (p.kind != ARG_TENSOR ? !same_attribute(ctx, p, q)
-                                 : !shape_equal(&p.tensor->type->shape, &q.tensor->type->shape) ||
-                                       !same_elements(ctx, p.tensor, q.tensor, equals))
-            return false;
-    }
-    map_put(&ctx->arena, equals, a, b);
-    return true;
-}
-
-/* The x of where(x == bad, good, x), or NULL. */
-static Tensor *guarded(Context *ctx, const Tensor *tensor, double bad, double good)
-{
-    if (!tensor || tensor->node->prim != PRIM_WHERE)
-        return NULL;
-    Tensor *const *operands = tensor->node->operands, *x = before_reshapes(ctx, operands[2]);
-    const Node *test = before_reshapes(ctx, operands[0])->node;
-    return test->prim == PRIM_EQ && before_reshapes(ctx, test->operands[0]) == x &&
-                   is_float_constant(test->operands[1], bad) && is_float_constant(operands[1], good)
-               ? x
-               : NULL;
-}
-
-/* Whether the quotient is the softmax that `attend` weighs with, down to what a masked row gives. */
-static bool repeats_softmax(Context *ctx, const Node *quotient, const Node *attend, Map *equals)
-{
-    Expr keys = size_from_end(attend->operands[0], 1);
-    Tensor *powers = before_reshapes(ctx, quotient->operands[0]);
-    if (powers->node->prim != PRIM_EXP)
-        return false;
-    const Node *shifted = before_reshapes(ctx, powers->node->operands[0])->node;
-    if (shifted->prim != PRIM_SUB)
-        return false;
-    const Tensor *top = row_values(ctx, shifted->operands[1], keys),
-                 *total = row_values(ctx, quotient->operands[1], keys);
-    if (attend->args[3].boolean) {
-        top = guarded(ctx, top, -INFINITY, 0);
-        total = guarded(ctx, total, 0, 1);
-    }
-    return reduces_rows(ctx, total, PRIM_SUM, powers) &&
-           reduces_rows(ctx, top, PRIM_AMAX, shifted->operands[0]) &&
-           size_from_end(total->node->operands[0], 1) == keys &&
-           size_from_end(top->node->operands[0], 1) == keys &&
-           same_elements(ctx, attend->operands[0], shifted->operands[0], equals);
-}
-
 /* Whether the tensor is 0 wherever the weights are. */
 static bool vanishes(const Softmax *softmax, const Tensor *tensor)
 {
@@ -153,7 +82,7 @@ static void adopt_matmul(Context *ctx, Softmax *softmax, const Tensor *tensor, S
     map_put(&ctx->arena, seen, tensor, tensor);
     for (int i = 0; i < node->operand_count && is_elementwise(ctx, node); i++)
         adopt_matmul(ctx, softmax, node->operands[i], sides, seen);
-    const Type *query = softmax->attend->operands[1]->node->operands[0]->type;
+    const Type *query = softmax->matmul->node->operands[0]->type;
     if (node->prim != PRIM_MATMUL || !has_sides(tensor, sides) ||
         node->operands[0]->type->dtype != query->dtype ||
         size_from_end(node->operands[0], 1) != query->shape.at[query->shape.rank - 1])
@@ -177,28 +106,30 @@ static void mark_scored(Context *ctx, Softmax *softmax, const Tensor *tensor)
             mark_scored(ctx, softmax, (*user)->results[0]);
 }
 
-/* If the quotient repeats the attention's softmax, gives true; `found` may then lead from each sink, and from
- * the attention, to the softmax. */
-static bool add_softmax(Context *ctx, const Target *target, Map *found, const Node *quotient,
-                        const Node *attend)
+typedef struct {
+    const Node *attend;
+    int result;
+} Kept;
+
+/* Each map leads from an old node to what replaces it. */
+typedef struct {
+    Map softmaxes;  /* from a sink */
+    Map statistics; /* from a repeated shift or logarithm, to its Kept */
+    Map keepers;    /* the attentions that must keep their statistics */
+} Findings;
+
+/* Notes the softmax's sinks if b2b_matmuls can do all of them. */
+static void add_sinks(Context *ctx, Findings *found, Softmax *softmax)
 {
-    Map equals = {0};
-    if (!repeats_softmax(ctx, quotient, attend, &equals))
-        return false;
-    const Tensor *matmul = attend->operands[1];
-    Softmax *softmax = NEW(&ctx->arena, Softmax);
-    *softmax = (Softmax){.attend = attend,
-                         .weights = quotient->results[0],
-                         .repeated = map_get(&equals, matmul),
-                         .flow.target = target};
+    const Tensor *matmul = softmax->matmul;
     Sides sides = {size_from_end(matmul, 2), size_from_end(matmul, 1), false};
     if (!softmax->repeated || !follow(ctx, &softmax->flow, softmax->weights, sides))
-        return true;
+        return;
     VEC_EACH (sink, softmax->flow.sinks) {
         const Tensor *weights = (*sink)->operands[is_on_right(&softmax->flow, *sink)];
-        if (map_get(found, *sink) || (*sink)->id < attend->id || !vanishes(softmax, weights) ||
-            weights->type->dtype != matmul->node->operands[0]->type->dtype)
-            return true;
+        if (map_get(&found->softmaxes, *sink) || (softmax->attend && (*sink)->id < softmax->attend->id) ||
+            !vanishes(softmax, weights) || weights->type->dtype != matmul->node->operands[0]->type->dtype)
+            return;
     }
     Flow own = softmax->flow;
     Map seen = {0};
@@ -211,46 +142,119 @@ static bool add_softmax(Context *ctx, const Target *target, Map *found, const No
     mark_scored(ctx, softmax, matmul);
     mark_scored(ctx, softmax, softmax->repeated);
     VEC_EACH (sink, softmax->flow.sinks)
-        map_put(&ctx->arena, found, *sink, softmax);
-    map_put(&ctx->arena, found, attend, softmax);
+        map_put(&ctx->arena, &found->softmaxes, *sink, softmax);
+    if (softmax->attend)
+        map_put(&ctx->arena, &found->keepers, softmax->attend, softmax->attend);
+}
+
+/* Returns whether the quotient repeats the attention's softmax. */
+static bool add_repeated(Rewriter *r, const Node *quotient, const Node *attend)
+{
+    Context *ctx = r->ctx;
+    const Tensor *total = row_values(ctx, quotient->operands[1], size_from_end(attend->operands[0], 1));
+    Repetition repetition;
+    if (!repeats_statistics(ctx, attend, total, &repetition) ||
+        repetition.powers != before_reshapes(ctx, quotient->operands[0]))
+        return false;
+    Softmax *softmax = NEW(&ctx->arena, Softmax);
+    *softmax = (Softmax){.attend = attend,
+                         .scores = attend->operands[0],
+                         .matmul = attend->operands[1],
+                         .weights = quotient->results[0],
+                         .repeated = repetition.matmul,
+                         .flow.target = r->data};
+    add_sinks(ctx, r->state, softmax);
     return true;
 }
 
-static Map *find_softmaxes(const Graph *graph, const Target *target)
+/* Returns whether the logarithm is that of the attention's sums. */
+static bool add_statistics(Rewriter *r, const Node *log, const Node *attend)
 {
-    Context *ctx = graph->ctx;
-    Map *found = NEW(&ctx->arena, Map);
+    Context *ctx = r->ctx;
+    Findings *found = r->state;
+    Repetition repetition;
+    if (!repeats_statistics(ctx, attend, before_reshapes(ctx, log->operands[0]), &repetition) ||
+        repetition.shift->node->id < attend->id)
+        return false;
+    const Node *nodes[STATISTIC_COUNT] = {repetition.shift->node, log};
+    for (int i = 0; i < STATISTIC_COUNT; i++)
+        map_put(&ctx->arena, &found->statistics, nodes[i],
+                arena_copy(&ctx->arena, &(Kept){attend, 1 + i}, sizeof(Kept)));
+    map_put(&ctx->arena, &found->keepers, attend, attend);
+    return true;
+}
+
+/* Finds a matmul of queries and keys that the scores follow from, and that feeds nothing but sinks. */
+static const Tensor *find_scored_matmul(Rewriter *r, const Tensor *scores, const Tensor *tensor, Map *seen)
+{
+    const Node *node = tensor->node;
+    const Tensor *found = NULL;
+    if (map_get(seen, tensor))
+        return NULL;
+    map_put(&r->ctx->arena, seen, tensor, tensor);
+    for (int i = 0; i < node->operand_count && is_elementwise(r->ctx, node) && !found; i++)
+        found = find_scored_matmul(r, scores, node->operands[i], seen);
+    Sides sides = {size_from_end(scores, 2), size_from_end(scores, 1), false};
+    if (node->prim != PRIM_MATMUL || !has_sides(tensor, sides))
+        return found;
+    bool suits = is_attention_type(node->operands[0]->type->dtype) &&
+                 is_head_size(r->data, size_from_end(node->operands[0], 1));
+    return suits && follow(r->ctx, &(Flow){.target = r->data}, tensor, sides) ? tensor : NULL;
+}
+
+static void add_given(Rewriter *r, const Node *exp)
+{
+    Softmax softmax = {.weights = exp->results[0], .flow.target = r->data};
+    softmax.scores = take_given_statistics(r->ctx, exp, softmax.given);
+    if (softmax.scores)
+        softmax.repeated = softmax.matmul = find_scored_matmul(r, softmax.weights, softmax.scores, &(Map){0});
+    if (softmax.matmul)
+        add_sinks(r->ctx, r->state, arena_copy(&r->ctx->arena, &softmax, sizeof softmax));
+}
+
+static void find_softmaxes(Rewriter *r)
+{
+    r->state = NEW(&r->ctx->arena, Findings);
     NodeList attends = {0};
-    VEC_EACH (node, graph->nodes)
+    VEC_EACH (node, r->from->nodes)
         if ((*node)->prim == PRIM_ATTEND)
-            VEC_PUSH(&ctx->arena, attends, *node);
+            VEC_PUSH(&r->ctx->arena, attends, *node);
     int passed = 0;
-    VEC_EACH (node, graph->nodes) {
-        passed += (*node)->prim == PRIM_ATTEND;
-        if ((*node)->prim != PRIM_DIV || (*node)->results[0]->type->dtype != DTYPE_F32)
+    VEC_EACH (node, r->from->nodes) {
+        Prim prim = (*node)->prim;
+        passed += prim == PRIM_ATTEND;
+        if ((prim != PRIM_DIV && prim != PRIM_LOG && prim != PRIM_EXP) ||
+            (*node)->results[0]->type->dtype != DTYPE_F32)
             continue;
+        if (prim == PRIM_EXP)
+            add_given(r, *node);
         /* The latest first. Attention that was written by hand comes after its softmax. */
-        bool is_found = false;
+        bool is_found = prim == PRIM_EXP;
         for (int i = 0; i < attends.count && !is_found; i++)
-            is_found = add_softmax(ctx, target, found, *node, attends.items[i < passed ? passed - 1 - i : i]);
+            is_found = (prim == PRIM_DIV ? add_repeated : add_statistics)(
+                r, *node, attends.items[i < passed ? passed - 1 - i : i]);
     }
-    return found;
 }
 
 static void copy_or_replace(Rewriter *r, const Node *node)
 {
     if (!r->state)
-        r->state = find_softmaxes(r->from, r->data);
-    const Softmax *softmax = map_get(r->state, node);
-    if (!softmax) {
-        rewrite_copy(r, node);
-    } else if (node->prim == PRIM_MATMUL) {
+        find_softmaxes(r);
+    const Findings *found = r->state;
+    const Softmax *softmax = map_get(&found->softmaxes, node);
+    const Kept *kept = map_get(&found->statistics, node);
+    if (softmax) {
         rewrite_set(r, node->results[0], b2b_matmul_for(r, softmax, node));
-    } else {
+    } else if (kept) {
+        Tensor *statistic = rewrite_get(r, kept->attend->results[0])->node->results[kept->result];
+        rewrite_set(r, node->results[0], reshape_to(r->to, statistic, &node->results[0]->type->shape));
+    } else if (map_get(&found->keepers, node)) {
         const Arg *args = rewrite_args(r, node);
         Tensor *result =
             BUILD(r->to, PRIM_ATTEND, args[0], args[1], args[2], args[3], arg_bool(true), args[5]);
         rewrite_results(r, node, result->node->results);
+    } else {
+        rewrite_copy(r, node);
     }
 }
 

@@ -126,14 +126,25 @@ static bool loses_overlap(const Group *early, const Group *late)
     return false;
 }
 
-/* The tensor cores can keep two sets of accumulators going from one left operand. */
+/* Two batches of shallow matmuls, as of scores and of their cotangents, take less time to load their operands
+ * than either would to store its result. */
+static bool are_shallow_twins(const Node *a, const Node *b)
+{
+    return a->prim == PRIM_MATMUL && a->results[0]->type->shape.rank > 2 &&
+           a->operands[0]->type->dtype == b->operands[0]->type->dtype &&
+           shape_equal(&a->operands[0]->type->shape, &b->operands[0]->type->shape) &&
+           size_from_end(a->operands[0], 1)->max <= MAX_PAIRED_HEAD &&
+           !tensor_is_dequantized(a->operands[1]) && !tensor_is_dequantized(b->operands[1]);
+}
+
+/* The tensor cores can keep two sets of accumulators going, mostly from one left operand. */
 static bool are_paired_matmuls(const Grouper *grouper, const Group *early, const Group *late)
 {
     const Node *a = group_root(early), *b = group_root(late);
     if (!node_is_matmul(a) || b->prim != a->prim || !grouper->unit->target.is_gpu)
         return false;
     for (int i = 0; i < a->operand_count; i++)
-        if (i != 1 && a->operands[i] != b->operands[i])
+        if (i != 1 && a->operands[i] != b->operands[i] && !are_shallow_twins(a, b))
             return false;
     return dtype_is_half(a->operands[0]->type->dtype) &&
            count_members(early, a->prim) + count_members(late, a->prim) <= MAX_MATMULS;

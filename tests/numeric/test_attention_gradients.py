@@ -38,6 +38,8 @@ CASES = {
     "boolean": Case("bf16", 2, 2, 65, 150, 40, "boolean", True),
     "late-window": Case("f16", 2, 2, 300, 200, 32, "window"),
     "additive": Case("bf16", 1, 1, 19, 77, 64, "additive"),
+    "learned": Case("bf16", 3, 3, 70, 136, 32, "learned"),
+    "learned-odd": Case("f16", 4, 2, 49, 49, 32, "learned", True),
     "wide": Case("bf16", 1, 1, 70, 70, 256, "causal"),
     "by-hand": Case("bf16", 2, 2, 140, 140, 64, "by-hand"),
     "f32": Case("f32", 2, 1, 70, 133, 128, "boolean", True),
@@ -62,17 +64,20 @@ def mask_for(kind, dtype, queries, keys, generator):
 def source_for(case, dtype):
     m, n = ("M", "N") if case.is_dynamic else (case.queries, case.keys)
     query, key = f"{dtype}[{case.heads}, {m}, {case.size}]", f"{dtype}[{case.key_heads}, {n}, {case.size}]"
-    mask = {"boolean": f", mask: bool[{m}, {n}]", "additive": f", mask: {dtype}[{m}, {n}]"}.get(case.kind, "")
+    mask = {"boolean": f", mask: bool[{m}, {n}]", "additive": f", mask: {dtype}[{m}, {n}]"}
+    mask = mask.get(case.kind.replace("learned", "additive"), "")
+    primals = "q, k, v, mask" if case.kind == "learned" else "q, k, v"
+    gradients = ", ".join(f"d{name}" for name in primals.split(", "))
     options = f"is_causal={case.kind == 'causal'}, enable_gqa={case.heads != case.key_heads}"
     given = "mask" if mask else WINDOW if case.kind == "window" else None
     body = BY_HAND.get(case.kind, f"scaled_dot_product_attention(q, k, v, {given}, {options})")
     return f"""
 dim M in 1..500
 dim N in 1..500
-export def main(q: {query}, k: {key}, v: {key}, g: {query}{mask}) -> (y, dq, dk, dv) {{
-    y, back = vjp(lambda q, k, v: {body}, q, k, v)
-    dq, dk, dv = back(g)
-    return y, dq, dk, dv
+export def main(q: {query}, k: {key}, v: {key}, g: {query}{mask}) -> (y, {gradients}) {{
+    y, back = vjp(lambda {primals}: {body}, {primals})
+    {gradients} = back(g)
+    return y, {gradients}
 }}
 """
 
@@ -84,11 +89,12 @@ def expected_results(inputs, kind):
     visible = inputs["mask"] if kind == "boolean" else torch.ones(scores.shape[1:], dtype=torch.bool)
     visible = visible.tril() if kind in ("causal", "by-hand") else visible
     visible = eval(WINDOW, {"arange": torch.arange, "q": q, "k": k}) if kind == "window" else visible
-    scores = scores + inputs["mask"].double() if kind == "additive" else scores
+    bias = inputs["mask"].double().requires_grad_() if kind in ("additive", "learned") else 0
+    scores = scores + bias
     scores = scores.tanh() * 2 if kind == "capped" else scores
     y = (scores.masked_fill(~visible, -1e300).softmax(-1) * visible) @ v.repeat_interleave(repeats, 0)
-    gradients = torch.autograd.grad(y, (q, k, v), inputs["g"].double())
-    return dict(zip(("y", "dq", "dk", "dv"), (y, *gradients), strict=True))
+    gradients = torch.autograd.grad(y, (q, k, v, *[bias] * (kind == "learned")), inputs["g"].double())
+    return dict(zip(("y", "dq", "dk", "dv", "dmask"), (y, *gradients), strict=False))
 
 
 @pytest.mark.parametrize(
@@ -102,7 +108,7 @@ def test_gradients_match_pytorch(name, target, arch, tmp_path):
     shapes = dict.fromkeys("qg", (case.heads, case.queries, case.size))
     shapes |= dict.fromkeys("kv", (case.key_heads, case.keys, case.size))
     inputs = {key: torch.randn(shape, generator=generator).to(DTYPES[dtype]) for key, shape in shapes.items()}
-    if case.kind in ("boolean", "additive"):
+    if case.kind in ("boolean", "additive", "learned"):
         inputs["mask"] = mask_for(case.kind, DTYPES[dtype], case.queries, case.keys, generator)
     options = ["--arch", arch] * bool(arch) + ["--tf32"] * (case.dtype == "tf32")
     got = Program(tmp_path, target, source_for(case, dtype), *options).run(inputs)
@@ -111,4 +117,4 @@ def test_gradients_match_pytorch(name, target, arch, tmp_path):
         assert ((got[key] - want).norm(dim=-1) <= TOLERANCE[case.dtype] * (norms + norms.mean())).all(), key
     plan = command("tgc", "dump", tmp_path / "program.tg", "--stage", "fused", "--target", target, *options)
     counts = [plan.count(f" = {scalar}(") for scalar in ("attention", "b2b_matmul", "matmul")]
-    assert counts == [1, 3, 6 if case.size > 128 else 5]
+    assert counts == [1, 3, (6 if case.size > 128 else 5) + 2 * (case.kind == "learned")]

@@ -80,17 +80,30 @@ static const Kernel *without_row_stores(Context *ctx, const Kernel *kernel)
     return copy;
 }
 
-/* Whether the kernel stores a row's max by itself. Its sum with the other statistic is the same for any max.
- */
+static bool is_row_max(Scalar s)
+{
+    return s->kind == SCALAR_STATISTIC && s->number == 1;
+}
+
+/* Whether the kernel needs a row's true max. Its sum with the other statistic is the same for any number near
+ * it, and so is whether it is -inf. */
 static bool shows_row_max(const Kernel *kernel)
 {
-    bool is_kept = false, is_summed = false;
-    VEC_EACH (s, kernel->scalars) {
-        is_kept |= (*s)->kind == SCALAR_STATISTIC;
-        is_summed |= (*s)->kind == SCALAR_APPLY && (*s)->prim == PRIM_ADD &&
-                     (*s)->operands[0]->kind == SCALAR_STATISTIC;
+    VEC_EACH (store, kernel->stores)
+        if (is_row_max(store->value))
+            return true;
+    VEC_EACH (item, kernel->scalars) {
+        Scalar s = *item;
+        for (int i = 0; i < s->count; i++) {
+            Scalar other = s->operands[s->count - 1 - i];
+            bool is_blind = s->kind == SCALAR_APPLY &&
+                            ((s->prim == PRIM_ADD && other->kind == SCALAR_STATISTIC && !is_row_max(other)) ||
+                             (s->prim == PRIM_EQ && other->kind == SCALAR_CONSTANT && isinf(other->value.f)));
+            if (is_row_max(s->operands[i]) && !is_blind)
+                return true;
+        }
     }
-    return is_kept && !is_summed;
+    return false;
 }
 
 static bool describe(const Lowering *lowering, AttentionPlan *plan)

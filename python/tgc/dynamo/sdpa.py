@@ -24,11 +24,11 @@ def _attend(order: layout.Order | None, *args: Any, **kwargs: Any) -> Tensor:
     given = dict(zip(PARAMETERS, args, strict=False)) | kwargs
     query, mask = given["query"], given.get("attn_mask")
     order = order or layout.logical_order(max((given[name] for name in PARAMETERS[:3]), key=Tensor.dim))
-    if mask is not None and mask.requires_grad and torch.is_grad_enabled():
-        return _pytorch_attention(*args, **kwargs).permute(order).contiguous().permute(layout.inverse(order))
     is_cast = torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64
     dtype = torch.get_autocast_dtype(query.device.type) if is_cast else query.dtype
     query, key, value = (given[name].to(dtype) for name in PARAMETERS[:3])
+    if is_cast and mask is not None and mask.is_floating_point():
+        mask = mask.to(dtype)
     options = given.get("is_causal", False), given.get("scale"), given.get("enable_gqa", False)
     torch._check(key.shape[-2] == value.shape[-2])  # so that the trace gives a cache one length, and not two
     inner = 3 if options[2] else 2
@@ -36,7 +36,7 @@ def _attend(order: layout.Order | None, *args: Any, **kwargs: Any) -> Tensor:
     shape = [*batch, *query.shape[-inner:-1], value.shape[-1]]
     dropout_p = float(given.get("dropout_p", 0))
     seed = torch.randint(2**62, (), device=query.device) if dropout_p else None
-    return torch.ops.tgc.attention(query, key, value, mask, *options, dropout_p, seed, shape, order)
+    return torch.ops.tgc.attention(query, key, value, mask, *options, dropout_p, seed, shape, order)[0]
 
 
 @contextlib.contextmanager
@@ -49,7 +49,7 @@ def kept_whole(module: GraphModule) -> Iterator[None]:
             part.recompile()
     with (
         mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", functools.partial(_attend, None)),
-        # For attention that is left, as with a mask that learns, the other choices are calls to PyTorch's own kernels.
+        # For attention that is left, the other choices are calls to PyTorch's own kernels.
         sdpa_kernel(SDPBackend.MATH),
     ):
         yield

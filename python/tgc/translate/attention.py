@@ -19,48 +19,66 @@ _OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causa
 _OPERANDS += ", float dropout_p, Tensor? seed"
 PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 
-torch.library.define("tgc::attention", f"({_OPERANDS}, SymInt[] shape, int[] order) -> Tensor")
-torch.library.define("tgc::attention_backward", f"({_OPERANDS}, Tensor gradient) -> (Tensor, Tensor, Tensor)")
+# The first gives the result, and then any statistics of the rows that the second needs.
+torch.library.define("tgc::attention", f"({_OPERANDS}, SymInt[] shape, int[] order) -> Tensor[]")
+torch.library.define("tgc::attention_backward", f"({_OPERANDS}, Tensor gradient, Tensor[] results) -> Tensor[]")
+
+
+def _is_bias(mask: Tensor | None) -> bool:
+    return mask is not None and mask.is_floating_point()
 
 
 @torch.library.register_fake("tgc::attention")
-def _result(query: Tensor, *others: Any) -> Tensor:
-    return torch.empty_permuted(*others[-2:], dtype=query.dtype, device=query.device)
+def _results(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *others: Any) -> list[Tensor]:
+    enable_gqa, shape, order = others[2], *others[-2:]
+    inner = 3 if enable_gqa else 2
+    rows = [*torch.broadcast_shapes(query.shape[:-inner], key.shape[:-inner]), *query.shape[-inner:-1]]
+    wide = torch.promote_types(query.dtype, torch.float32)
+    statistics = [query.new_empty(rows, dtype=wide) for _ in range(1 + _is_bias(mask))]
+    return [torch.empty_permuted(shape, order, dtype=query.dtype, device=query.device), *statistics]
 
 
 @torch.library.register_fake("tgc::attention_backward")
-def _gradients(*operands: Any) -> tuple[Tensor, ...]:
-    return tuple(map(torch.empty_like, operands[:3]))
+def _gradients(*operands: Any) -> list[Tensor]:
+    return [*map(torch.empty_like, operands[: 3 + _is_bias(operands[3])])]
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:4], inputs[8])
+def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(*inputs[:4], inputs[8], *output)
     ctx.options = inputs[4:8]
 
 
-def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    *operands, seed = ctx.saved_tensors
-    return *torch.ops.tgc.attention_backward(*operands, *ctx.options, seed, gradient), *[None] * 8
+def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
+    query, key, value, mask, seed, *results = ctx.saved_tensors
+    found = torch.ops.tgc.attention_backward(query, key, value, mask, *ctx.options, seed, gradients[0], results)
+    return *found, *[None] * (11 - len(found))
 
 
 torch.library.register_autograd("tgc::attention", _differentiate, setup_context=_save)
 
 
-def _call(printer: Printer, node: Node, operands: str) -> str:
-    mask, is_causal, scale, enable_gqa, dropout_p, seed = map(printer.argument, node.args[3:9])
-    options = f"is_causal={is_causal}, scale={scale}, enable_gqa={enable_gqa}"
-    options += f", dropout_p={dropout_p}, seed={seed}" if node.args[7] else ""
-    return f"aten.scaled_dot_product_attention({operands}, {mask}, {options})"
+def _arguments(printer: Printer, node: Node) -> tuple[str, str]:
+    """Those of the attention, and those of its statistics."""
+    query, key, value, mask, is_causal, scale, enable_gqa, dropout_p, seed = map(printer.argument, node.args[:9])
+    options = f"{mask}, is_causal={is_causal}, scale={scale}, enable_gqa={enable_gqa}"
+    dropout = f", dropout_p={dropout_p}, seed={seed}" if node.args[7] else ""
+    return f"{query}, {key}, {value}, {options}{dropout}", f"{query}, {key}, {options}"
 
 
 def _print_forward(printer: Printer, node: Node) -> str:
-    return _call(printer, node, ", ".join(map(printer.argument, node.args[:3])))
+    own, for_statistics = _arguments(printer, node)
+    is_kept = any(user.args[1] and user.users for user in node.users)
+    statistics = (
+        f"*aten._attention_statistics({for_statistics})" if is_kept else f"*[None] * {len(node.meta['val']) - 1}"
+    )
+    return f"[aten.scaled_dot_product_attention({own}), {statistics}]"
 
 
 def _print_backward(printer: Printer, node: Node) -> str:
-    parameters = ", ".join(map(printer.names.fresh, PARAMETERS[:3]))
-    function = f"lambda {parameters}: {_call(printer, node, parameters)}"
-    return f"vjp({function}, {', '.join(map(printer.argument, node.args[:3]))})[1]({printer.argument(node.args[-1])})"
+    gradient, (result, *statistics) = node.args[9:]
+    saved = ", ".join(map(printer.argument, (gradient, result, statistics)))
+    return f"aten._attention_backward({saved}, {_arguments(printer, node)[0]})"
 
 
 RULES = {torch.ops.tgc.attention.default: _print_forward, torch.ops.tgc.attention_backward.default: _print_backward}

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from numeric.program import command
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .checks import F32_ERROR, relative_error
 
@@ -67,6 +68,36 @@ def count_in_kernels(builds, folder):
 def test_no_scores_reach_memory(function, is_dynamic, device, builds, tmp_path):
     assert not train(function, device, is_dynamic)
     assert count_in_kernels(builds, tmp_path) == [[1, 0, 1], [1, 3, 5]]
+
+
+@pytest.mark.parametrize("kind", ["causal", "boolean", "bias", "learned"])
+def test_the_backward_program_does_not_attend_again(kind, device, builds, tmp_path):
+    """The first row sees nothing, or everything through the lowest bias."""
+    mask = torch.randn(3, LENGTH, LENGTH, device=device)
+    mask[:, 0] = torch.finfo(mask.dtype).min
+    mask = {"causal": None, "boolean": mask > 0}.get(kind, mask.requires_grad_(kind == "learned"))
+    operands = [torch.randn(2, 3, LENGTH, 16, device=device, requires_grad=True) for _ in range(3)]
+
+    def loss(q, k, v, mask):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None).sin().sum()
+
+    compiled = torch.compile(loss, backend="tgc", fullgraph=True)(*operands, mask)
+    with sdpa_kernel(SDPBackend.MATH):
+        eager = loss(*operands, mask)
+    got, want = (torch.autograd.grad(each, operands + [mask] * (kind == "learned")) for each in (compiled, eager))
+    assert max(map(relative_error, got, want)) < F32_ERROR
+    assert count_in_kernels(builds, tmp_path) == [[1, 0, 1], [0, 3, 4 + 2 * (kind == "learned")]]
+
+
+def test_pooling_saves_narrow_positions(device):
+    def loss(x):
+        return torch.nn.functional.max_pool2d(x, 3, 2, 1).sin().sum()
+
+    x, saved = torch.randn(1, 2, 181, 181, device=device, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        compiled = torch.compile(loss, backend="tgc", fullgraph=True)(x)
+    assert relative_error(*(torch.autograd.grad(each, x)[0] for each in (compiled, loss(x)))) < F32_ERROR
+    assert [tensor.dtype for tensor in saved if not tensor.is_floating_point()] == [torch.int16]
 
 
 def test_the_backward_program_makes_masks_and_shared_heads_again(device, builds):

@@ -1,9 +1,11 @@
 """Marks tensors that PyTorch's partitioner would save, but that the backward program does better to compute again."""
 
+import math
 from collections.abc import Iterator
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..translate.nodes import tensors_of
@@ -59,7 +61,27 @@ def _cheap_nodes(graph: Graph) -> Iterator[Node]:
             yield from steps
 
 
+def _converted(node: Node, dtype: torch.dtype) -> Node:
+    converted = node.graph.call_function(aten._to_copy.default, (node,), {"dtype": dtype})
+    converted.meta = node.meta | {"val": node.meta["val"].to(dtype)}
+    converted.meta.pop("tensor_meta", None)
+    return converted
+
+
+def _widening_of_indices(graph: Graph) -> Iterator[Node]:
+    """The positions of a pooling's maxima are saved in the narrowest type that holds them."""
+    for gradient in graph.find_nodes(op="call_function", target=aten.max_pool2d_with_indices_backward.default):
+        indices, pixels = gradient.args[-1], math.prod(gradient.args[1].meta["val"].shape[-2:])
+        dtypes = (each for each in (torch.int16, torch.int32) if statically_known_true(pixels <= torch.iinfo(each).max))
+        if dtype := next(dtypes, None):
+            with graph.inserting_after(indices):
+                narrow = _converted(indices, dtype)
+            with graph.inserting_before(gradient):
+                gradient.replace_input_with(indices, _converted(narrow, torch.int64))
+            yield gradient.args[-1]
+
+
 def recompute_cheap(graph: Graph) -> None:
-    for node in _cheap_nodes(graph):
+    for node in (*_cheap_nodes(graph), *_widening_of_indices(graph)):
         node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
         node.meta.setdefault("ac_graph_id", 0)

@@ -17,7 +17,9 @@ static bool can_be_fetched(Context *ctx, const Kernel *kernel, Scalar operand, R
     MatrixView view;
     if (matrix_view(ctx, operand, kernel_var(ctx, kernel, outer), k, &view))
         return dtype_is_half(operand->dtype) || !view.is_transposed;
-    return outer == ROLE_ROW && !dtype_is_storage(operand->dtype) && matrix_gather(ctx, operand, k);
+    return outer == ROLE_ROW && !dtype_is_storage(operand->dtype) &&
+           (matrix_gather(ctx, operand, k) ||
+            (dtype_is_half(operand->dtype) && matrix_gather(ctx, operand, kernel_var(ctx, kernel, outer))));
 }
 
 Scalar kernel_ranged_matmul(const Kernel *kernel)

@@ -75,6 +75,13 @@ static bool is_bound_by_memory(const Group *group)
     return !node || node_is(node, FAMILY_REDUCE);
 }
 
+/* Column partials that are to join a matmul keep to their own kind. */
+static bool may_share_reads(const Grouper *grouper, const Group *a, const Group *b)
+{
+    return is_bound_by_memory(a) && is_bound_by_memory(b) &&
+           grouper_has_matmul_partials(grouper, a) == grouper_has_matmul_partials(grouper, b);
+}
+
 static void merge_with_siblings(Grouper *grouper, const Tensor *result, TensorList reads)
 {
     const Tensor *model = node_is(result->node, FAMILY_REDUCE) ? result->node->operands[0] : result;
@@ -84,8 +91,8 @@ static void merge_with_siblings(Grouper *grouper, const Tensor *result, TensorLi
             continue;
         TensorList siblings = grouper->readers[(*read)->id];
         for (int i = siblings.count - 2; i >= 0 && i >= siblings.count - 1 - MAX_SIBLINGS; i--)
-            if (is_bound_by_memory(grouper->group_of[result->id]) &&
-                is_bound_by_memory(grouper->group_of[siblings.items[i]->id]))
+            if (may_share_reads(grouper, grouper->group_of[result->id],
+                                grouper->group_of[siblings.items[i]->id]))
                 merge_owners(grouper, result, siblings.items[i], false);
     }
 }

@@ -39,6 +39,9 @@ int grouper_last_old_use(const Grouper *grouper, const Group *group);
 /* Moves the small steps on either side of a GEMV into its kernel. */
 void grouper_fuse_gemvs(Grouper *grouper);
 
+/* Whether the group holds column partials of a matmul that it reads, whose epilogue may take them over. */
+bool grouper_has_matmul_partials(const Grouper *grouper, const Group *group);
+
 /* Moves each group of column partials into a kernel that has their elements at hand. */
 void grouper_fuse_column_partials(Grouper *grouper);
 

@@ -19,6 +19,9 @@
 /* A block keeps a row's loads and running totals in registers, which hold this many elements. */
 enum { MAX_HELD_ELEMENTS = 40 << 10 };
 
+/* A matmul's epilogue may load this many matrices in all, for the sake of column partials. */
+enum { MAX_EPILOGUE_LOADS = 4 };
+
 static bool pads_with_identity(const Node *pad, const Node *reduction)
 {
     DType dtype = pad->results[0]->type->dtype;
@@ -139,6 +142,32 @@ static bool can_make_column_partials(Context *ctx, const Target *target, const K
     return expr_is_constant(columns) && columns->constant <= MAX_HELD_ELEMENTS / held;
 }
 
+bool grouper_has_matmul_partials(const Grouper *grouper, const Group *group)
+{
+    VEC_EACH (read, group->reads) {
+        const Group *source = grouper->group_of[(*read)->id];
+        const Node *root = source ? group_root(source) : NULL;
+        if (!root || root->prim != PRIM_MATMUL || !matmul_makes_partials(&grouper->unit->target))
+            continue;
+        Expr extents[ROLE_COUNT] = {[ROLE_ROW] = size_from_end(root->results[0], 2),
+                                    [ROLE_COLUMN] = size_from_end(root->results[0], 1)};
+        if (partial_rows_of(grouper->ctx, group->members.items[0]->node, extents) == COLUMN_PARTIAL_ROWS)
+            return true;
+    }
+    return false;
+}
+
+/* A matmul that makes one factor of the partials' terms may load the others, which saves reading its result
+ * again. Any other host must have all of them at hand. */
+static int allowed_loads(const Group *group, const Group *host, const Kernel *alone)
+{
+    int loads = count_full_loads(alone);
+    VEC_EACH (read, group->reads)
+        if (alone->kind == KERNEL_MATMUL && tensors_hold(host->members, *read) && loads < MAX_EPILOGUE_LOADS)
+            return MAX_EPILOGUE_LOADS;
+    return loads;
+}
+
 static bool join(Grouper *grouper, const Group *group, Group *host)
 {
     Arena *arena = &grouper->ctx->arena;
@@ -160,7 +189,7 @@ static bool join(Grouper *grouper, const Group *group, Group *host)
     KernelCandidate before, after;
     if (!group_to_kernel(grouper->materialized, host, NULL, &before) ||
         !group_to_kernel(grouper->materialized, &trial, NULL, &after) ||
-        count_full_loads(&after.kernel) > count_full_loads(&before.kernel) ||
+        count_full_loads(&after.kernel) > allowed_loads(group, host, &before.kernel) ||
         !can_make_column_partials(grouper->ctx, &grouper->unit->target, &after.kernel, length))
         return false;
     VEC_EACH (read, group->reads)

@@ -10,6 +10,7 @@ typedef struct {
     Operand operand;
     Index index;
     Expr outer, k;
+    Expr channels;               /* the one of those two that runs through the channels of patches */
     VEC(const Tensor *) path;    /* the tensors from the operand to its base */
     bool refuses_transposed;     /* images that get a layout all get their channels last */
     bool is_copied_in_each_call; /* it is a right operand, such as a filter, that is not known at load */
@@ -88,7 +89,8 @@ static bool will_do(const Search *s, const Tensor *stored, const Type *layout)
     MatrixView view;
     return (matrix_view(ctx, element, s->outer, s->k, &view) &&
             !(view.is_transposed && s->refuses_transposed && s->k->vars)) ||
-           (need == NEED_MATRIX_OR_PATCHES && matrix_gather(ctx, element, s->k)) || reads_pages(s, element);
+           (need == NEED_MATRIX_OR_PATCHES && matrix_gather(ctx, element, s->channels)) ||
+           reads_pages(s, element);
 }
 
 /* The axes in their own order, but for `innermost`, whose size is rounded up to a multiple. */
@@ -168,6 +170,18 @@ static const Type *layout_in_memory(const Tensor *tensor, const Type *const *pin
                                                                      : NULL;
 }
 
+/* A convolution sums over the channels of its patches, and the gradient of its weight over their pixels. Only
+ * 16-bit elements can be gathered for the latter, which the tensor cores read transposed. */
+static Expr find_channels(const Search *s)
+{
+    const Tensor *tensor = s->operand.tensor;
+    Index index = s->index;
+    for (; node_is(tensor->node, FAMILY_VIEW); tensor = tensor->node->operands[0])
+        index = index_in_operand(s->ctx, tensor->node, &index);
+    bool is_transposed = index.rank && index.at[index.rank - 1]->vars & s->outer->vars;
+    return is_transposed && dtype_is_half(tensor->type->dtype) ? s->outer : s->k;
+}
+
 /* With `is_fixed`, the path also passes the gathers whose positions differ from call to call. */
 static Search begin_search(Context *ctx, const Operand *operand, const Type *const *pinned,
                            const bool *is_fixed)
@@ -195,6 +209,7 @@ static Search begin_search(Context *ctx, const Operand *operand, const Type *con
     }
     if (operand->need == NEED_MATRIX_OR_PATCHES && !is_patches)
         s.operand.need = NEED_MATRIX;
+    s.channels = is_patches ? find_channels(&s) : s.k;
     return s;
 }
 

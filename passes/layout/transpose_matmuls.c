@@ -1,8 +1,13 @@
 /* Computes a matmul as (b^T a^T)^T where it is only stored transposed, as the gradient of a weight
  * that is kept as [in, out] is. Operands cost the same either way, and what follows then reads in sequence.
- */
+ *
+ * A GPU also transposes the gradient of a convolution's weight. Its patches are then on the left, where the
+ * GEMM gathers them from the image, and need not be stored. */
+#include "passes/layout/operand.h"
 #include "passes/passes.h"
+#include "passes/simplify/legalize.h"
 #include "passes/simplify/simplify.h"
+#include "passes/util/indexing.h"
 #include "passes/util/match.h"
 
 enum { LEAST_SIDE = 64 };
@@ -44,12 +49,27 @@ static bool is_better_transposed(const Facts *facts, const Node *node)
            !matmul_is_scores(node);
 }
 
+static bool has_patches_on_right(Rewriter *r, const Node *node)
+{
+    const Target *target = r->data;
+    const Facts *facts = r->state;
+    if (node->prim != PRIM_MATMUL || !target->is_gpu || !dtype_is_half(node->operands[1]->type->dtype) ||
+        facts->is_fixed[node->operands[1]->id] || shape_is_empty(&node->operands[1]->type->shape) ||
+        matmul_is_scores(node) || matmul_is_gemv(target, node))
+        return false;
+    Operand plain = {node->operands[1], .is_right = true, .need = NEED_MATRIX}, gathered = plain;
+    gathered.need = NEED_MATRIX_OR_PATCHES;
+    const Tensor *patches = operand_storage(r->ctx, &plain, NULL, NULL).stored;
+    const Tensor *image = operand_storage(r->ctx, &gathered, NULL, NULL).stored;
+    return image->id < patches->id;
+}
+
 static void copy_or_transpose(Rewriter *r, const Node *node)
 {
     if (!r->state)
         r->state = arena_copy(&r->ctx->arena, &(Facts){find_ways_stored(r->from), find_fixed(r->from)},
                               sizeof(Facts));
-    if (!is_better_transposed(r->state, node)) {
+    if (!is_better_transposed(r->state, node) && !has_patches_on_right(r, node)) {
         rewrite_copy(r, node);
         return;
     }
@@ -61,5 +81,5 @@ static void copy_or_transpose(Rewriter *r, const Node *node)
 
 void pass_transpose_matmuls(Unit *unit)
 {
-    rewrite_module(unit->module, copy_or_transpose, NULL);
+    rewrite_module(unit->module, copy_or_transpose, &unit->target);
 }

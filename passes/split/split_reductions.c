@@ -5,8 +5,7 @@
 #include "ir/plan/matmul_limits.h"
 #include "passes/passes.h"
 #include "passes/simplify/simplify.h"
-#include "passes/util/epilogues.h"
-#include "passes/util/indexing.h"
+#include "passes/split/columns.h"
 #include "passes/util/match.h"
 
 enum {
@@ -81,15 +80,18 @@ static Tensor *reduce_last(Graph *graph, Prim prim, Tensor *x)
 
 /* The kernels that may take a first stage over. */
 typedef struct {
-    Map row_reductions; /* by their numbers of rows and columns */
-    const Origin *origins;
+    Map row_reductions;    /* by their numbers of rows and columns */
+    const Origin *origins; /* NULL if no matmul of the target makes partials */
 } Hosts;
 
-static Hosts *find_hosts(const Graph *graph)
+static const Hosts *find_hosts(Rewriter *r)
 {
-    Context *ctx = graph->ctx;
-    Hosts *hosts = NEW(&ctx->arena, Hosts);
-    hosts->origins = find_origins(graph);
+    if (r->state)
+        return r->state;
+    Context *ctx = r->ctx;
+    const Graph *graph = r->from;
+    Hosts *hosts = r->state = NEW(&ctx->arena, Hosts);
+    hosts->origins = matmul_makes_partials(r->data) ? find_origins(graph) : NULL;
     VEC_EACH (node, graph->nodes) {
         if (!node_is(*node, FAMILY_REDUCE))
             continue;
@@ -101,23 +103,29 @@ static Hosts *find_hosts(const Graph *graph)
     return hosts;
 }
 
+/* If the matmul that makes `x` can start the reduction, describes it in that matmul's order. */
+static bool starts_in_matmul(Rewriter *r, const Tensor *x, Reduction *reduction)
+{
+    const Origin *origins = find_hosts(r)->origins;
+    Axes all = axes_all(x->type->shape.rank), reduced = axes_filter(&all, &reduction->reduced, true);
+    if (!origins || !runs_down_columns(r->ctx, origins, x, &reduced))
+        return false;
+    reduction->reduced = reduced;
+    reduction->is_across = true;
+    return true;
+}
+
 /* Returns the rows of a column partial, if another kernel may make the partials: a reduction along the same
  * matrix's rows, or the matmul that makes the matrix. Otherwise it returns 0. */
-static int64_t choose_partial_rows(Rewriter *r, const Tensor *x, const Reduction *reduction)
+static int64_t choose_partial_rows(Rewriter *r, const Tensor *x, Reduction *reduction)
 {
     const Target *target = r->data;
-    if (!target->is_gpu || !reduction->is_across)
+    if (!target->is_gpu)
         return 0;
-    if (!r->state)
-        r->state = find_hosts(r->from);
-    const Hosts *hosts = r->state;
-    const Tensor *matmul = hosts->origins[x->id].matmul;
     Expr sizes[] = {reduction->length, reduction->results};
-    if (!map_get_bytes(&hosts->row_reductions, (const void *)sizes, sizeof sizes))
-        return matmul_makes_partials(target) && matmul && size_from_end(matmul, 2) == sizes[0] &&
-                       size_from_end(matmul, 1) == sizes[1]
-                   ? COLUMN_PARTIAL_ROWS
-                   : 0;
+    if (!reduction->is_across ||
+        !map_get_bytes(&find_hosts(r)->row_reductions, (const void *)sizes, sizeof sizes))
+        return starts_in_matmul(r, x, reduction) ? COLUMN_PARTIAL_ROWS : 0;
     if (!expr_is_constant(reduction->length))
         return DYNAMIC_PARTIAL_ROWS;
     int64_t wave = (int64_t)ROWS_ALIGNMENT * BUSY_BLOCKS * target->sm_count;
@@ -181,23 +189,47 @@ static Tensor *split_across_runs(Rewriter *r, const Node *node, Reduction reduct
                : NULL;
 }
 
+/* Builds the last stage. Column partials may be so many as to need two stages of their own. */
+static Tensor *finish_column_partials(Rewriter *r, Prim prim, Tensor *partials, const Reduction *reduction)
+{
+    int axis = reduction->kept.count;
+    Reduction rest = {axes_all(axis), {1, {axis}}, reduction->results, size_from_end(partials, 1), true};
+    Tensor *fewer = reduce_to_partials(r, prim, partials, &rest, 0);
+    return reduce_last(r->to, prim, fewer ? fewer : partials);
+}
+
+/* A variance needs the mean, and so a second pass over a matmul's result. The sums of the result and of its
+ * squares need none. It returns NULL for any other node. */
+static Tensor *split_deviations(Rewriter *r, const Node *node, Reduction reduction)
+{
+    Deviations deviations = match_deviations(node);
+    if (!deviations.x || !starts_in_matmul(r, deviations.x, &reduction))
+        return NULL;
+    Tensor *x = rewrite_get(r, deviations.x), *sums[] = {x, apply_to(r->to, PRIM_MUL, x, x)};
+    for (int i = 0; i < COUNT_OF(sums); i++) {
+        Tensor *partials = reduce_to_partials(r, PRIM_SUM, sums[i], &reduction, COLUMN_PARTIAL_ROWS);
+        if (!partials)
+            return NULL;
+        sums[i] = finish_column_partials(r, PRIM_SUM, convert_to(r->to, partials, DTYPE_F64), &reduction);
+    }
+    return deviations_from_sums(r->to, sums[0], sums[1], rewrite_get(r, deviations.center), reduction.length);
+}
+
 /* Builds both stages, or returns NULL if the reduction is better left whole. */
 static Tensor *split(Rewriter *r, const Node *node)
 {
     Reduction reduction = describe(r->ctx, node);
-    Tensor *across_runs = split_across_runs(r, node, reduction);
-    if (across_runs)
-        return across_runs;
+    Tensor *result = split_deviations(r, node, reduction);
+    result = result ? result : split_across_runs(r, node, reduction);
+    if (result)
+        return result;
     int64_t partial_rows = choose_partial_rows(r, node->operands[0], &reduction);
     Tensor *partials =
         reduce_to_partials(r, node->prim, rewrite_get(r, node->operands[0]), &reduction, partial_rows);
     if (!partials)
         return NULL;
-    /* The column partials may be so many as to need two stages of their own. */
-    int axis = reduction.kept.count;
-    Reduction rest = {axes_all(axis), {1, {axis}}, reduction.results, size_from_end(partials, 1), true};
-    Tensor *fewer = partial_rows ? reduce_to_partials(r, node->prim, partials, &rest, 0) : NULL;
-    return reduce_last(r->to, node->prim, fewer ? fewer : partials);
+    return partial_rows ? finish_column_partials(r, node->prim, partials, &reduction)
+                        : reduce_last(r->to, node->prim, partials);
 }
 
 static void copy_or_split(Rewriter *r, const Node *node)

@@ -505,8 +505,10 @@ static int add_source(const Lowering *lowering, Gemm *m, Scalar operand, Role ou
             return (int)(known - m->sources);
     TileSource *source = &m->sources[m->source_count];
     if (!source_by_tma(lowering, operand, outer, ROLE_K, source)) {
-        *source =
-            source_by_threads(operand, (SharedTile){operand->dtype, ROLE_K, outer, .is_swizzled = true});
+        bool is_k_major =
+            matrix_gather(lowering->ctx, operand, kernel_var(lowering->ctx, lowering->kernel, ROLE_K));
+        *source = source_by_threads(operand, (SharedTile){operand->dtype, is_k_major ? ROLE_K : outer,
+                                                          is_k_major ? outer : ROLE_K, .is_swizzled = true});
         m->gathers = true;
     }
     return m->source_count++;

@@ -69,7 +69,8 @@ export def main(x: bf16[8, 14, 14, 64], w: bf16[64, 64, 3, 3], g: bf16[8, 14, 14
 
 STATISTICS = """
 dim N in 1..64
-export def main(x: {0}[{1}, 8, 15, 15], w: {0}[136, 8, 3, 3], b: {0}[136], other: {0}[{1}, 15, 15, 136]) -> (y, mean, rstd, dot) {{
+export def main(x: {0}[{1}, 8, 15, 15], w: {0}[136, 8, 3, 3], b: {0}[136],
+                other: {0}[{1}, 15, 15, 136]) -> (y, mean, rstd, dot) {{
     y = conv2d(x, w, b, 1, 1)
     _, mean, rstd = aten._native_batch_norm_legit(y, ones([136]), None, True, 0.1, 1e-5)
     return y.permute(0, 2, 3, 1), mean, rstd, (y.float() * other.permute(0, 3, 1, 2).float()).sum([0, 2, 3])

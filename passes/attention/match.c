@@ -309,4 +309,6 @@ void pass_attention(Unit *unit)
         return;
     rewrite_module(unit->module, supply_last_matmul, NULL);
     rewrite_module(unit->module, copy_or_attend, &(Finder){.target = &unit->target});
+    pass_dce(unit);
+    move_scales_to_scores(unit->module);
 }

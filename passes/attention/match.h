@@ -35,4 +35,7 @@ Tensor *row_dot_of_results(Rewriter *r, const RowDot *dot);
  * function of the old one. */
 Tensor *repeat_scores(Rewriter *r, const Tensor *scores, const Tensor *old, Tensor **matmul);
 
+/* The module must have no dead nodes. */
+void move_scales_to_scores(Module *module);
+
 #endif

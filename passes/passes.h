@@ -31,6 +31,7 @@ void pass_repack(Unit *unit);
 void pass_quantize(Unit *unit);
 void pass_transpose_matmuls(Unit *unit);
 void pass_split_k(Unit *unit);
+void pass_fold_norms(Unit *unit);
 void pass_layout(Unit *unit);
 void pass_legalize(Unit *unit);
 void pass_split_statistics(Unit *unit);

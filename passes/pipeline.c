@@ -72,6 +72,11 @@ const Pass PIPELINE[] = {
     {"split-k", pass_split_k, NULL},
     {"dce", pass_dce, NULL},
 
+    /* Norms are folded into the matmuls as those will run, and before the normalized operand gets a buffer.
+     */
+    {"fold-norms", pass_fold_norms, NULL},
+    {"dce", pass_dce, NULL},
+
     /* The layout pass needs every matmul to be one still, since it also lays out the weights of GEMVs, which
      * legalize then turns into reductions. */
     {"layout", pass_layout, NULL},

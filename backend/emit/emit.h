@@ -54,6 +54,9 @@ Value emit_scalar(Emitter *e, const Point *point, Scalar s);
  * attention), or any other that it has at hand. */
 void emit_define(Emitter *e, const Point *point, Scalar s, Value value);
 
+/* Tells whether `s` has been computed or defined at the point, in a scope that is still open. */
+bool emit_is_known(Emitter *e, const Point *point, Scalar s);
+
 /* Computes now, before a loop, every part of `s` that depends on no role but `roles` and on no root. */
 void emit_invariants(Emitter *e, const Point *point, Scalar s, uint64_t roles);
 

@@ -102,6 +102,20 @@ static Value emit_position(Emitter *e, const Point *point, Scalar s)
     return holds ? holds : gen_integer(e->g, ELEMENT_I1, 1);
 }
 
+static Value emit_row_total(Emitter *e, const Point *point, Scalar s)
+{
+    Gen *g = e->g;
+    Expr partials = e->kernel->extents[ROLE_KEY];
+    emit_invariants(e, point, s->operands[0], s->roles);
+    Variable total = gen_variable(g, "total", emit_number(g, s->dtype, number_identity(s->prim, s->dtype)));
+    GEN_FOR (g, key, gen_int(g, 0), gen_int(g, (int)partials->constant), gen_int(g, 1)) {
+        Point partial = point_at(*point, ROLE_KEY, emit_leaf(e, key, partials), NULL);
+        Value term = emit_scalar(e, &partial, s->operands[0]);
+        gen_set(g, total, emit_combine(g, s->prim, s->dtype, gen_get(g, total), term));
+    }
+    return gen_get(g, total);
+}
+
 static Value compute_scalar(Emitter *e, const Point *point, Scalar s)
 {
     switch (s->kind) {
@@ -117,6 +131,9 @@ static Value compute_scalar(Emitter *e, const Point *point, Scalar s)
     case SCALAR_CHECK_DIVISOR:
     case SCALAR_CHECK_TRUE:
         return emit_check(e, point, s);
+    case SCALAR_ROW_TOTAL:
+        ASSERT(!expr_uses(point->at[ROLE_ROW], SLOT_ELEMENT));
+        return emit_row_total(e, point, s);
     default:
         internal_error(__FILE__, __LINE__, "the skeleton has not defined a root at this point");
     }
@@ -136,6 +153,11 @@ Value emit_scalar(Emitter *e, const Point *point, Scalar s)
 void emit_define(Emitter *e, const Point *point, Scalar s, Value value)
 {
     known_set(e, known_scalar(e, point, s), value);
+}
+
+bool emit_is_known(Emitter *e, const Point *point, Scalar s)
+{
+    return known_scalar(e, point, s)->value != NULL;
 }
 
 bool scalar_uses_root(Context *ctx, Scalar s)

@@ -7,10 +7,13 @@
 #include "ir/target/target.h"
 
 enum {
-    MAX_MATMULS = 2,          /* in one kernel */
-    K_RANGE_MULTIPLE = 64,    /* of both limits of a ranged matmul, unless one is the end of K */
-    ROW_PARTIAL_COLUMNS = 64, /* that one row partial reduces; the last of a row may have fewer */
-    COLUMN_PARTIAL_ROWS = 16  /* that one column partial reduces: Store.partial_rows in a matmul */
+    MAX_MATMULS = 2,       /* in one kernel */
+    K_RANGE_MULTIPLE = 64, /* of both limits of a ranged matmul, unless one is the end of K */
+    /* A row partial reduces a power of two of columns in this range. The last of a row may have fewer. */
+    LEAST_PARTIAL_COLUMNS = 16,
+    ROW_PARTIAL_COLUMNS = 64,
+    MAX_JOINED_PARTIALS = 256, /* that an epilogue loads for the totals of one row */
+    COLUMN_PARTIAL_ROWS = 16   /* that one column partial reduces: Store.partial_rows in a matmul */
 };
 
 /* Whether the target has a matmul kernel whose epilogue makes row and column partials. */

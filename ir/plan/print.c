@@ -45,6 +45,8 @@ static const char *operation_name(Printer *printer, Scalar s)
         return "check_divisor";
     case SCALAR_CHECK_TRUE:
         return "check_true";
+    case SCALAR_ROW_TOTAL:
+        return arena_printf(arena, "row_total[%s]", prim_info(s->prim)->name);
     case SCALAR_REDUCE:
         return arena_printf(arena, "reduce[%s]", prim_info(s->prim)->name);
     case SCALAR_SCAN:

@@ -29,7 +29,7 @@ Scalar scalar_intern(Context *ctx, struct ScalarNode node)
         node.hash = hash_combine(node.hash, node.operands[i]->hash);
     }
     if (!scalar_is_root(&node))
-        node.roles = roles;
+        node.roles = node.kind == SCALAR_ROW_TOTAL ? roles & ~ROLE_BIT(ROLE_KEY) : roles;
     for (uint64_t key = node.hash;; key++) {
         Scalar known = map_get_bytes(&ctx->scalars, &key, sizeof key);
         if (known && same_scalar(known, &node))
@@ -182,7 +182,8 @@ void walk_scalar(ScalarWalk *walk, Scalar s)
     map_put(&walk->ctx->arena, &walk->seen, s, s);
     walk_index(walk, s->index);
     walk_index(walk, s->mask);
-    for (int i = 0; i < s->count && !(walk->stops_at_roots && scalar_is_root(s)); i++)
+    bool stops = walk->stops_at_roots && (scalar_is_root(s) || s->kind == SCALAR_ROW_TOTAL);
+    for (int i = 0; i < s->count && !stops; i++)
         walk_scalar(walk, s->operands[i]);
     VEC_PUSH(&walk->ctx->arena, walk->found, s);
 }

@@ -30,9 +30,12 @@ typedef enum {
     SCALAR_CHECK_INDEX,
     SCALAR_CHECK_DIVISOR,
     SCALAR_CHECK_TRUE,
+    /* The operand combined by `prim` over all keys, which in a matmul number the partials of a row. Any
+     * thread can compute it alone, and a skeleton may define it sooner. */
+    SCALAR_ROW_TOTAL,
     /* The remaining kinds are roots. A root depends on its operands at many points, and the kernel's skeleton
      * computes it. */
-    SCALAR_REDUCE, /* the operand combined by `prim` over all columns, or in a matmul over a row partial */
+    SCALAR_REDUCE, /* the operand combined by `prim` over all columns, or in a matmul over `number` of them */
     SCALAR_SCAN,   /* result `number` of `combine` over the operands of the columns up to this one */
     SCALAR_SORT,   /* the column whose operand sorts into this one; descending with `flag` */
     /* The sum over k of a(batch, row, k) * b(batch, k, column). `number` is a MatmulUse. A ranged one has
@@ -106,7 +109,7 @@ Expr scalar_value(Context *ctx, Scalar s, Expr extent);
 /* The scalars that some others are made of, each once and after its own parts. */
 typedef struct {
     Context *ctx;
-    bool stops_at_roots; /* leaves out what only roots use */
+    bool stops_at_roots; /* leaves out what only roots and row totals use */
     ScalarList found;
     Map seen;
 } ScalarWalk;

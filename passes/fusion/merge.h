@@ -45,6 +45,9 @@ bool grouper_has_matmul_partials(const Grouper *grouper, const Group *group);
 /* Moves each group of column partials into a kernel that has their elements at hand. */
 void grouper_fuse_column_partials(Grouper *grouper);
 
+/* Has each matmul whose epilogue needs the totals of row partials join those itself. */
+void grouper_fuse_row_totals(Grouper *grouper);
+
 /* Puts unrelated groups that are too short to be worth a launch each side by side. */
 void grouper_fuse_horizontally(Grouper *grouper);
 

@@ -1,11 +1,10 @@
-/* Row partials: the reductions of ROW_PARTIAL_COLUMNS neighbouring columns, which a matmul's epilogue can
- * do. */
+/* Row partials: the reductions of a few neighbouring columns, which a matmul's epilogue can do. */
 #ifndef TG_PASSES_FUSION_PARTIALS_H
 #define TG_PASSES_FUSION_PARTIALS_H
 
 #include "passes/util/indexing.h"
 
-/* If the node reduces just a last axis of that length, returns what it reduces, before any padding with its
+/* If the node reduces just a last axis of such a length, returns what it reduces, before any padding with its
  * identity. Otherwise it returns NULL. */
 const Tensor *row_partials_source(Context *ctx, const Node *node);
 

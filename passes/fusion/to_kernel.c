@@ -2,6 +2,7 @@
 #include "ir/plan/matmul_limits.h"
 #include "passes/fusion/group.h"
 #include "passes/layout/tf32.h"
+#include "passes/util/statistics.h"
 
 enum { PAIRED_ROWS = 2 };
 
@@ -13,7 +14,8 @@ typedef struct {
     Expr rows[PAIRED_ROWS];
     int domain_count;
     KernelCandidate *candidate;
-    TensorList stored; /* parallel to the kernel's stores */
+    TensorList stored;    /* parallel to the kernel's stores */
+    Expr partial_columns; /* of all its row partials, or NULL */
     bool has_failed;
 } KernelWriter;
 
@@ -95,12 +97,14 @@ static Scalar define_statistic(KernelWriter *writer, const Domain *domain, const
                                              .roles = ROLE_BIT(ROLE_BATCH) | ROLE_BIT(ROLE_ROW)});
 }
 
-static Scalar define_reduction(KernelWriter *writer, const Node *node, Scalar operand, uint64_t roles)
+static Scalar define_reduction(KernelWriter *writer, const Node *node, Scalar operand, uint64_t roles,
+                               int partial_columns)
 {
     inline_note_source(&writer->inliner, node);
     return scalar_intern(writer->inliner.ctx, (struct ScalarNode){.kind = SCALAR_REDUCE,
                                                                   .dtype = operand->dtype,
                                                                   .prim = prim_combiner(node->prim),
+                                                                  .number = partial_columns,
                                                                   .operands = &operand,
                                                                   .count = 1,
                                                                   .roles = roles});
@@ -114,15 +118,19 @@ static Scalar repeat_reduction(KernelWriter *writer, const Node *node)
     Axes order = tensor_reading_order(writer->materialized, operand);
     Index index = {0};
     index_unflatten(ctx, role_var(writer, ROLE_COLUMN), &operand->type->shape, &order, &index);
-    return define_reduction(writer, node, everywhere(writer, operand, &index), 0);
+    return define_reduction(writer, node, everywhere(writer, operand, &index), 0, 0);
 }
 
 static Scalar define_row_partial(KernelWriter *writer, const Node *node, Index index)
 {
     Context *ctx = writer->inliner.ctx;
-    index.at[index.rank++] = expr_mod(ctx, role_var(writer, ROLE_COLUMN), expr_int(ctx, ROW_PARTIAL_COLUMNS));
+    Expr columns = size_from_end(node->operands[0], 1);
+    writer->has_failed |= writer->partial_columns && writer->partial_columns != columns;
+    writer->partial_columns = columns;
+    index.at[index.rank++] = expr_mod(ctx, role_var(writer, ROLE_COLUMN), columns);
     return define_reduction(writer, node, everywhere(writer, node->operands[0], &index),
-                            ROLE_BIT(ROLE_BATCH) | ROLE_BIT(ROLE_ROW) | ROLE_BIT(ROLE_COLUMN));
+                            ROLE_BIT(ROLE_BATCH) | ROLE_BIT(ROLE_ROW) | ROLE_BIT(ROLE_COLUMN),
+                            (int)columns->constant);
 }
 
 static Scalar define_along_rows(KernelWriter *writer, const Domain *domain, const Tensor *tensor)
@@ -132,7 +140,7 @@ static Scalar define_along_rows(KernelWriter *writer, const Domain *domain, cons
     const Index *index = &place_in(domain, node->operands[0])->index;
     if (node_is(node, FAMILY_REDUCE))
         return define_reduction(writer, node, everywhere(writer, node->operands[0], index),
-                                ROLE_BIT(ROLE_ROW));
+                                ROLE_BIT(ROLE_ROW), 0);
     Scalar *operands = NEW_ARRAY(&ctx->arena, Scalar, node->operand_count);
     for (int i = 0; i < node->operand_count; i++)
         operands[i] = everywhere(writer, node->operands[i], index);
@@ -153,6 +161,28 @@ static Scalar refuse(KernelWriter *writer, const Tensor *tensor)
 {
     writer->has_failed = true;
     return scalar_constant(writer->inliner.ctx, tensor->type->dtype, (Number){0});
+}
+
+/* A matmul repeats the reduction of a last axis, which becomes its key, for the element that its row needs.
+ */
+static Scalar repeat_row_total(KernelWriter *writer, const Node *node, Index index, Expr mask)
+{
+    Expr partials = size_from_end(node->operands[0], 1), *keys = &writer->candidate->kernel.extents[ROLE_KEY];
+    bool fits = reduces_just_rows(node) && expr_is(mask, 1) && (expr_is(*keys, 1) || *keys == partials);
+    for (int axis = 0; axis < index.rank; axis++)
+        fits = fits && !index.at[axis]->has_value &&
+               !(index.at[axis]->vars & ~(ROLE_BIT(ROLE_BATCH) | ROLE_BIT(ROLE_ROW)));
+    if (!fits)
+        return refuse(writer, node->results[0]);
+    *keys = partials;
+    index.at[index.rank++] = role_var(writer, ROLE_KEY);
+    Scalar operand = everywhere(writer, node->operands[0], &index);
+    inline_note_source(&writer->inliner, node);
+    return scalar_intern(writer->inliner.ctx, (struct ScalarNode){.kind = SCALAR_ROW_TOTAL,
+                                                                  .dtype = operand->dtype,
+                                                                  .prim = prim_combiner(node->prim),
+                                                                  .operands = &operand,
+                                                                  .count = 1});
 }
 
 static Scalar fetch_member(KernelWriter *writer, const Tensor *tensor, const Index *index, Expr mask)
@@ -187,7 +217,9 @@ static Scalar fetch(Inliner *inliner, const Tensor *tensor, const Index *index, 
         if (epilogue->partial_rows && tensors_hold(epilogue->group->members, tensor))
             return refuse(writer, tensor);
     if (tensors_hold(writer->group->repeated, tensor) || group_epilogues_hold(writer->group, tensor))
-        return node_is_root(node) ? repeat_reduction(writer, node) : NULL;
+        return !node_is_root(node)                      ? NULL
+               : writer->domains->kind == KERNEL_MATMUL ? repeat_row_total(writer, node, *index, mask)
+                                                        : repeat_reduction(writer, node);
     const Type *layout = writer->materialized->layout[tensor->id];
     ASSERT(layout);
     return inline_load(inliner->ctx, add_argument(writer, tensor, layout, false), layout, index, mask);
@@ -308,7 +340,7 @@ static bool nests_matmuls(Context *ctx, const Kernel *kernel)
         for (int i = 0; i < (*matmul)->count; i++)
             walk_scalar(&walk, (*matmul)->operands[i]);
     VEC_EACH (part, walk.found)
-        if (scalar_is_root(*part))
+        if (scalar_is_root(*part) || (*part)->kind == SCALAR_ROW_TOTAL)
             return true;
     return false;
 }

@@ -4,7 +4,7 @@
  *
  * Two reductions that need the row's maximum get by with the partial's: a sum of exponentials, and the search
  * for the maximum's place. Where the row itself is used with a statistic, as in a norm or a softmax, one
- * kernel reads it once for both, and nothing is gained. */
+ * kernel reads it once for both, and nothing is gained here. fold_norms.c takes the norms before matmuls. */
 #include <math.h>
 
 #include "ir/plan/matmul_limits.h"
@@ -87,7 +87,9 @@ static bool pays(const Survey *survey, const Statistic *statistic)
 {
     const Facts *matmul = matmul_of(survey, statistic->x);
     Expr columns = size_from_end(survey->origins[statistic->x->id].matmul, 1);
-    return matmul->is_reduced && !matmul->is_read_again &&
+    bool is_a_partial =
+        statistic->form == FORM_PLAIN && expr_is(size_from_end(statistic->x, 1), ROW_PARTIAL_COLUMNS);
+    return matmul->is_reduced && !matmul->is_read_again && !is_a_partial &&
            (!matmul->is_stored ||
             (statistic->form != FORM_PICK && expr_is_multiple(columns, VECTOR_ELEMENTS)));
 }

@@ -14,4 +14,7 @@ typedef struct {
  * as having no epilogue. */
 const Origin *find_origins(const Graph *graph);
 
+/* Returns the origins with the epilogue of every matmul, however small. */
+const Origin *find_all_origins(const Graph *graph);
+
 #endif

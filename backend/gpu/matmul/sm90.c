@@ -531,7 +531,7 @@ void gpu_sm90_matmul(Lowering *lowering, Expr serves)
     Context *ctx = lowering->ctx;
     Gemm m = describe(lowering);
     m.epilogue.column_partials = lowering_take_column_partials(lowering);
-    if (!m.epilogue.row_partials.count && !m.epilogue.column_partials.count &&
+    if (!m.epilogue.row_partials.count && !m.epilogue.column_partials.count && !m.epilogue.has_totals &&
         stores_favour_rows(ctx, lowering->kernel)) {
         const Kernel *transposed = kernel_transposed(ctx, lowering->kernel);
         if (kernel_takes_wgmma(ctx, &lowering->target, transposed) == serves) {

@@ -165,7 +165,7 @@ static void print_problem(FILE *stream, const char *launch, const char *key, con
     PRINT_FIELD(stream, p, rights);
     PRINT_FIELD(stream, p, may_split);
     PRINT_FIELD(stream, p, is_static);
-    PRINT_FIELD(stream, p, has_row_partials);
+    PRINT_FIELD(stream, p, partial_columns);
     PRINT_FIELD(stream, p, gathers);
     PRINT_FIELD(stream, p, has_n_major_b);
     PRINT_FIELD(stream, p, staging_bytes);
@@ -266,7 +266,7 @@ MatmulProblem matmul_problem(const Lowering *lowering, const TileSource *sources
                              .may_split = expr_is_constant(kernel->extents[ROLE_K]),
                              .is_static = expr_is_constant(kernel_flops(lowering->ctx, kernel)),
                              .matmuls = epilogue->results.count,
-                             .has_row_partials = epilogue->row_partials.count > 0,
+                             .partial_columns = warp_epilogue_partial_columns(epilogue),
                              .staging_bytes = warp_epilogue_bytes(epilogue, 1),
                              .sm_count = lowering->target.sm_count};
     for (const TileSource *source = sources; source < sources + count; source++) {

@@ -123,7 +123,7 @@ static int most_accumulators(const MatmulProblem *p, const MatmulShape *shape)
  * equal part of the columns, which must hold whole partial reductions. */
 static bool columns_divide(const MatmulProblem *p, const MatmulShape *shape)
 {
-    int epilogue_columns = p->has_row_partials ? ROW_PARTIAL_COLUMNS : EPILOGUE_ATOMS * WGMMA.n;
+    int epilogue_columns = p->partial_columns ? p->partial_columns : EPILOGUE_ATOMS * WGMMA.n;
     return (!p->has_n_major_b || shape->columns * p->element_bytes % K_TILE_BYTES == 0) &&
            shape->columns % (shape->split_k * epilogue_columns) == 0;
 }

@@ -27,7 +27,7 @@ typedef struct {
     int lefts, rights;                 /* distinct A and B operands among those GEMMs */
     bool may_split;                    /* K is static, which split-K needs */
     bool is_static;                    /* every size is static, which stream-K needs */
-    bool has_row_partials;             /* the epilogue writes partial reductions of each row */
+    int partial_columns;               /* of the row partials that the epilogue writes, or 0 */
     bool gathers;                      /* TMA cannot describe A, so a producer warpgroup gathers it */
     bool has_n_major_b;                /* some B operand is N-major */
     int staging_bytes;                 /* of shared memory that the epilogue takes for each warp */

@@ -1,5 +1,6 @@
 #include "backend/gpu/tile/warp_epilogue.h"
 
+#include "backend/gpu/tile/warp_totals.h"
 #include "backend/gpu/vectors.h"
 
 enum {
@@ -8,6 +9,7 @@ enum {
     CHUNK_ROWS = 16,
     CHUNK_COLUMNS = SWIZZLE_BYTES / STAGED_BYTES,
     STEP_COLUMNS = 16,         /* of one stmatrix, which takes four vectors */
+    HELD_PARTIAL_WORDS = 24,   /* that may wait in registers for the end of the mainloop */
     CHUNKS_AHEAD = 2,          /* more loads than these in flight get spilled, and are then waited for */
     COLUMNS_PER_FREED_WORD = 3 /* staging frees a register for every two, and loads may take most of those */
 };
@@ -69,6 +71,7 @@ WarpEpilogue warp_epilogue_plan(Context *ctx, const Kernel *kernel, ScalarList r
 {
     WarpEpilogue epilogue = {.results = results,
                              .row_partials = kernel_find(ctx, kernel, SCALAR_REDUCE),
+                             .has_totals = kernel_find(ctx, kernel, SCALAR_ROW_TOTAL).count > 0,
                              .only_reduces_rows = true};
     TrafficList stores = {0};
     bool runs_along = false;
@@ -87,6 +90,11 @@ WarpEpilogue warp_epilogue_plan(Context *ctx, const Kernel *kernel, ScalarList r
     if (runs_along || !stores.count)
         epilogue.staged = choose_staged(ctx, kernel);
     return epilogue;
+}
+
+int warp_epilogue_partial_columns(const WarpEpilogue *epilogue)
+{
+    return epilogue->row_partials.count ? epilogue->row_partials.items[0]->number : 0;
 }
 
 int warp_epilogue_bytes(const WarpEpilogue *epilogue, int warps)
@@ -108,7 +116,13 @@ void warp_epilogue_place(Emitter *e, WarpEpilogue *epilogue, Value memory, int s
     epilogue->staging = gen_mad(e->g, warp, warp_epilogue_bytes(epilogue, 1), memory);
 }
 
-static void collect_loads(Context *ctx, Scalar s, ScalarList stops, ScalarList *loads, Map *seen)
+/* What some values are computed from. */
+typedef struct {
+    ScalarList loads;  /* at known places */
+    ScalarList by_row; /* the last scalars that follow row totals */
+} Inputs;
+
+static void collect_inputs(Context *ctx, Scalar s, ScalarList stops, Inputs *inputs, Map *seen)
 {
     bool is_stop = map_get(seen, s) || (scalar_is_root(s) && s->kind != SCALAR_REDUCE);
     VEC_EACH (stop, stops)
@@ -116,20 +130,24 @@ static void collect_loads(Context *ctx, Scalar s, ScalarList stops, ScalarList *
     if (is_stop)
         return;
     map_put(&ctx->arena, seen, s, s);
+    if (scalar_follows_totals(ctx, s)) {
+        VEC_PUSH(&ctx->arena, inputs->by_row, s);
+        return;
+    }
     if (s->kind == SCALAR_LOAD && !s->index->has_value && !s->mask->has_value)
-        VEC_PUSH(&ctx->arena, *loads, s);
+        VEC_PUSH(&ctx->arena, inputs->loads, s);
     for (int i = 0; i < s->count; i++)
-        collect_loads(ctx, s->operands[i], stops, loads, seen);
+        collect_inputs(ctx, s->operands[i], stops, inputs, seen);
 }
 
-/* Finds the loads at known places that `values` need, besides those that only `stops` do. */
-static ScalarList loads_of(Context *ctx, ScalarList values, ScalarList stops)
+/* Finds what `values` need, besides what only `stops` do. */
+static Inputs inputs_of(Context *ctx, ScalarList values, ScalarList stops)
 {
-    ScalarList loads = {0};
+    Inputs inputs = {0};
     Map seen = {0};
     VEC_EACH (value, values)
-        collect_loads(ctx, *value, stops, &loads, &seen);
-    return loads;
+        collect_inputs(ctx, *value, stops, &inputs, &seen);
+    return inputs;
 }
 
 /* The columns are at most CHUNK_COLUMNS, and a power of two. */
@@ -153,13 +171,23 @@ static int m_tile_rows(const WarpEpilogue *epilogue)
     return (int)modes_at(epilogue->e->ctx, shape->layout.vectors, second).row->constant;
 }
 
+/* A chunk may hold several row partials only where each lane has one vector of a row. */
+static int most_chunk_columns(const WarpEpilogue *epilogue)
+{
+    bool has_one_vector = epilogue->staged.count && !epilogue->only_reduces_rows &&
+                          epilogue->width * warp_size(epilogue->e->g) >= CHUNK_COLUMNS;
+    if (epilogue->row_partials.count && !has_one_vector)
+        return warp_epilogue_partial_columns(epilogue);
+    return epilogue->staged.count ? CHUNK_COLUMNS : STEP_COLUMNS;
+}
+
 /* Lists them in the order of their stores. Those that lie below each other come together, so that what they
  * share, such as a bias, is soon done with. */
 static ChunkList list_chunks(const WarpEpilogue *epilogue, Point origin)
 {
     ChunkList chunks = {0};
     int all = layout_columns(&epilogue->shape.layout);
-    int columns = epilogue->staged.count || epilogue->row_partials.count ? CHUNK_COLUMNS : STEP_COLUMNS;
+    int columns = most_chunk_columns(epilogue);
     ASSERT(all % STEP_COLUMNS == 0);
     for (int first = 0; first < all; first += columns) {
         while (columns > all - first)
@@ -210,7 +238,7 @@ static Point wide_point(const WarpEpilogue *epilogue, const Chunk *chunk, int nu
  * go. */
 static void start_wide_loads(const WarpEpilogue *epilogue, ChunkList chunks, int first, int words)
 {
-    ScalarList loads = loads_of(epilogue->e->ctx, epilogue->values, epilogue->staged);
+    ScalarList loads = inputs_of(epilogue->e->ctx, epilogue->values, epilogue->staged).loads;
     for (int number = first; number < first + CHUNKS_AHEAD && number < chunks.count; number++) {
         const Chunk *chunk = &chunks.items[number];
         VEC_EACH (load, loads) {
@@ -227,11 +255,11 @@ static void start_wide_loads(const WarpEpilogue *epilogue, ChunkList chunks, int
 
 /* Starts the loads before the staging that are the same for many elements, such as a bias's. Returns the
  * registers that are left for other loads. */
-static int start_narrow_loads(const WarpEpilogue *epilogue, Point origin)
+static int start_narrow_loads(const WarpEpilogue *epilogue, Point origin, int left)
 {
     Emitter *e = epilogue->e;
-    ScalarList loads = loads_of(e->ctx, epilogue->staged, (ScalarList){0});
-    int left = epilogue->spare_words, vectors = epilogue->shape.count / m_tile_count(epilogue);
+    ScalarList loads = inputs_of(e->ctx, epilogue->staged, (ScalarList){0}).loads;
+    int vectors = epilogue->shape.count / m_tile_count(epilogue);
     VEC_EACH (load, loads) {
         int words = vectors / 2 * (dtype_bytes((*load)->dtype) + 1) / 2;
         if (loads_matrix(*load) || words > left)
@@ -245,9 +273,40 @@ static int start_narrow_loads(const WarpEpilogue *epilogue, Point origin)
     return left;
 }
 
+/* Returns the registers that the loads for the row totals keep through the mainloop. */
+static int start_totals(const WarpEpilogue *epilogue, Point origin)
+{
+    Emitter *e = epilogue->e;
+    if (!epilogue->has_totals)
+        return 0;
+    int words = m_tile_count(epilogue) * warp_totals_words(e);
+    bool holds = words <= HELD_PARTIAL_WORDS && words <= epilogue->spare_words;
+    ScalarList by_row = inputs_of(e->ctx, epilogue->values, (ScalarList){0}).by_row;
+    for (int m_tile = 0; m_tile < m_tile_count(epilogue); m_tile++) {
+        Point strip = chunk_origin(epilogue, &(Chunk){origin, .m_tile = m_tile});
+        if (holds)
+            warp_totals_load(e, strip, epilogue->shape.thread);
+        else
+            warp_totals_join(e, strip, epilogue->shape.thread, by_row);
+    }
+    return holds ? words : 0;
+}
+
+/* Defines at each point what `values` need of the row totals, besides what only `stops` do. */
+static void share_totals(const WarpEpilogue *epilogue, const Chunk *chunk, const Point *points, int count,
+                         ScalarList values, ScalarList stops)
+{
+    if (!epilogue->has_totals)
+        return;
+    ScalarList by_row = inputs_of(epilogue->e->ctx, values, stops).by_row;
+    for (int i = 0; i < count; i++)
+        warp_totals_share(epilogue->e, chunk_origin(epilogue, chunk), epilogue->shape.thread, by_row,
+                          &points[i]);
+}
+
 void warp_epilogue_preload(const WarpEpilogue *epilogue, Point origin)
 {
-    int words = start_narrow_loads(epilogue, origin);
+    int words = start_narrow_loads(epilogue, origin, epilogue->spare_words - start_totals(epilogue, origin));
     if (epilogue->staged.count)
         start_wide_loads(epilogue, list_chunks(epilogue, origin), 0, words);
 }
@@ -273,7 +332,7 @@ static void prefetch_load(const WarpEpilogue *epilogue, Point origin, int m_tile
 void warp_epilogue_prefetch(const WarpEpilogue *epilogue, Point origin)
 {
     Emitter *e = epilogue->e;
-    ScalarList loads = loads_of(e->ctx, epilogue->values, (ScalarList){0});
+    ScalarList loads = inputs_of(e->ctx, epilogue->values, (ScalarList){0}).loads;
     for (int m_tile = 0; m_tile < m_tile_count(epilogue); m_tile++)
         VEC_EACH (load, loads)
             if (loads_matrix(*load) && index_runs_along(e->ctx, e->kernel, (*load)->index, ROLE_COLUMN))
@@ -293,6 +352,8 @@ static void define_step(const WarpEpilogue *epilogue, const Chunk *chunk, const 
             emit_define(e, &points[i], epilogue->results.items[result],
                         reg_tile_get(e->g, &acc[result], first + i));
     }
+    share_totals(epilogue, chunk, points, VECTOR_WORDS,
+                 epilogue->staged.count ? epilogue->staged : epilogue->values, (ScalarList){0});
 }
 
 static SharedPlace staged_place(const WarpEpilogue *epilogue, Expr position)
@@ -364,7 +425,12 @@ static void store_staged(const WarpEpilogue *epilogue, const Chunk *chunk)
     gpu_warp_sync(g);
     int row_lanes =
         epilogue->only_reduces_rows ? CHUNK_ROWS : (chunk->columns / epilogue->width - 1) % warp_size(g);
-    warp_epilogue_finish(epilogue, &(ThreadPoints){chunk_origin(epilogue, chunk), points, count, row_lanes});
+    int partial_columns = warp_epilogue_partial_columns(epilogue), partial_lanes = 0;
+    if (partial_columns && partial_columns < chunk->columns)
+        partial_lanes = row_lanes & ~(partial_columns / epilogue->width - 1);
+    share_totals(epilogue, chunk, points, count, epilogue->values, epilogue->staged);
+    warp_epilogue_finish(
+        epilogue, &(ThreadPoints){chunk_origin(epilogue, chunk), points, count, row_lanes, partial_lanes});
 }
 
 static void store_directly(const WarpEpilogue *epilogue, const Chunk *chunk, const RegTile *acc)
@@ -373,14 +439,15 @@ static void store_directly(const WarpEpilogue *epilogue, const Chunk *chunk, con
     int count = 0, row_lanes = layout_row_lanes(epilogue->e->g, &acc->layout);
     for (int column = 0; column < chunk->columns; column += STEP_COLUMNS, count += VECTOR_WORDS)
         define_step(epilogue, chunk, acc, column, points + count);
-    warp_epilogue_finish(epilogue, &(ThreadPoints){chunk_origin(epilogue, chunk), points, count, row_lanes});
+    warp_epilogue_finish(
+        epilogue, &(ThreadPoints){chunk_origin(epilogue, chunk), points, count, .row_lanes = row_lanes});
 }
 
 void warp_epilogue_run(const WarpEpilogue *epilogue, Point origin, const RegTile *acc)
 {
     ASSERT(acc->count == epilogue->shape.count);
     ChunkList chunks = list_chunks(epilogue, origin);
-    int words = start_narrow_loads(epilogue, origin);
+    int words = start_narrow_loads(epilogue, origin, epilogue->spare_words);
     for (int i = 0; i < chunks.count; i++) {
         const Chunk *chunk = &chunks.items[i];
         if (!epilogue->staged.count) {

@@ -16,6 +16,7 @@ typedef struct {
     ScalarList staged;              /* none, if the stores are made straight from the accumulators */
     ScalarList row_partials;        /* the reductions among the values' parts */
     ColumnPartials column_partials; /* which the kernel's generator has taken out of its stores */
+    bool has_totals;                /* some of the values' parts are row totals */
     bool only_reduces_rows;         /* so nothing depends on how lanes lie along a row */
     int width;                      /* of the stores after the staging */
 
@@ -26,6 +27,7 @@ typedef struct {
 } WarpEpilogue;
 
 WarpEpilogue warp_epilogue_plan(Context *ctx, const Kernel *kernel, ScalarList results);
+int warp_epilogue_partial_columns(const WarpEpilogue *epilogue); /* 0 without row partials */
 int warp_epilogue_bytes(const WarpEpilogue *epilogue, int warps);
 void warp_epilogue_allocate(Emitter *e, WarpEpilogue *epilogue, int warps, int spare_words);
 
@@ -34,7 +36,8 @@ void warp_epilogue_place(Emitter *e, WarpEpilogue *epilogue, Value memory, int s
 
 /* In the rest, `origin` is the first point of the warp's accumulators. */
 
-/* Starts the first loads, long before the accumulators are ready. */
+/* Starts the first loads, long before the accumulators are ready. It also joins any row totals whose loads
+ * would take too many registers until then. */
 void warp_epilogue_preload(const WarpEpilogue *epilogue, Point origin);
 
 /* Brings the matrices that it will load into the L2 cache. */
@@ -49,6 +52,8 @@ typedef struct {
     Point origin; /* of the chunk */
     const Point *points;
     int count, row_lanes;
+    int partial_lanes; /* those of `row_lanes` that lead to another row partial; a thread has only one a row
+                        */
 } ThreadPoints;
 
 /* The last step of a chunk, once the results or the staged values are defined at its points. */

@@ -1,5 +1,5 @@
-/* The last step of a warp's epilogue, for one chunk. A row partial reduces the chunk's columns of a row, and
- * a column partial its rows of a column. A later kernel finishes both. */
+/* The last step of a warp's epilogue, for one chunk. A row partial reduces some of the chunk's columns of a
+ * row, and a column partial its rows of a column. A later kernel finishes both. */
 #include "backend/gpu/tile/warp_epilogue.h"
 #include "ir/plan/matmul_limits.h"
 
@@ -7,6 +7,7 @@ typedef struct {
     Emitter *e;
     ThreadPoints own;
     Expr lane;
+    int partial_columns, joined_lanes; /* of a row partial */
 } Reducer;
 
 /* Gives the reduction's identity where the point is outside along `role`. */
@@ -34,7 +35,7 @@ static Value join_own(const Reducer *r, const Point *first, Scalar s, Prim combi
     for (const Point *point = first; point < r->own.points + r->own.count; point++) {
         if (point->at[kept] != first->at[kept])
             continue;
-        Value term = kept == ROLE_ROW ? term_of(r->e, point, s, combiner, ROLE_COLUMN, ROW_PARTIAL_COLUMNS)
+        Value term = kept == ROLE_ROW ? term_of(r->e, point, s, combiner, ROLE_COLUMN, r->partial_columns)
                                       : term_of(r->e, point, s, combiner, ROLE_ROW, COLUMN_PARTIAL_ROWS);
         total = total ? emit_combine(r->e->g, combiner, s->dtype, total, term) : term;
     }
@@ -46,10 +47,14 @@ static Value lane_bits(const Reducer *r, int mask)
     return gen_opi(r->e->g, OP_AND, emit_index(r->e, r->lane), mask);
 }
 
-/* Moves a point to the chunk's first column, or to its first row. */
+/* Moves a point to the chunk's first column, or to its first row. Where the chunk has several row partials,
+ * it keeps its own first column, which is that of the partial in the lane that stores it. */
 static Point at_start(const Reducer *r, Point point, Role role)
 {
-    point.at[role] = r->own.origin.at[role];
+    if (role == ROLE_COLUMN && r->own.partial_lanes)
+        expr_split(r->e->ctx, point.at[role], ROLE_BIT(SLOT_ELEMENT), &point.at[role]);
+    else
+        point.at[role] = r->own.origin.at[role];
     point.width = role == ROLE_COLUMN ? 1 : point.width;
     return tile_point(r->e, point, role, expr_int(r->e->ctx, 0), 1);
 }
@@ -60,7 +65,7 @@ static void reduce_row(const Reducer *r, const Point *first, Scalar partial)
     Value total = emit_fold_vector(g, partial->prim, partial->dtype,
                                    join_own(r, first, partial->operands[0], partial->prim, ROLE_ROW));
     for (int bit = 1; bit < warp_size(g); bit *= 2)
-        if (r->own.row_lanes & bit)
+        if (r->joined_lanes & bit)
             total = emit_combine(g, partial->prim, partial->dtype, total, gpu_shuffle_xor(g, total, bit));
     Point start = at_start(r, *first, ROLE_COLUMN);
     emit_define(r->e, &start, partial, total);
@@ -105,14 +110,15 @@ static void store_column_partial(const Reducer *r, const Point *first, const Sto
 void warp_epilogue_finish(const WarpEpilogue *epilogue, const ThreadPoints *own)
 {
     Emitter *e = epilogue->e;
-    const Reducer r = {e, *own, epilogue->shape.thread};
+    const Reducer r = {e, *own, epilogue->shape.thread, warp_epilogue_partial_columns(epilogue),
+                       own->row_lanes & ~own->partial_lanes};
     const Point *end = own->points + own->count;
     VEC_EACH (partial, epilogue->row_partials)
         for (const Point *point = own->points; point < end; point++)
             if (is_first_with(&r, point, ROLE_ROW))
                 reduce_row(&r, point, *partial);
     Value is_first_lane =
-        epilogue->row_partials.count ? gen_is_zero(e->g, lane_bits(&r, own->row_lanes)) : NULL;
+        epilogue->row_partials.count ? gen_is_zero(e->g, lane_bits(&r, r.joined_lanes)) : NULL;
     for (const Point *point = own->points; point < end && is_first_lane; point++) {
         if (!is_first_with(&r, point, ROLE_ROW))
             continue;

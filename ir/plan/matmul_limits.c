@@ -1,6 +1,6 @@
 #include "ir/plan/matmul_limits.h"
 
-#include "ir/plan/access.h"
+#include "ir/plan/stack.h"
 
 enum { LEAST_TILE_SIDE = 64, MAX_COUNT = 1 << 30 /* of tiles, and along each axis */ };
 
@@ -9,12 +9,15 @@ bool matmul_makes_partials(const Target *target)
     return target->wgmma && target->has_tma;
 }
 
-/* TMA fetches an operand that is a plain matrix. Otherwise threads can gather it, but only on the left. wgmma
- * transposes only 16-bit elements. */
+/* TMA fetches an operand that is a plain matrix or a stack. Otherwise threads can gather it, but only on the
+ * left. wgmma transposes only 16-bit elements. */
 static bool can_be_fetched(Context *ctx, const Kernel *kernel, Scalar operand, Role outer)
 {
     Expr k = kernel_var(ctx, kernel, ROLE_K);
     MatrixView view;
+    MatrixStack stack;
+    if (matrix_stack(ctx, operand, kernel_var(ctx, kernel, outer), k, &stack))
+        return true;
     if (matrix_view(ctx, operand, kernel_var(ctx, kernel, outer), k, &view))
         return dtype_is_half(operand->dtype) || !view.is_transposed;
     return outer == ROLE_ROW && !dtype_is_storage(operand->dtype) &&

@@ -36,3 +36,33 @@ def test_short_structures(target, tmp_path):
         bits("x[:, 1:17].transpose(1, 2).contiguous()", x=tensor("bf16", 6, 19, 3)),
     ]
     report(Batch(taken + declined).faults(tmp_path, target))
+
+
+def projections(dtype, rows, depth, *widths, biased=()):
+    """Attention-like users keep the projections from having epilogues of their own."""
+    weights = {f"w{i}": tensor(dtype, width, depth, data=range(-1, 2)) for i, width in enumerate(widths)}
+    biases = {f"b{i}": small(dtype, widths[i]) for i in biased}
+    calls = (f"linear(x, w{i}, {f'b{i}' if i in biased else None}).flip(0)" for i in range(len(widths)))
+    return rounded(", ".join(calls), x=tensor(dtype, rows, depth, data=range(-1, 2)), **weights, **biases)
+
+
+def test_stacked_matrices(target, tmp_path, monkeypatch):
+    monkeypatch.setenv("TG_SIM_PROCESSORS", "3")
+    cases = [
+        projections("bf16", 130, 200, 128, 128, 128, biased=(0, 2)),
+        projections("f16", 300, 136, 224, 32, 96, biased=(0, 1, 2)),
+        projections("bf16", Dim(1, 200, (1, 9, 131)), 72, 64, 160),
+        projections("bf16", 8, 264, 32, 64, 32, 96, 64, 32),
+    ]
+    kernels = schedules(cases, tmp_path).split("\nkernel ")[1:]
+    matmuls = [kernel for kernel in kernels if "GEMM" in kernel]
+    assert len(matmuls) == len(cases) + 1  # six matrices make two stacks
+    assert all("wgmma" in kernel for kernel in matmuls)
+    apart = [
+        projections("bf16", 70, 64, 64, 40),
+        projections("bf16", 70, 35, 64, 64),
+        projections("f16", 1, 64, 64, 64),
+    ]
+    report(Batch(cases + apart).faults(tmp_path, target))
+    for seed in "12":
+        report(Batch(cases[:2]).faults(tmp_path / seed, target, "--schedule-seed", seed))

@@ -394,9 +394,10 @@ static int consumer_registers(const Gemm *m)
  * cache. */
 static bool is_streamed(const Kernel *kernel, const TileSource *source)
 {
-    Argument argument = kernel->arguments.items[source->scalar->number];
+    Scalar load = source_first_load(source);
+    Argument argument = kernel->arguments.items[load->number];
     /* The size of a table says nothing of the matrix that a loaded value picks from it. */
-    bool is_large = !source->scalar->index->has_value && argument.elements->min > CACHED_ELEMENTS;
+    bool is_large = !load->index->has_value && argument.elements->min > CACHED_ELEMENTS;
     bool has_few_users = is_left(source) ? kernel->extents[ROLE_COLUMN]->max <= STREAMED_COLUMNS
                                          : kernel->extents[ROLE_ROW]->max <= STREAMED_ROWS;
     return expr_is(kernel->extents[ROLE_BATCH], 1) && has_few_users && (argument.is_constant || is_large);

@@ -24,6 +24,7 @@ def test_short_structures(target, tmp_path):
         rounded("conv2d(x, w, padding=1)", x=small("f16", 2, 48, 6, 5), w=small("f16", 40, 48, 3, 3)),
         bits(swap, x=tensor("bf16", 37, 40, 25)),
         bits(swap, x=tensor("f32", Dim(1, 70, (1, 67)), 12, 7)),
+        bits(f"{swap}, y.mT.contiguous()", x=tensor("f16", 35, 32, 9), y=tensor("f16", 35, 32, 9)),
         bits(swap, x=tensor("u8", 3, 48, 3)),
         bits(swap, x=tensor("bool", 1040, 2)),
         bits(f"{swap}.to(bf16) * s", x=small("f32", 5, 24, 9), s=small("bf16", 24)),

@@ -7,7 +7,7 @@ import torch
 
 from numeric.batch import Batch
 from numeric.case import Dim, close, rounded, small, tensor
-from numeric.program import CommandError, Program
+from numeric.program import CommandError, Program, command
 from numeric.test_skeletons import GPUS
 from numeric.test_table import report
 
@@ -64,6 +64,14 @@ def test_statistics_beside_a_stored_product(target, tmp_path):
     kernels = products_in_plan(tmp_path)
     assert ["reduce[" in kernel for kernel in kernels] == [True] * 3 + [False] * 3
     assert ["in partials of" in kernel for kernel in kernels] == [False, True, False] + [True] * 3
+
+
+@pytest.mark.parametrize("target", GPUS)
+def test_a_gate_is_stored_with_its_operands(target, tmp_path):
+    gate, up = "linear(x, w)", "linear(x, u)"
+    operands = factors([130], 72) | {"u": tensor("bf16", 72, 64, data=range(-1, 2))}
+    report(Batch([rounded(f"{gate}, {up}, relu({gate}) * {up}", **operands)]).faults(tmp_path, target))
+    assert "stmatrix" in command("tgc", "dump", tmp_path / "program.tg", "--target", "cuda", "--stage", "ptx")
 
 
 SPECIAL = """

@@ -35,36 +35,60 @@ static bool may_stage(Context *ctx, Scalar s, bool is_strict)
     return true;
 }
 
-/* Finds the last 16-bit values on each way from a result to `s` that come before any reduction, and before
- * any load of a matrix if `is_strict`. */
-static bool find_staged(Context *ctx, Scalar s, bool is_strict, ScalarList *staged, Map *seen)
+/* A search for the values to stage: one of 16 bits on each way from a result to a store. */
+typedef struct {
+    Context *ctx;
+    bool is_strict;   /* they come before any load of a matrix, as they always do before any reduction */
+    bool takes_first; /* on each way, and not the last */
+    ScalarList staged;
+    Map seen;
+} Search;
+
+/* Whether every way from a result to `s` passes an earlier 16-bit value. */
+static bool follows_rounding(Context *ctx, Scalar s, Map *seen)
 {
     if (map_get(seen, s) || !scalar_uses_root(ctx, s))
         return true;
     map_put(&ctx->arena, seen, s, s);
-    if (may_stage(ctx, s, is_strict)) {
-        VEC_PUSH(&ctx->arena, *staged, s);
-        return staged->count <= MAX_STAGED;
+    bool holds = s->kind == SCALAR_APPLY;
+    for (int i = 0; i < s->count && holds; i++)
+        holds = dtype_is_half(s->operands[i]->dtype) || follows_rounding(ctx, s->operands[i], seen);
+    return holds;
+}
+
+static bool find_staged(Search *search, Scalar s)
+{
+    Context *ctx = search->ctx;
+    if (map_get(&search->seen, s) || !scalar_uses_root(ctx, s))
+        return true;
+    map_put(&ctx->arena, &search->seen, s, s);
+    if (may_stage(ctx, s, search->is_strict) &&
+        !(search->takes_first && follows_rounding(ctx, s, &(Map){0}))) {
+        VEC_PUSH(&ctx->arena, search->staged, s);
+        return search->staged.count <= MAX_STAGED;
     }
     bool is_found = s->kind == SCALAR_APPLY || s->kind == SCALAR_REDUCE;
     for (int i = 0; i < s->count && is_found; i++)
-        is_found = find_staged(ctx, s->operands[i], is_strict, staged, seen);
+        is_found = find_staged(search, s->operands[i]);
     return is_found;
 }
 
+/* The first values are taken where they are fewer, as when a gate is stored with both its operands. */
 static ScalarList choose_staged(Context *ctx, const Kernel *kernel)
 {
-    for (int is_strict = 1; is_strict >= 0; is_strict--) {
-        ScalarList staged = {0};
-        Map seen = {0};
-        bool is_found = true;
-        VEC_EACH (store, kernel->stores)
-            is_found = is_found && !store->index->has_value && !store->mask->has_value &&
-                       find_staged(ctx, store->value, is_strict, &staged, &seen);
-        if (is_found)
-            return staged;
+    ScalarList best = {0};
+    for (int is_strict = 1; is_strict >= 0 && !best.count; is_strict--) {
+        for (int takes_first = 0; takes_first < 2; takes_first++) {
+            Search search = {ctx, is_strict, .takes_first = takes_first};
+            bool is_found = true;
+            VEC_EACH (store, kernel->stores)
+                is_found = is_found && !store->index->has_value && !store->mask->has_value &&
+                           find_staged(&search, store->value);
+            if (is_found && (!best.count || search.staged.count < best.count))
+                best = search.staged;
+        }
     }
-    return (ScalarList){0};
+    return best;
 }
 
 WarpEpilogue warp_epilogue_plan(Context *ctx, const Kernel *kernel, ScalarList results)

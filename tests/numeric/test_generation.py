@@ -87,3 +87,24 @@ def test_draws_follow_transformers_distribution(temperature, top_k, top_p, min_p
     for tokens in results.values():
         deviations = (draws * chance * (1 - chance)).sqrt()
         assert ((tokens.bincount(minlength=30) - chance * draws).abs() <= 4.5 * deviations).all()
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_draw_does_not_depend_on_how_many_tokens_are_ranked(target, tmp_path):
+    """Each setting is tried alone, and beside a row that makes the sampler rank the whole vocabulary."""
+    source = """export def f(logits: f32[40, 5000], temperature: f32[40], top_k: i64[40], top_p: f32[40]) -> (tokens) {
+        return sample_tokens(logits, arange(40), 3, temperature, top_k, top_p)
+    }"""
+    program, logits = (
+        Program(tmp_path, target, source),
+        torch.randn(1, 5000, generator=torch.Generator().manual_seed(0)),
+    )
+    logits = logits.mul(8).round().div(8).expand(40, -1)  # with many ties
+    for setting in [(1.0, 50, 0.9), (0.1, 0, 0.9), (1.0, 0, 1.0), (9.0, 127, 1.0), (9.0, 900, 0.5), (1.0, 0, 0.9)]:
+        settings = {
+            name: torch.full([40], each) for name, each in zip(["temperature", "top_k", "top_p"], setting, strict=True)
+        }
+        alone = program.run(settings | {"logits": logits})["tokens"]
+        settings["top_k"][0] = 4000
+        assert torch.equal(program.run(settings | {"logits": logits})["tokens"][1:], alone[1:]), setting
+        assert len(alone.unique()) > 1

@@ -1,16 +1,24 @@
 /* Sorts: a bitonic sort (Batcher, 1968) of each run of a row, and then a merge sort of the runs.
  *
  *     first launch:  a block sorts one run, or several short rows, in shared memory; a thread orders pairs
- *     each merge:    a thread takes one item, counts the smaller items in the other MERGED_RUNS - 1 runs of
- *                    its group by binary search, and stores the item at that rank in the other scratch half
- *     last launch:   a thread computes the stores of one point
+ *     each merge:    a thread takes one item, counts the smaller items in the other runs of its group by
+ *                    binary search, and stores the item at that rank in the other scratch half
  *
- * A row that fits one run needs only the first launch. */
+ * The launch that completes a row makes the kernel's stores instead. Where long runs would leave SMs idle,
+ * the runs are short and one merge takes them all. */
 #include "backend/emit/roots.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/grid.h"
+#include "backend/gpu/vectors.h"
 
-enum { LONGEST_RUN = 2048, FEWEST_ITEMS = 512, MOST_THREADS = 512, MERGE_THREADS = 256, MERGED_RUNS = 4 };
+enum {
+    LONGEST_RUN = 2048,
+    FEWEST_ITEMS = 512,
+    MOST_THREADS = 512,
+    MERGE_THREADS = 128,
+    MERGED_RUNS = 4,
+    MOST_MERGED_RUNS = 16
+};
 
 /* An item is a vector of a key and the column that it came from. No two items of a row are equal, which makes
  * the sort stable. */
@@ -20,6 +28,7 @@ typedef struct {
     VectorType item;
     int item_bytes;
     int run;     /* the length of the runs that the first launch sorts */
+    int merged;  /* the runs that become one in each merge */
     int scratch; /* two halves, each with an item for each point; only when a row may outgrow a run */
     Expr points;
 } Sorter;
@@ -114,6 +123,18 @@ static void store_result(Emitter *e, const Sorter *s, Spot spot, Value item)
     }
 }
 
+/* Stores an item of a run that is sorted and may have `run` items. */
+static void store_sorted(Emitter *e, const Sorter *s, int64_t run, int half, Spot spot, Value item)
+{
+    Expr is_whole = expr_less_equal(e->ctx, e->kernel->extents[ROLE_COLUMN], expr_int(e->ctx, run));
+    if (!expr_is(is_whole, 0))
+        GEN_IF (e->g, emit_condition(e, is_whole))
+            store_result(e, s, spot, item);
+    if (!expr_is(is_whole, 1))
+        GEN_IF (e->g, emit_condition(e, expr_not(e->ctx, is_whole)))
+            store_item(e, s, expr_int(e->ctx, half), spot, item);
+}
+
 static Spot spot_in_runs(Emitter *e, const Sorter *s, int count, Value position)
 {
     Gen *g = e->g;
@@ -129,7 +150,7 @@ static int most_threads(const Target *target)
     return target->block_threads < MOST_THREADS ? target->block_threads : MOST_THREADS;
 }
 
-static void lower_runs(const Sorter *s, bool is_last)
+static void lower_runs(const Sorter *s)
 {
     Context *ctx = s->lowering->ctx;
     int count = s->run > FEWEST_ITEMS ? s->run : FEWEST_ITEMS;
@@ -152,10 +173,7 @@ static void lower_runs(const Sorter *s, bool is_last)
     GEN_FOR (g, position, thread, gen_int(g, count), gen_int(g, e->launch->threads)) {
         Spot spot = spot_in_runs(e, s, count, position);
         Value item = gpu_shared_load(g, s->item, gen_mad(g, position, s->item_bytes, items), 0);
-        if (is_last)
-            store_result(e, s, spot, item);
-        else
-            store_item(e, s, expr_int(ctx, 0), spot, item);
+        store_sorted(e, s, s->run, 0, spot, item);
     }
     Expr groups = tile_count(ctx, e->kernel, ROLE_ROW, count / s->run);
     launch_end(e, expr_mul(ctx, groups, tile_count(ctx, e->kernel, ROLE_COLUMN, s->run)));
@@ -188,15 +206,15 @@ static void lower_merge(const Sorter *s, int64_t run, int from, Expr serves)
     Value item = load_item(e, s, source, spot.row, spot.column, spot.inside);
     Value column = gen_cast(g, spot.column, ELEMENT_I64),
           length = launch_size(e, e->kernel->extents[ROLE_COLUMN]);
-    Value own_start = gen_opi(g, OP_AND, column, -run), starts[MERGED_RUNS];
-    Variable earlier[MERGED_RUNS], step = gen_variable(g, "step", gen_integer(g, ELEMENT_I64, run));
-    for (int i = 1; i < MERGED_RUNS; i++) {
+    Value own_start = gen_opi(g, OP_AND, column, -run), starts[MOST_MERGED_RUNS];
+    Variable earlier[MOST_MERGED_RUNS], step = gen_variable(g, "step", gen_integer(g, ELEMENT_I64, run));
+    for (int i = 1; i < s->merged; i++) {
         starts[i] = gen_opi(g, OP_XOR, own_start, i * run);
         earlier[i] = gen_variable(g, "earlier", gen_integer(g, ELEMENT_I64, 0));
     }
     GEN_WHILE (g, gen_opi(g, OP_GT, gen_get(g, step), 0)) {
         Value size = gen_get(g, step);
-        for (int i = 1; i < MERGED_RUNS; i++) {
+        for (int i = 1; i < s->merged; i++) {
             Value known = gen_get(g, earlier[i]), tried = gen_add(g, known, size);
             Value at = gen_opi(g, OP_SUB, gen_add(g, starts[i], tried), 1);
             Value is_in_run = gen_opi(g, OP_LE, tried, run),
@@ -206,10 +224,12 @@ static void lower_merge(const Sorter *s, int64_t run, int from, Expr serves)
         }
         gen_set(g, step, gen_opi(g, OP_USHR, size, 1));
     }
-    spot.column = gen_opi(g, OP_AND, column, ~((MERGED_RUNS - 1) * run));
-    for (int i = 1; i < MERGED_RUNS; i++)
-        spot.column = gen_add(g, spot.column, gen_get(g, earlier[i]));
-    store_item(e, s, expr_int(e->ctx, 1 - from), spot, item);
+    Value rank = gen_opi(g, OP_AND, column, ~((s->merged - 1) * run));
+    for (int i = 1; i < s->merged; i++)
+        rank = gen_add(g, rank, gen_get(g, earlier[i]));
+    GEN_IF (g, spot.inside)
+        store_sorted(e, s, s->merged * run, 1 - from,
+                     spot_at(e, spot.row, 1, gen_cast(g, rank, type_of(spot.column).element), 1), item);
     end_with_all_points(e, serves);
 }
 
@@ -224,24 +244,17 @@ void gpu_sort(Lowering *lowering)
     int room = shared_room(&lowering->target, most_threads(&lowering->target));
     while (s.run < length->max && s.run < LONGEST_RUN && 2 * s.run * s.item_bytes <= room)
         s.run *= 2;
-    if (length->max <= s.run) {
-        lower_runs(&s, true);
-        return;
-    }
     s.points = expr_mul(ctx, lowering->kernel->extents[ROLE_ROW], length);
-    s.scratch = lowering_scratch(lowering, expr_scale(ctx, s.points, 2 * s.item_bytes));
-    lower_runs(&s, false);
-    Expr rounds = expr_int(ctx, 0);
-    int from = 0;
-    for (int64_t run = s.run; run < length->max && run < INT64_MAX / MERGED_RUNS;
-         run *= MERGED_RUNS, from = !from) {
-        Expr serves = expr_less(ctx, expr_int(ctx, run), length);
-        lower_merge(&s, run, from, serves);
-        rounds = expr_add(ctx, rounds, serves);
+    s.merged = MERGED_RUNS;
+    if (s.run > FEWEST_ITEMS && length->max <= MOST_MERGED_RUNS * FEWEST_ITEMS &&
+        s.points->max < (int64_t)lowering->target.sm_count * s.run / 2) {
+        s.run = FEWEST_ITEMS;
+        s.merged = power_of_2_within(ceil_div(length->max, s.run), 2, MOST_MERGED_RUNS);
     }
-    Emitter *e = launch_begin(lowering, MERGE_THREADS);
-    Spot spot = own_spot(e);
-    Expr half = expr_mod(ctx, rounds, expr_int(ctx, 2));
-    store_result(e, &s, spot, load_item(e, &s, half, spot.row, spot.column, spot.inside));
-    end_with_all_points(e, expr_int(ctx, 1));
+    if (length->max > s.run)
+        s.scratch = lowering_scratch(lowering, expr_scale(ctx, s.points, 2 * s.item_bytes));
+    lower_runs(&s);
+    int from = 0;
+    for (int64_t run = s.run; run < length->max && run < INT64_MAX / s.merged; run *= s.merged, from = !from)
+        lower_merge(&s, run, from, expr_less(ctx, expr_int(ctx, run), length));
 }

@@ -209,9 +209,11 @@ Scalar matrix_gather(Context *ctx, Scalar s, Expr k)
         s = s->operands[1];
     }
     int width = MATRIX_ALIGNMENT_BYTES / dtype_bytes(s->dtype);
-    if (s->kind != SCALAR_LOAD || s->mask != mask ||
-        index_value_roles(s->index) & ~(ROLE_BIT(ROLE_BATCH) | ROLE_BIT(ROLE_KEY)) || k->kind != EXPR_VAR ||
-        !expr_is_multiple(k->a, width))
+    if (s->kind != SCALAR_LOAD || s->mask != mask || k->kind != EXPR_VAR || !expr_is_multiple(k->a, width))
+        return NULL;
+    uint64_t looked_up = index_value_roles(s->index) & ~(ROLE_BIT(ROLE_BATCH) | ROLE_BIT(ROLE_KEY));
+    if (looked_up && (looked_up != ROLE_BIT(ROLE_ROW) || !expr_uses(k, ROLE_K) || expr_uses(mask, ROLE_K) ||
+                      expr_uses(expr_sub(ctx, s->index, k), ROLE_K)))
         return NULL;
     return access_along(ctx, s->index, s->mask, k, width) == ACCESS_ALIGNED ? s : NULL;
 }

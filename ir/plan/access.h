@@ -57,7 +57,7 @@ bool scalar_is_same_over(Scalar s, Expr across, int64_t lines);
 bool paged_view(Context *ctx, Scalar s, Expr across, Expr along, MatrixView *view);
 
 /* If `s` is a load that aligned vectors along `k` can make, or that and zero outside its mask, returns the
- * load. A loaded value in its index may depend on the batch and the key alone. */
+ * load. A loaded value in its index may depend on the batch and the key, or pick whole rows along `k`. */
 Scalar matrix_gather(Context *ctx, Scalar s, Expr k);
 
 #endif

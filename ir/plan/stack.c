@@ -1,5 +1,7 @@
 #include "ir/plan/stack.h"
 
+enum { STRIP_LINE_MULTIPLE = 8 }; /* a box of TMA must start where its swizzle does */
+
 /* A concatenation is a chain of choices, of which the outermost tests for the last part. */
 static bool find_parts(Scalar s, MatrixStack *stack, Expr *conditions)
 {
@@ -14,11 +16,37 @@ static bool find_parts(Scalar s, MatrixStack *stack, Expr *conditions)
     return true;
 }
 
-static Expr is_in_part(Context *ctx, const MatrixStack *stack, int part, Expr outer)
+/* Gives the pitch, or NULL. A strip shows as a remainder. */
+static Expr find_strip(Context *ctx, Expr index, Expr outer, int64_t *strip)
 {
-    Expr line = expr_offset(ctx, outer, -stack->first[part]), started = expr_nonnegative(ctx, line);
-    Expr lines = expr_int(ctx, stack->first[part + 1] - stack->first[part]);
-    return expr_mul(ctx, started, expr_less(ctx, line, lines));
+    Terms terms = expr_terms(index);
+    for (int i = 0; i < terms.count; i++) {
+        Term term = term_at(&terms, i);
+        if (term.factor->kind == EXPR_MOD && term.factor->a == outer && expr_is_constant(term.factor->b)) {
+            *strip = term.factor->b->constant;
+            return expr_int(ctx, term.coefficient);
+        }
+    }
+    return expr_stride(ctx, index, outer);
+}
+
+/* Whether the load reads that part. `line` counts the lines of all the matrices, the skipped ones included.
+ */
+static bool reads_part(Context *ctx, const MatrixStack *stack, int part, Expr line, Expr k)
+{
+    const int64_t *first = stack->first + part, sides = stack->strip ? 2 : 1;
+    line = expr_offset(ctx, line, -sides * first[0]);
+    Expr started = expr_nonnegative(ctx, line), lines = expr_int(ctx, sides * (first[1] - first[0]));
+    return first[0] < first[1] &&
+           (stack->strip ? first[1] % stack->strip : first[0] % STACK_LINE_MULTIPLE) == 0 &&
+           stack->loads[part]->index == expr_add(ctx, expr_mul(ctx, line, stack->view.pitch), k) &&
+           stack->loads[part]->mask == expr_mul(ctx, started, expr_less(ctx, line, lines));
+}
+
+static Expr line_in_strips(Context *ctx, Expr outer, int64_t strip)
+{
+    Expr lines = expr_int(ctx, strip), earlier = expr_scale(ctx, expr_div(ctx, outer, lines), 2 * strip);
+    return expr_add(ctx, earlier, expr_mod(ctx, outer, lines));
 }
 
 /* The pitch and the first lines are guessed from the indices, and then every index and mask is compared with
@@ -27,24 +55,22 @@ bool matrix_stack(Context *ctx, Scalar s, Expr outer, Expr k, MatrixStack *stack
 {
     Expr conditions[MAX_STACKED];
     *stack = (MatrixStack){0};
-    if (outer->kind != EXPR_VAR || !expr_is_constant(outer->a) || !find_parts(s, stack, conditions) ||
-        stack->count < 2)
+    if (outer->kind != EXPR_VAR || !expr_is_constant(outer->a) || !find_parts(s, stack, conditions))
         return false;
-    Expr pitch = expr_stride(ctx, stack->loads[0]->index, outer);
-    if (!pitch || !expr_is_constant(pitch) || pitch->constant <= 0 ||
+    Expr pitch = find_strip(ctx, stack->loads[0]->index, outer, &stack->strip);
+    if ((stack->count < 2 && !stack->strip) || stack->strip % STRIP_LINE_MULTIPLE || !pitch ||
+        !expr_is_constant(pitch) || pitch->constant <= 0 ||
         !expr_is_multiple(pitch, MATRIX_ALIGNMENT_BYTES / dtype_bytes(s->dtype)))
         return false;
-    stack->view = (MatrixView){.start = expr_int(ctx, 0), .pitch = pitch};
+    int64_t skipped = expr_terms(stack->loads[0]->index).constant ? stack->strip : 0;
+    Expr line = stack->strip ? expr_offset(ctx, line_in_strips(ctx, outer, stack->strip), skipped) : outer;
+    stack->view = (MatrixView){.start = expr_scale(ctx, pitch, skipped), .pitch = pitch};
     for (int i = 1; i < stack->count; i++)
-        stack->first[i] = -expr_terms(stack->loads[i]->index).constant / pitch->constant;
+        stack->first[i] = (skipped - expr_terms(stack->loads[i]->index).constant / pitch->constant) /
+                          (stack->strip ? 2 : 1);
     stack->first[stack->count] = outer->a->constant;
-    for (int i = 0; i < stack->count; i++) {
-        Scalar load = stack->loads[i];
-        Expr index = expr_add(ctx, expr_mul(ctx, expr_offset(ctx, outer, -stack->first[i]), pitch), k);
-        if (stack->first[i] % STACK_LINE_MULTIPLE || stack->first[i] >= stack->first[i + 1] ||
-            load->index != index || load->mask != conditions[i] ||
-            load->mask != is_in_part(ctx, stack, i, outer))
+    for (int i = 0; i < stack->count; i++)
+        if (stack->loads[i]->mask != conditions[i] || !reads_part(ctx, stack, i, line, k))
             return false;
-    }
     return true;
 }

@@ -227,7 +227,7 @@ static bool reads_through_lookup(const Search *s, const Type *const *pinned, con
         return true;
     if (is_fixed[table->id]) {
         storage->layout = find_layout(s, table, false);
-    } else if (!given && node_stands_alone(table->node)) {
+    } else if (!given && (node_stands_alone(table->node) || s->operand.need == NEED_MATRIX_OR_PATCHES)) {
         const Type *layout = type_contiguous(s->ctx, table->type->dtype, &table->type->shape);
         storage->layout = will_do(s, table, layout) ? layout : NULL;
     }

@@ -12,12 +12,14 @@
  * first one's epilogue, and the second needs no gather. */
 #include <math.h>
 
+#include "ir/plan/access.h"
 #include "ir/plan/matmul_limits.h"
 #include "passes/passes.h"
 #include "passes/simplify/fold.h"
 #include "passes/simplify/simplify.h"
 #include "passes/util/indexing.h"
 #include "passes/util/match.h"
+#include "passes/util/positions.h"
 
 enum {
     LEAST_HEIGHT = 16,
@@ -223,13 +225,84 @@ static Tensor *by_single_rows(Rewriter *r, const Node *node)
     return or_zero(graph, with_last_axis(graph, is_grouped(graph, x[2], shape->at[0]), shape->at[1]), result);
 }
 
+/* Gives the vector that the matrix repeats along its rows, or NULL. */
+static Tensor *by_row(Graph *graph, const Tensor *matrix)
+{
+    const Node *node = matrix->node;
+    Expr rows = size_from_end(matrix, 2);
+    if (node->prim != PRIM_BROADCAST ||
+        !shape_equal(&node->operands[0]->type->shape, &(Shape){2, {rows, expr_int(graph->ctx, 1)}}))
+        return NULL;
+    return reshape_to(graph, node->operands[0], &(Shape){1, {rows}});
+}
+
+static bool is_zero(const Tensor *x)
+{
+    Number value;
+    return constant_value(x, &value) && !value.i;
+}
+
+/* Steps back from the matrix to the one that its rows are picked from, perhaps with zeros for some. `*rows`
+ * holds numbers of rows, and follows along. Returns NULL if there is none. */
+static Tensor *picked_from(Graph *graph, const Tensor *matrix, Tensor **rows, Tensor **is_kept)
+{
+    Context *ctx = graph->ctx;
+    const Node *node = matrix->node;
+    Tensor *const *x = node->operands;
+    if (node->prim == PRIM_WHERE && is_zero(x[1]) && by_row(graph, x[0])) {
+        Tensor *shows = BUILD(graph, PRIM_BITWISE_NOT, arg_tensor(lookup(graph, by_row(graph, x[0]), *rows)));
+        *is_kept = apply_to(graph, PRIM_BITWISE_AND, *is_kept, shows);
+        return x[2];
+    }
+    Index index = index_of_axes(ctx, &matrix->type->shape);
+    if (node->prim != PRIM_GATHER || x[0]->type->shape.rank != 2 || !by_row(graph, x[1]) ||
+        size_from_end(x[0], 1) != size_from_end(matrix, 1) ||
+        tensor_as_index(ctx, x[2], &index) != index.at[1])
+        return NULL;
+    /* This gather checks the indices as the given one does, and at its line. */
+    Tensor *given = lookup(graph, by_row(graph, x[1]), *rows);
+    const Frame *outer = ctx->frame;
+    ctx->frame = &(Frame){.loc = node->loc};
+    Tensor *all = BUILD(graph, PRIM_IOTA, arg_size(size_from_end(x[0], 2)));
+    *rows = BUILD(graph, PRIM_GATHER, arg_tensor(all), arg_tensors(ctx, &given, 1), node->args[2]);
+    ctx->frame = outer;
+    return x[0];
+}
+
+/* Hopper's producer gathers the rows itself, straight from the tokens that they were picked from. A row of
+ * zeros below those stands for all padding, and costs no reading. */
+static Tensor *gathered_tiles(Graph *graph, const Tiling *t, Tensor *matrix)
+{
+    Context *ctx = graph->ctx;
+    Tensor *rows = t->sources, *is_kept = t->is_row;
+    for (Tensor *earlier; (earlier = picked_from(graph, matrix, &rows, &is_kept));)
+        matrix = earlier;
+    Expr none = expr_int(ctx, 0);
+    Tensor *padded = BUILD(graph, PRIM_PAD, arg_tensor(matrix), arg_shape(ctx, &(Shape){2, {none, none}}),
+                           arg_shape(ctx, &(Shape){2, {expr_int(ctx, 1), none}}), arg_int(ctx, 0));
+    Tensor *last = BUILD(graph, PRIM_SCALAR, arg_size(size_from_end(matrix, 2)), arg_dtype(DTYPE_I64));
+    last = broadcast_to(graph, last, &rows->type->shape);
+    rows = BUILD(graph, PRIM_WHERE, arg_tensor(is_kept), arg_tensor(rows), arg_tensor(last));
+    return pick(graph, padded, laid_out(graph, rows, type_contiguous(ctx, DTYPE_I64, &rows->type->shape)));
+}
+
+static bool producer_gathers(const Target *target, const Node *node)
+{
+    DType dtype = node->operands[0]->type->dtype;
+    return target->wgmma && dtype_is_half(dtype) && !tensor_is_dequantized(node->operands[1]) &&
+           expr_is_multiple(size_from_end(node->operands[0], 1), MATRIX_ALIGNMENT_BYTES / dtype_bytes(dtype));
+}
+
 static Tensor *multiply_tiles(Rewriter *r, const Node *node, Tiling *t)
 {
     Graph *graph = r->to;
     Context *ctx = r->ctx;
     int budget = MAX_TILED_STEPS;
     Tensor *left = tiles_by_recomputing(r, t, node->operands[0], &budget);
-    left = left ? left : pick(graph, rewrite_get(r, node->operands[0]), t->sources);
+    Tensor *rows = rewrite_get(r, node->operands[0]);
+    if (!left)
+        left =
+            producer_gathers(r->data, node) ? gathered_tiles(graph, t, rows) : pick(graph, rows, t->sources);
     Tensor *right = pick_matrices(graph, rewrite_get(r, node->operands[1]), t->groups);
     const Shape *tiles = &t->groups->type->shape;
     Tensor *is_used =

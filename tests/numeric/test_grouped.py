@@ -8,7 +8,7 @@ import subprocess
 import pytest
 import torch
 
-from numeric.program import TARGETS, Program, command
+from numeric.program import TARGETS, CommandError, Program, command
 from numeric.test_schedules import SCHEDULES, few_processors, schedule_text, tuning_file  # noqa: F401
 from numeric.test_skeletons import GPUS
 
@@ -98,3 +98,21 @@ def test_gating_between_two_products(target, tmp_path):
     if target == "cuda-sim":
         plan = command("tgc", "dump", tmp_path / "program.tg", "--target", target, "--stage", "plan")
         assert [kernel.count("= matmul(") for kernel in plan.split("\nkernel ") if "= matmul(" in kernel] == [2, 1]
+
+
+@pytest.mark.parametrize("target", GPUS)
+def test_the_producer_gathers_the_tokens(target, tmp_path):
+    """A row that is masked must not see its token's infinities."""
+    source = """dim T in 1..99
+    export def forward(x: bf16[T, 72], w: bf16[7, 136, 72], at: i64[400], hides: bool[400], ends: i32[7]) -> (y) {
+        return aten._grouped_mm((x * 2)[at].masked_fill(hides[:, None], 0), w.mT, ends)
+    }"""
+    program, at = Program(tmp_path, target, source), torch.randint(-50, 50, [ROWS])
+    x, w, hides = whole(torch.bfloat16, 50, K), whole(torch.bfloat16, len(SIZES), N, K), at % 10 == 0
+    x[::10] = torch.inf
+    inputs = {"x": x, "w": w, "at": at, "hides": hides, "ends": ENDS}
+    assert torch.equal(program.run(inputs)["y"], grouped((x * 2)[at].masked_fill(hides[:, None], 0), w.mT))
+    assert "gathered rows" in command("tgc", "explain", tmp_path / "program.tg", "--target", target)
+    at[7] = 50
+    with pytest.raises(CommandError, match=r"program.tg:3.*50|50.*program.tg:3"):
+        program.run(inputs)

@@ -143,6 +143,9 @@ static void produce(const Gemm *m)
             WorkTile work = scheduler_work(&m->scheduler, count);
             Point tile = scheduler_origin(&m->scheduler, work.job);
             source_resolve(e, m->sources, m->source_count, tile);
+            EACH_SOURCE (source, m)
+                if (!source->uses_tma)
+                    source_resolve_lines(e, source, tile, thread);
             GEN_FOR (g, k_tile, work.first_k, gen_add(g, work.first_k, work.k_count), gen_int(g, 1)) {
                 Point origin = k_tile_origin(m, tile, k_tile);
                 Value iteration = gen_get(g, iterations);

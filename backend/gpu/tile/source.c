@@ -105,10 +105,10 @@ static int panel_width(const SharedTile *tile)
     return shared_tile_panel_bytes(tile) / dtype_bytes(tile->dtype);
 }
 
-/* A block's share of a tile is one box, unless that could span two matrices of a stack. */
+/* A block's share of a tile is one box, unless that could span two matrices or two strips of a stack. */
 static int box_lines(const TileSource *source)
 {
-    int64_t lines = source->tile.lines / source->multicast;
+    int64_t lines = integer_gcd(source->tile.lines / source->multicast, source->stack.strip);
     for (int i = 1; i < source->stack.count; i++)
         lines = integer_gcd(lines, source->stack.first[i]);
     return (int)lines;
@@ -134,8 +134,10 @@ void source_map(Emitter *e, TileSource *source, int thread)
     }
     for (int i = 0; i < count_matrices(source); i++) {
         map.argument = matrix_load(source, i)->number;
-        if (source->stack.count)
-            map.sizes[1] = expr_int(ctx, source->stack.first[i + 1] - source->stack.first[i]);
+        const MatrixStack *stack = &source->stack;
+        if (stack->count)
+            map.sizes[1] = expr_int(ctx, (stack->strip ? 2 : 1) * (stack->first[i + 1] - stack->first[i]) -
+                                             stack->strip);
         source->maps[i] = launch_tensor_map(e, map);
         GEN_IF (e->g, gen_opi(e->g, OP_EQ, gpu_thread(e->g), thread))
             gpu_do(e->g, GPU_PREFETCH_TENSOR_MAP, VALUES(source->maps[i]));
@@ -157,6 +159,8 @@ static Value find_matrix(Gen *g, const TileSource *source, Value *line)
         map = gen_select(g, is_reached, source->maps[i], map);
         *line = gen_select(g, is_reached, gen_opi(g, OP_SUB, whole, source->stack.first[i]), *line);
     }
+    if (source->stack.strip)
+        *line = gen_mad(g, gen_opi(g, OP_UDIV, *line, source->stack.strip), source->stack.strip, *line);
     return map;
 }
 
@@ -225,6 +229,24 @@ static void store_vector(Gen *g, const TileSource *source, SharedPlace place, Va
         shared_store(g, place, planes[plane]);
 }
 
+static int copied_width(const Kernel *kernel, const SharedTile *tile)
+{
+    return dividing_width(kernel, tile->along, VECTOR_BYTES / dtype_bytes(tile->dtype));
+}
+
+void source_resolve_lines(Emitter *e, const TileSource *source, Point origin, Expr thread)
+{
+    const SharedTile *tile = &source->tile;
+    Scalar load = matrix_gather(e->ctx, source->scalar, kernel_var(e->ctx, e->kernel, tile->along));
+    if (!load || !(index_value_roles(load->index) & ROLE_BIT(tile->across)))
+        return;
+    Cover cover = cover_tile(e, tile, copied_width(e->kernel, tile), thread);
+    for (int first = 0; first + cover.lines <= tile->lines && !cover.takes_part; first += cover.lines) {
+        Point point = tile_point(e, origin, tile->across, expr_offset(e->ctx, cover.line, first), 1);
+        emit_invariants(e, &point, load, ROLE_BIT(ROLE_BATCH) | ROLE_BIT(tile->across));
+    }
+}
+
 /* All that is computed is loaded before any of it is stored, so that the loads travel together. */
 void source_load_if(Emitter *e, const TileSource *source, Value stage, Point origin, Expr thread,
                     Value exists)
@@ -232,7 +254,7 @@ void source_load_if(Emitter *e, const TileSource *source, Value stage, Point ori
     Context *ctx = e->ctx;
     Gen *g = e->g;
     const SharedTile *tile = &source->tile;
-    int width = dividing_width(e->kernel, tile->along, VECTOR_BYTES / dtype_bytes(tile->dtype));
+    int width = copied_width(e->kernel, tile);
     Expr var = kernel_var(ctx, e->kernel, tile->along);
     Scalar load = source->scalar->dtype == tile->dtype ? matrix_gather(ctx, source->scalar, var) : NULL;
     ASSERT(load || !exists);

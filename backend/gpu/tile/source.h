@@ -65,6 +65,9 @@ void source_map(Emitter *e, TileSource *source, int thread);
  * not. */
 void source_resolve(Emitter *e, const TileSource *sources, int count, Point origin);
 
+/* Does the same for the lines that this thread copies, where data chooses each by itself. */
+void source_resolve_lines(Emitter *e, const TileSource *source, Point origin, Expr thread);
+
 /* One thread calls it. `barrier` hears of every byte of the tile, those outside the matrix too. Without one,
  * the tile only goes into the L2 cache. */
 void source_load_by_tma(Emitter *e, const TileSource *source, Value stage, Point origin, Value barrier);

@@ -22,6 +22,17 @@ static void lower_reduce(Lowering *lowering)
         gpu_reduce(lowering);
 }
 
+static void lower_wgmma_matmul(Lowering *lowering, Expr serves)
+{
+    Context *ctx = lowering->ctx;
+    int skinny_rows = gpu_skinny_matmul(lowering, serves);
+    if (skinny_rows)
+        serves = expr_mul(ctx, serves,
+                          expr_less(ctx, expr_int(ctx, skinny_rows), lowering->kernel->extents[ROLE_ROW]));
+    if (!expr_is(serves, 0))
+        gpu_sm90_matmul(lowering, serves);
+}
+
 static void lower_matmul(Lowering *lowering)
 {
     if (target_has_mma_sync(&lowering->target) && gpu_quantized_matmul(lowering))
@@ -32,7 +43,7 @@ static void lower_matmul(Lowering *lowering)
     if (!expr_is(on_wgmma, 1))
         gpu_portable_matmul(lowering, expr_not(lowering->ctx, on_wgmma));
     if (!expr_is(on_wgmma, 0))
-        gpu_sm90_matmul(lowering, on_wgmma);
+        lower_wgmma_matmul(lowering, on_wgmma);
 }
 
 /* With dynamic rows, both the kernel for few and the one for many may get a launch. */

@@ -38,11 +38,18 @@ bool gpu_quantized_matmul(Lowering *lowering);
 void gpu_sm90_matmul(Lowering *lowering, Expr serves);
 void gpu_portable_matmul(Lowering *lowering, Expr serves);
 
+/* This one needs kernel_takes_wgmma too. Its launches take up to the number of rows that it returns, which is
+ * 0 if it has added none. */
+int gpu_skinny_matmul(Lowering *lowering, Expr serves);
+
 /* These take attention, and the last two also back-to-back matmuls. Their launches run where `serves` is 1.
  * Hopper's returns false, and adds nothing, if the operands or the target don't allow it. */
 Expr attention_is_decode(const Lowering *lowering);
 void gpu_decode_attention(Lowering *lowering, Expr serves);
 bool gpu_sm90_attention(Lowering *lowering, Expr serves);
 void gpu_sm80_attention(Lowering *lowering, Expr serves);
+
+/* Takes some of gpu_decode_attention's work, and returns the condition on the dims under which it does. */
+Expr gpu_sm90_decode_attention(Lowering *lowering, Expr serves);
 
 #endif

@@ -49,6 +49,13 @@ void gpu_grid_dependency_wait(Emitter *e)
     gpu_do(e->g, has_small_activations(e->kernel) ? GPU_GRID_WAIT_EAGERLY : GPU_GRID_WAIT, NO_VALUES);
 }
 
+void gpu_grid_dependency_wait_eagerly(Emitter *e)
+{
+    ASSERT(e->g->target.has_pdl);
+    e->launch->uses_pdl = true;
+    gpu_do(e->g, GPU_GRID_WAIT_EAGERLY, NO_VALUES);
+}
+
 void gpu_sync(Emitter *e)
 {
     gpu_barrier(e->g, gen_int(e->g, 0), e->launch->threads);

@@ -24,6 +24,11 @@ Value gpu_uniform_warp(Gen *g); /* the warp's number in its block */
  * ended. Every thread calls it before it touches anything but shared memory and constant arguments. */
 void gpu_grid_dependency_wait(Emitter *e);
 
+/* Does the same, and lets the next kernel start even before the wait ends. That suits a kernel which leaves
+ * it room.
+ */
+void gpu_grid_dependency_wait_eagerly(Emitter *e);
+
 void gpu_sync(Emitter *e);                       /* the whole block, on barrier 0 */
 void gpu_barrier(Gen *g, Value id, int threads); /* arrives and waits */
 void gpu_barrier_arrive(Gen *g, Value id, int threads);

@@ -20,6 +20,8 @@ static bool can_be_fetched(Context *ctx, const Kernel *kernel, Scalar operand, R
         return true;
     if (matrix_view(ctx, operand, kernel_var(ctx, kernel, outer), k, &view))
         return dtype_is_half(operand->dtype) || !view.is_transposed;
+    if (matrix_stack(ctx, operand, kernel_var(ctx, kernel, outer), k, &(MatrixStack){0}))
+        return true;
     return outer == ROLE_ROW && !dtype_is_storage(operand->dtype) &&
            (matrix_gather(ctx, operand, k) ||
             (dtype_is_half(operand->dtype) && matrix_gather(ctx, operand, kernel_var(ctx, kernel, outer))));

@@ -11,7 +11,7 @@ typedef struct {
     const Materialized *materialized;
     const Group *group;
     Domain *domain;
-    Expr row;
+    Expr position;
     const Tensor *model; /* a tensor with an element for each point */
     Map lost;            /* tensors that this round could not place */
 } Placer;
@@ -32,8 +32,8 @@ static const Place *put(Placer *placer, const Tensor *tensor, Place place)
 
 static Expr role_var(const Placer *placer, Role role)
 {
-    if (role == ROLE_ROW && placer->row)
-        return placer->row;
+    if (role == paired_role(placer->domain->kind) && placer->position)
+        return placer->position;
     return expr_var(placer->ctx, (int)role, placer->domain->extents[role]);
 }
 
@@ -279,13 +279,16 @@ static const Tensor *place_members(Placer *placer)
     return unplaced;
 }
 
-bool group_domain(const Materialized *materialized, const Group *group, Expr row, Domain *domain)
+bool group_domain(const Materialized *materialized, const Group *group, Expr position, Domain *domain)
 {
     *domain = (Domain){.kind = KERNEL_POINTWISE};
     for (int role = 0; role < ROLE_COUNT; role++)
         domain->extents[role] = expr_int(materialized->ctx, 1);
-    Placer placer = {
-        .ctx = materialized->ctx, .materialized = materialized, .group = group, .domain = domain, .row = row};
+    Placer placer = {.ctx = materialized->ctx,
+                     .materialized = materialized,
+                     .group = group,
+                     .domain = domain,
+                     .position = position};
     start(&placer);
     const Tensor *unplaced = place_members(&placer);
     for (; unplaced && group->is_horizontal; unplaced = place_members(&placer))

@@ -3,7 +3,8 @@
  *
  * A reduction of the vector, such as a norm, is repeated by the GEMV's kernel. What follows, such as gating,
  * a rotation or a write to a cache, becomes a row epilogue: the row whose result it needs does it. If it
- * needs two results, the kernel takes the rows in pairs. */
+ * needs two results, the kernel takes the rows in pairs. After a GEMM the same steps become slice epilogues
+ * (slices.c). */
 #include "passes/fusion/merge.h"
 
 enum { MIN_ROWS = 16, MAX_ROW_EPILOGUES = 8, MAX_REPEATED_COLUMNS = 16384 };
@@ -104,7 +105,22 @@ static Group *latest_source(const Grouper *grouper, const Group *group)
     return latest;
 }
 
-static bool become_row_epilogue(Grouper *grouper, const Group *epilogue)
+/* Adds the epilogue to `trial`, which is a copy of its host, and tells whether that makes a good kernel. */
+static bool fits_gemv(const Grouper *grouper, Group *trial, const Group *epilogue, const Probe *probe,
+                      Expr points)
+{
+    Expr columns;
+    int64_t rows = count_rows(grouper, trial, &columns);
+    if (rows < MIN_ROWS || !expr_is_constant(points) || probe->first + points->constant > rows)
+        return false;
+    VEC_PUSH(&grouper->ctx->arena, trial->epilogues, (RowEpilogue){epilogue, .start = probe->first});
+    KernelCandidate candidate;
+    return !(trial->pair_distance && rows % (2 * trial->pair_distance)) &&
+           group_to_kernel(grouper->materialized, trial, NULL, &candidate) &&
+           !needs_order(&grouper->unit->target, &candidate.kernel);
+}
+
+static bool become_epilogue(Grouper *grouper, const Group *epilogue)
 {
     const Node *skeleton = group_root(epilogue);
     Group *host = latest_source(grouper, epilogue);
@@ -112,24 +128,24 @@ static bool become_row_epilogue(Grouper *grouper, const Group *epilogue)
         grouper->materialized->is_joined[epilogue->members.items[0]->id] || !host ||
         host->epilogues.count == MAX_ROW_EPILOGUES || grouper_measures_between(grouper, host, epilogue))
         return false;
-    Expr columns;
-    int64_t rows = count_rows(grouper, host, &columns);
+    const Node *root = group_root(host);
     Domain domain;
-    if (rows < MIN_ROWS || !scatters_allow(grouper, host, epilogue) ||
+    if (!root || !(root->prim == PRIM_MATMUL || node_is(root, FAMILY_REDUCE)) ||
+        !scatters_allow(grouper, host, epilogue) ||
         !group_domain(grouper->materialized, epilogue, expr_int(grouper->ctx, 0), &domain) ||
-        !expr_is_constant(domain.extents[ROLE_ROW]))
+        expr_is(domain.extents[ROLE_ROW], 0))
         return false;
     Probe probe = probe_epilogue(grouper, host, epilogue, &domain);
-    if (probe.last < 0 || probe.first < 0 || probe.first + domain.extents[ROLE_ROW]->constant > rows)
+    if (probe.last < 0 || probe.first < 0)
         return false;
     Group trial = *host;
     if (!trial.pair_distance)
         trial.pair_distance = probe.last - probe.first;
-    VEC_PUSH(&grouper->ctx->arena, trial.epilogues, (RowEpilogue){epilogue, .start = probe.first});
-    KernelCandidate candidate;
-    if ((trial.pair_distance && rows % (2 * trial.pair_distance)) ||
-        !group_to_kernel(grouper->materialized, &trial, NULL, &candidate) ||
-        needs_order(&grouper->unit->target, &candidate.kernel))
+    Expr points = domain.extents[ROLE_ROW];
+    if (!(root->prim == PRIM_MATMUL
+              ? grouper_fits_slice(grouper, &trial, host, (RowEpilogue){epilogue, .start = probe.first},
+                                   points)
+              : fits_gemv(grouper, &trial, epilogue, &probe, points)))
         return false;
     trial.boundary = epilogue->boundary;
     *host = trial;
@@ -171,7 +187,7 @@ static void repeat_sources(const Grouper *grouper, Group *host)
 void grouper_fuse_gemvs(Grouper *grouper)
 {
     VEC_EACH (group, grouper->groups)
-        if (*group && become_row_epilogue(grouper, *group))
+        if (*group && become_epilogue(grouper, *group))
             *group = NULL;
     /* On the CPU a step costs less than repeating it would. */
     VEC_EACH (group, grouper->groups)

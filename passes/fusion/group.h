@@ -12,11 +12,13 @@ typedef struct Group Group;
 
 /* A group that is computed along with the rows of another's kernel. Point p of a group without a root goes
  * with row `start` + p. With `partial_rows` the group holds column partials, each of that many rows of the
- * kernel. */
+ * kernel. With `columns` it is a slice epilogue: its points go with that many columns of a matmul from
+ * `start` on, row after row. */
 typedef struct {
     const Group *group;
     int64_t start;
     int partial_rows;
+    int64_t columns;
 } RowEpilogue;
 
 struct Group {
@@ -32,7 +34,9 @@ struct Group {
     /* Only a reduction or a matmul has the remaining fields. */
     TensorList repeated; /* members of earlier groups, which it computes again */
     VEC(RowEpilogue) epilogues;
-    int64_t pair_distance; /* unless 0, each row of the kernel does two of the reduction, this far apart */
+    /* Unless this is 0, each point of the kernel does two rows of the reduction, or two columns of the
+     * matmul, that lie this far apart. */
+    int64_t pair_distance;
 };
 
 typedef VEC(Group *) GroupList;
@@ -54,9 +58,15 @@ typedef struct {
     Map places; /* of every member, and of the operands of reductions, scans and sorts */
 } Domain;
 
-/* Fails if some member's elements cannot be matched with the points of one domain. `row`, unless NULL, stands
- * in for the variable of that role. */
-bool group_domain(const Materialized *materialized, const Group *group, Expr row, Domain *domain);
+/* The role along which a kernel may take its points in pairs. */
+static inline Role paired_role(KernelKind kind)
+{
+    return kind == KERNEL_MATMUL ? ROLE_COLUMN : ROLE_ROW;
+}
+
+/* Fails if some member's elements cannot be matched with the points of one domain. `position`, unless NULL,
+ * stands in for the variable of the paired role. */
+bool group_domain(const Materialized *materialized, const Group *group, Expr position, Domain *domain);
 
 typedef struct {
     Kernel kernel;

@@ -194,7 +194,7 @@ static bool is_slow(Scalar s, bool updates)
 /* Nothing overlaps the epilogue of a matmul on the tensor cores, so work that is more than light is done
  * faster by a kernel of its own. An update that further work uses, such as an optimizer's moment, stays with
  * that work. */
-static bool overloads_epilogue(const Grouper *grouper, const Group *group, const Kernel *kernel)
+bool grouper_overloads_epilogue(const Grouper *grouper, const Group *group, const Kernel *kernel)
 {
     const Node *node = group_root(group);
     if (!grouper->unit->target.is_gpu || !node || !node_is(node, FAMILY_CONTRACT) ||
@@ -252,7 +252,7 @@ static const char *find_drawback(const Grouper *grouper, const Group *group, con
     if (kernel->kind == KERNEL_MATMUL && kernel_find(grouper->ctx, kernel, SCALAR_REDUCE).count &&
         !expr_is(kernel_takes_wgmma(grouper->ctx, &grouper->unit->target, kernel), 1))
         return "what uses it needs another kind of kernel";
-    if (overloads_epilogue(grouper, group, kernel))
+    if (grouper_overloads_epilogue(grouper, group, kernel))
         return "what uses it is too much work for a matmul's epilogue";
     if (transposes_in_reduction(grouper->ctx, kernel))
         return "what uses it is stored in another order than it is read";

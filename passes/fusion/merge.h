@@ -23,6 +23,9 @@ Group *grouper_add(Grouper *grouper, const Node *node);
 /* Returns why the two stay apart, or NULL when they have become one. */
 const char *grouper_merge(Grouper *grouper, Group *a, Group *b);
 
+/* Whether the kernel's epilogue is too much work for the contraction that it follows. */
+bool grouper_overloads_epilogue(const Grouper *grouper, const Group *group, const Kernel *kernel);
+
 /* Whether a dim is measured between the two. `late` may need it, and so must stay after that. */
 bool grouper_measures_between(const Grouper *grouper, const Group *early, const Group *late);
 
@@ -36,8 +39,13 @@ bool grouper_can_sink(const Grouper *grouper, const Group *early, int position);
  * it work in place. */
 int grouper_last_old_use(const Grouper *grouper, const Group *group);
 
-/* Moves the small steps on either side of a GEMV into its kernel. */
+/* Moves the small steps on either side of a GEMV into its kernel, and those after a GEMM into its. */
 void grouper_fuse_gemvs(Grouper *grouper);
+
+/* Adds an epilogue of that many points to `trial`, which is a copy of the GEMM `host` with its pair distance
+ * set. Tells whether that makes a good kernel. */
+bool grouper_fits_slice(const Grouper *grouper, Group *trial, const Group *host, RowEpilogue epilogue,
+                        Expr points);
 
 /* Whether the group holds column partials of a matmul that it reads, whose epilogue may take them over. */
 bool grouper_has_matmul_partials(const Grouper *grouper, const Group *group);

@@ -4,15 +4,18 @@
 #include "passes/layout/tf32.h"
 #include "passes/util/statistics.h"
 
-enum { PAIRED_ROWS = 2 };
+enum { PAIR = 2 };
 
 typedef struct {
     Inliner inliner;
     const Materialized *materialized;
     const Group *group;
-    Domain domains[PAIRED_ROWS]; /* one for each row of the group that a row of the kernel does */
-    Expr rows[PAIRED_ROWS];
+    Domain domains[PAIR]; /* one for each point of the group that a point of the kernel does */
+    Expr positions[PAIR]; /* of those points, along the paired role */
     int domain_count;
+    /* In a slice epilogue these are the same domains, with the column wrapped around into the slice. They
+     * agree with `domains` wherever the epilogue stores. */
+    const Domain *wrapped;
     KernelCandidate *candidate;
     TensorList stored;    /* parallel to the kernel's stores */
     Expr partial_columns; /* of all its row partials, or NULL */
@@ -202,6 +205,9 @@ static Scalar fetch_member(KernelWriter *writer, const Tensor *tensor, const Ind
         return node_is(node, FAMILY_CONTRACT) ? define_contraction(writer, node, index, ROLE_COLUMN)
                                               : define_along_rows(writer, domain, tensor);
     }
+    for (int side = 0; writer->wrapped && side < writer->domain_count; side++)
+        if (shape_equal(index, &place_in(&writer->wrapped[side], tensor)->index))
+            return everywhere(writer, tensor, &place_in(&writer->domains[side], tensor)->index);
     return refuse(writer, tensor);
 }
 
@@ -262,6 +268,48 @@ static void add_row_epilogue(KernelWriter *writer, const RowEpilogue *epilogue, 
                       mask);
 }
 
+/* Gives the first or the second position of the pair of that number. */
+static Expr position_in_pair(Context *ctx, Expr pair, int64_t distance, int side)
+{
+    if (!distance)
+        return pair;
+    Expr within = expr_mod(ctx, pair, expr_int(ctx, distance));
+    Expr block = expr_scale(ctx, expr_div(ctx, pair, expr_int(ctx, distance)), PAIR * distance);
+    return expr_offset(ctx, expr_add(ctx, block, within), side * distance);
+}
+
+/* Every point of the kernel computes some point of the epilogue, so that all indices are in range and
+ * epilogues that do the same to different slices share their scalars. Only the stores are masked. */
+static void add_slice_epilogue(KernelWriter *writer, const RowEpilogue *epilogue, int side,
+                               const bool *is_stored)
+{
+    Context *ctx = writer->inliner.ctx;
+    int64_t distance = writer->group->pair_distance, count = writer->domain_count;
+    Expr pair = expr_offset(ctx, role_var(writer, ROLE_COLUMN), -epilogue->start / count),
+         pairs = expr_int(ctx, epilogue->columns / count), columns[PAIR];
+    Domain wrapped[PAIR], domain;
+    for (int i = 0; i < count; i++) {
+        columns[i] = position_in_pair(ctx, expr_mod(ctx, pair, pairs), distance, i);
+        writer->has_failed |= !group_domain(writer->materialized, writer->group,
+                                            expr_offset(ctx, columns[i], epilogue->start), &wrapped[i]);
+    }
+    Expr point = expr_add(ctx, expr_scale(ctx, role_var(writer, ROLE_ROW), epilogue->columns), columns[side]);
+    writer->has_failed |= !group_domain(writer->materialized, epilogue->group, point, &domain);
+    if (writer->has_failed)
+        return;
+    Expr has_started = expr_nonnegative(ctx, pair),
+         mask = expr_mul(ctx, has_started, expr_less(ctx, pair, pairs));
+    writer->wrapped = wrapped;
+    VEC_EACH (member, epilogue->group->members) {
+        if (is_stored && !is_stored[(*member)->id])
+            continue;
+        add_store(writer, *member, *place_in(&domain, *member), expr_int(ctx, 1));
+        Store *store = &writer->candidate->kernel.stores.items[writer->stored.count - 1];
+        store->mask = expr_mul(ctx, store->mask, mask);
+    }
+    writer->wrapped = NULL;
+}
+
 /* The reduction's operand has the axes [columns..., partials, rows of a partial]. */
 static void add_column_partial(KernelWriter *writer, const Tensor *totals, int rows)
 {
@@ -302,8 +350,10 @@ static void add_stores(KernelWriter *writer, int side, const bool *is_stored)
     VEC_EACH (epilogue, group->epilogues) {
         if (epilogue->partial_rows)
             add_column_partials(writer, epilogue, is_stored);
+        else if (epilogue->columns)
+            add_slice_epilogue(writer, epilogue, side, is_stored);
         else
-            add_row_epilogue(writer, epilogue, writer->rows[side], is_stored);
+            add_row_epilogue(writer, epilogue, writer->positions[side], is_stored);
     }
 }
 
@@ -317,15 +367,14 @@ static bool find_domains(KernelWriter *writer)
     for (int role = 0; role < ROLE_COUNT; role++)
         kernel->extents[role] = writer->domains->extents[role];
     int64_t distance = writer->group->pair_distance;
-    ASSERT(!distance || expr_is_multiple(kernel->extents[ROLE_ROW], PAIRED_ROWS * distance));
-    writer->domain_count = distance ? PAIRED_ROWS : 1;
-    kernel->extents[ROLE_ROW] = expr_div(ctx, kernel->extents[ROLE_ROW], expr_int(ctx, writer->domain_count));
-    Expr row = writer->rows[0] = role_var(writer, ROLE_ROW);
-    for (int side = 0; side < PAIRED_ROWS && distance; side++) {
-        Expr within = expr_mod(ctx, row, expr_int(ctx, distance));
-        Expr block = expr_scale(ctx, expr_div(ctx, row, expr_int(ctx, distance)), PAIRED_ROWS * distance);
-        writer->rows[side] = expr_offset(ctx, expr_add(ctx, block, within), side * distance);
-        if (!group_domain(writer->materialized, writer->group, writer->rows[side], &writer->domains[side]))
+    Role role = paired_role(kernel->kind);
+    ASSERT(!distance || expr_is_multiple(kernel->extents[role], PAIR * distance));
+    writer->domain_count = distance ? PAIR : 1;
+    kernel->extents[role] = expr_div(ctx, kernel->extents[role], expr_int(ctx, writer->domain_count));
+    for (int side = 0; side < writer->domain_count; side++) {
+        writer->positions[side] = position_in_pair(ctx, role_var(writer, role), distance, side);
+        if (distance && !group_domain(writer->materialized, writer->group, writer->positions[side],
+                                      &writer->domains[side]))
             return false;
     }
     return true;

@@ -1,6 +1,7 @@
 #include "passes/norms/survey.h"
 
 #include "ir/plan/matmul_limits.h"
+#include "ir/plan/skinny_matmul.h"
 #include "passes/simplify/legalize.h"
 #include "passes/util/epilogues.h"
 #include "passes/util/match.h"
@@ -139,12 +140,15 @@ static int choose_partial_columns(const Surveyor *s, const Norm *norm)
                                                                   : all_rows->min > TYPICAL_ROWS
                                                                       ? all_rows->min
                                                                       : TYPICAL_ROWS;
+    bool splits_k = matmul_is_skinny(&s->unit->target, all_rows, size_from_end(product, 1),
+                                     size_from_end(product->node->operands[0], 1));
     int chosen = 0;
     for (int width = LEAST_PARTIAL_COLUMNS; width <= ROW_PARTIAL_COLUMNS && columns % width == 0;
          width *= 2) {
         int64_t partials = columns / width;
         bool is_busy = 3 * ((rows + TILE_ROWS - 1) / TILE_ROWS) * partials >= 2 * s->unit->target.sm_count;
-        if (partials > 1 && partials * (norm->sum ? 2 : 1) <= MAX_JOINED_PARTIALS && (!chosen || is_busy))
+        if (partials > 1 && partials * (norm->sum ? 2 : 1) <= MAX_JOINED_PARTIALS &&
+            (!chosen || is_busy || splits_k))
             chosen = width;
     }
     return chosen;

@@ -2,6 +2,7 @@
  * nothing, matmuls so thin that they are GEMVs, and joins of very many pieces. */
 #include "passes/simplify/legalize.h"
 
+#include "ir/plan/skinny_matmul.h"
 #include "passes/passes.h"
 #include "passes/simplify/fold.h"
 #include "passes/simplify/simplify.h"
@@ -26,7 +27,10 @@ bool matmul_is_gemv(const Target *target, const Node *matmul)
         size_from_end(matmul->operands[0], 1)->max >= LARGE_SIDE_ON_CPU)
         return false;
     int64_t thin = target->is_gpu && dtype_is_half(dtype) ? GEMV_SIDE_ON_TENSOR_CORES : GEMV_SIDE;
-    return size_from_end(result, 1)->max <= thin || size_from_end(result, 2)->max <= thin ||
+    Expr rows = size_from_end(result, 2), columns = size_from_end(result, 1);
+    bool is_skinny = dtype_is_half(dtype) && result->type->shape.rank == 2 &&
+                     matmul_is_skinny(target, rows, columns, size_from_end(matmul->operands[0], 1));
+    return columns->max <= thin || rows->max <= (is_skinny ? 1 : thin) ||
            size_from_end(matmul->operands[0], 1)->max <= THIN_K;
 }
 

@@ -385,25 +385,28 @@ static void lower_rows(Lowering *lowering, Expr serves)
     launch_end(b.e, expr_mul(ctx, serves, blocks));
 }
 
-/* Heads that share their keys and values (grouped-query attention) become the rows of one block, once there
- * is enough to read. */
+/* Heads that share their keys and values (grouped-query attention) become the rows of one block. */
 static const Kernel *group_heads(Context *ctx, const Kernel *kernel)
 {
-    enum { MANY_KEYS = 1 << 17 };
-    const Expr *extents = kernel->extents;
-    if (!expr_is(extents[ROLE_ROW], 1) ||
-        expr_mul(ctx, extents[ROLE_BATCH], extents[ROLE_KEY])->max < MANY_KEYS)
+    if (!expr_is(kernel->extents[ROLE_ROW], 1))
         return kernel;
     const Kernel *grouped = kernel_split_inward(ctx, kernel, ROLE_BATCH, ROLE_ROW);
     Attention attention = attention_of(ctx, grouped);
     return (attention.key->roles | attention.value->roles) & ROLE_BIT(ROLE_ROW) ? kernel : grouped;
 }
 
+/* Without the tensor cores, heads are grouped only once there is enough to read. */
 void gpu_decode_attention(Lowering *lowering, Expr serves)
 {
+    enum { MANY_KEYS = 1 << 17 };
+    Context *ctx = lowering->ctx;
     const Kernel *given = lowering->kernel;
-    lowering->kernel = group_heads(lowering->ctx, given);
-    lower_rows(lowering, serves);
+    lowering->kernel = group_heads(ctx, given);
+    serves = expr_mul(ctx, serves, expr_not(ctx, gpu_sm90_decode_attention(lowering, serves)));
+    if (expr_mul(ctx, given->extents[ROLE_BATCH], given->extents[ROLE_KEY])->max < MANY_KEYS)
+        lowering->kernel = given;
+    if (!expr_is(serves, 0))
+        lower_rows(lowering, serves);
     lowering->kernel = given;
 }
 

@@ -73,6 +73,17 @@ static bool find_staged(Search *search, Scalar s)
     return is_found;
 }
 
+static bool place_uses_root(Context *ctx, const Store *store)
+{
+    ScalarWalk walk = {.ctx = ctx, .stops_at_roots = true};
+    walk_index(&walk, store->index);
+    walk_index(&walk, store->mask);
+    VEC_EACH (part, walk.found)
+        if (scalar_is_root(*part))
+            return true;
+    return false;
+}
+
 /* The first values are taken where they are fewer, as when a gate is stored with both its operands. */
 static ScalarList choose_staged(Context *ctx, const Kernel *kernel)
 {
@@ -82,8 +93,7 @@ static ScalarList choose_staged(Context *ctx, const Kernel *kernel)
             Search search = {ctx, is_strict, .takes_first = takes_first};
             bool is_found = true;
             VEC_EACH (store, kernel->stores)
-                is_found = is_found && !store->index->has_value && !store->mask->has_value &&
-                           find_staged(&search, store->value);
+                is_found = is_found && !place_uses_root(ctx, store) && find_staged(&search, store->value);
             if (is_found && (!best.count || search.staged.count < best.count))
                 best = search.staged;
         }

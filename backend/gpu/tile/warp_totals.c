@@ -25,15 +25,15 @@ static Point own_row(Emitter *e, Point strip, Expr lane)
 
 typedef VEC(Point) PointList;
 
-static PointList own_partials(Emitter *e, Point row, Expr lane)
+static PointList own_partials(Emitter *e, Point row, Expr lane, int lanes)
 {
     Context *ctx = e->ctx;
     int partials = (int)e->kernel->extents[ROLE_KEY]->constant, width = VECTOR_WORDS;
-    while (partials % width)
+    while (partials % width || (lanes > ROW_LANES && width > 1 && lanes * width > partials))
         width /= 2;
-    Expr first = expr_scale(ctx, expr_mod(ctx, lane, expr_int(ctx, ROW_LANES)), width);
+    Expr first = expr_scale(ctx, expr_mod(ctx, lane, expr_int(ctx, lanes)), width);
     PointList points = {0};
-    for (int done = 0; done < partials; done += ROW_LANES * width)
+    for (int done = 0; done < partials; done += lanes * width)
         VEC_PUSH(&ctx->arena, points, tile_point(e, row, ROLE_KEY, expr_offset(ctx, first, done), width));
     return points;
 }
@@ -46,17 +46,30 @@ int warp_totals_words(Emitter *e)
     return loads * (int)ceil_div(e->kernel->extents[ROLE_KEY]->constant, ROW_LANES);
 }
 
-void warp_totals_load(Emitter *e, Point strip, Expr lane)
+/* Takes the columns out of a point, so that its vector can run along the partials. */
+static Point whole_row(Emitter *e, Point point)
+{
+    point.width = 1;
+    return point_at(point, ROLE_COLUMN, expr_int(e->ctx, 0), NULL);
+}
+
+void row_totals_load(Emitter *e, Point row, Expr lane, int lanes)
 {
     ScalarList totals = kernel_find(e->ctx, e->kernel, SCALAR_ROW_TOTAL);
-    if (!totals.count || emit_is_known(e, (Point[]){own_row(e, strip, lane)}, totals.items[0]))
+    if (!totals.count || emit_is_known(e, &row, totals.items[0]))
         return;
-    PointList points = own_partials(e, own_row(e, strip, lane), lane);
+    PointList points = own_partials(e, whole_row(e, row), lane, lanes);
     VEC_EACH (total, totals)
         emit_loads(e, points.items, points.count, (*total)->operands[0], false);
 }
 
-static Value combine_partials(Emitter *e, PointList points, Scalar total)
+void warp_totals_load(Emitter *e, Point strip, Expr lane)
+{
+    if (kernel_find(e->ctx, e->kernel, SCALAR_ROW_TOTAL).count)
+        row_totals_load(e, own_row(e, strip, lane), lane, ROW_LANES);
+}
+
+static Value combine_partials(Emitter *e, PointList points, Scalar total, int lanes)
 {
     Gen *g = e->g;
     Value own = NULL;
@@ -68,7 +81,18 @@ static Value combine_partials(Emitter *e, PointList points, Scalar total)
         own = own ? emit_combine(g, total->prim, total->dtype, own, term) : term;
     }
     own = emit_fold_vector(g, total->prim, total->dtype, own);
-    return emit_combine(g, total->prim, total->dtype, own, gpu_shuffle_xor(g, own, 1));
+    for (int bit = 1; bit < lanes; bit *= 2)
+        own = emit_combine(g, total->prim, total->dtype, own, gpu_shuffle_xor(g, own, bit));
+    return own;
+}
+
+void row_totals_define(Emitter *e, Point row, Expr lane, int lanes)
+{
+    ScalarList totals = kernel_find(e->ctx, e->kernel, SCALAR_ROW_TOTAL);
+    VEC_EACH (total, totals)
+        if (!emit_is_known(e, &row, *total))
+            emit_define(e, &row, *total,
+                        combine_partials(e, own_partials(e, whole_row(e, row), lane, lanes), *total, lanes));
 }
 
 void warp_totals_join(Emitter *e, Point strip, Expr lane, ScalarList values)
@@ -77,10 +101,7 @@ void warp_totals_join(Emitter *e, Point strip, Expr lane, ScalarList values)
         return;
     warp_totals_load(e, strip, lane);
     Point row = own_row(e, strip, lane);
-    ScalarList totals = kernel_find(e->ctx, e->kernel, SCALAR_ROW_TOTAL);
-    VEC_EACH (total, totals)
-        if (!emit_is_known(e, &row, *total))
-            emit_define(e, &row, *total, combine_partials(e, own_partials(e, row, lane), *total));
+    row_totals_define(e, row, lane, ROW_LANES);
     VEC_EACH (value, values)
         emit_scalar(e, &row, *value);
 }

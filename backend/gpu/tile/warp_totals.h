@@ -25,4 +25,9 @@ void warp_totals_join(Emitter *e, Point strip, Expr lane, ScalarList values);
 /* Defines them at a point of the strip. */
 void warp_totals_share(Emitter *e, Point strip, Expr lane, ScalarList values, const Point *point);
 
+/* These serve any other layout in which `lanes` neighbours share a row. The first starts the loads, and the
+ * second defines the totals. */
+void row_totals_load(Emitter *e, Point row, Expr lane, int lanes);
+void row_totals_define(Emitter *e, Point row, Expr lane, int lanes);
+
 #endif

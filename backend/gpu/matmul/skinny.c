@@ -1,0 +1,404 @@
+/* Hopper's skinny GEMM: up to 64 rows of 16-bit floats, where streaming the weights is all the cost. The
+ * operands are swapped, so that wgmma's 64 rows are columns of the result and no row of a tile is padding.
+ *
+ *   producer (a thread)              consumer (a warpgroup)            finishers (four warps)
+ *   fill all stages with weights
+ *   wait for the kernel before                                         wait for the kernel before
+ *   for each k-tile of the split:    for each k-tile of the split:     load what the epilogue needs
+ *       load what its stage lacks        acc += weights * input
+ *                                    send each row to its finisher     add up the splits, and store
+ *
+ * A cluster has 64 columns and splits K, and each of its blocks finishes some of the rows. A block takes at
+ * most half of an SM, so that the next kernel can fetch its weights meanwhile. */
+#include "backend/gpu/gpu.h"
+#include "backend/gpu/tile/pipeline.h"
+#include "backend/gpu/tile/scheduler.h"
+#include "backend/gpu/tile/source.h"
+#include "backend/gpu/tile/warp_epilogue.h"
+#include "backend/gpu/tile/warp_totals.h"
+#include "backend/gpu/vectors.h"
+#include "ir/plan/matmul_limits.h"
+#include "ir/plan/skinny_matmul.h"
+
+enum {
+    COLUMNS = ROW_PARTIAL_COLUMNS,
+    LEAST_ROWS = 8,
+    FEW_ROWS = 16, /* up to which dynamic rows have a launch of their own */
+    K_TILE = 64,
+    LEAST_SPLIT_K = 256,
+    RESIDENT_BLOCKS = 2,
+    BARRIER_ROOM = 512,
+    PREFETCHED_BYTES = 128 << 10, /* of weights into the L2 cache, beyond what a block's stages hold */
+    FINISHERS = 128,
+    MOST_WIDTH = 8,
+    PRELOADED_ROUNDS = 2
+};
+
+enum { CONSUMER_BARRIER = 1, FINISHER_BARRIER };
+
+typedef struct {
+    ScalarList matmuls;
+    TileSource input, weights[MAX_MATMULS];
+    int rows, splits;
+
+    Emitter *e;
+    Scheduler scheduler;
+    Pipeline pipeline;
+    Point origin;
+    SharedTile sums; /* a block's rows of one result, from each split in turn */
+    Value inbox;     /* holds `sums` for each matmul */
+    Mailbox mailbox;
+} Gemm;
+
+static int own_rows(const Gemm *m)
+{
+    return m->rows / m->splits;
+}
+
+/* The producer */
+
+static Point k_tile_origin(const Gemm *m, Value iteration)
+{
+    return origin_at(m->e, m->origin, ROLE_K, gen_add(m->e->g, m->scheduler.first_k, iteration),
+                     m->scheduler.sizes[ROLE_K]);
+}
+
+static void load_weights(const Gemm *m, Value iteration)
+{
+    Gen *g = m->e->g;
+    Point origin = k_tile_origin(m, iteration);
+    Value stage = pipeline_stage(g, &m->pipeline, iteration),
+          barrier = pipeline_full_barrier(g, &m->pipeline, iteration);
+    pipeline_expect(g, &m->pipeline, iteration, m->pipeline.stage_bytes);
+    for (int i = 0; i < m->matmuls.count; i++)
+        source_load_by_tma(m->e, &m->weights[i], stage, origin, barrier);
+}
+
+static void load_input(const Gemm *m, Value iteration)
+{
+    Gen *g = m->e->g;
+    Point origin = k_tile_origin(m, iteration);
+    Value stage = pipeline_stage(g, &m->pipeline, iteration);
+    source_load_by_tma(m->e, &m->input, stage, origin, pipeline_full_barrier(g, &m->pipeline, iteration));
+}
+
+static void prefetch_weights(const Gemm *m, Value first)
+{
+    Gen *g = m->e->g;
+    int k_tiles = PREFETCHED_BYTES / (m->matmuls.count * source_bytes(m->weights));
+    Value end = gen_opi(g, OP_MIN, m->scheduler.k_count, m->pipeline.stages + k_tiles);
+    GEN_IF (g, gen_opi(g, OP_LT, gpu_block(g), g->target.sm_count))
+        GEN_FOR (g, iteration, first, end, gen_int(g, 1))
+            for (int i = 0; i < m->matmuls.count; i++)
+                source_load_by_tma(m->e, &m->weights[i], m->pipeline.memory, k_tile_origin(m, iteration),
+                                   NULL);
+}
+
+static void produce(const Gemm *m)
+{
+    Gen *g = m->e->g;
+    Value zero = gen_int(g, 0), one = gen_int(g, 1),
+          filled = gen_opi(g, OP_MIN, m->scheduler.k_count, m->pipeline.stages);
+    bool are_constant = true;
+    for (int i = 0; i < m->matmuls.count; i++)
+        are_constant &= source_is_constant(m->e->kernel, &m->weights[i]);
+    if (!are_constant)
+        gpu_grid_dependency_wait_eagerly(m->e);
+    GEN_FOR (g, iteration, zero, filled, one)
+        load_weights(m, iteration);
+    if (are_constant) {
+        prefetch_weights(m, filled);
+        gpu_grid_dependency_wait_eagerly(m->e);
+    }
+    GEN_FOR (g, iteration, zero, filled, one)
+        load_input(m, iteration);
+    GEN_FOR (g, iteration, filled, m->scheduler.k_count, one) {
+        pipeline_acquire(g, &m->pipeline, iteration);
+        load_weights(m, iteration);
+        load_input(m, iteration);
+    }
+}
+
+/* The consumer */
+
+static void mainloop(const Gemm *m, const RegTile *acc)
+{
+    Gen *g = m->e->g;
+    for (int i = 0; i < m->matmuls.count; i++)
+        wgmma_clear(g, &acc[i]);
+    GEN_FOR (g, iteration, gen_int(g, 0), m->scheduler.k_count, gen_int(g, 1)) {
+        pipeline_wait(m->e, &m->pipeline, iteration);
+        Value stage = pipeline_stage(g, &m->pipeline, iteration);
+        MmaOperand input = source_operand(g, &m->input, stage);
+        wgmma_fence(g);
+        for (int i = 0; i < m->matmuls.count; i++)
+            tile_mma(m->e, &WGMMA, &acc[i], source_operand(g, &m->weights[i], stage), input,
+                     m->scheduler.sizes[ROLE_K], NULL);
+        wgmma_commit(g);
+        wgmma_wait(g, 0);
+        for (int i = 0; i < m->matmuls.count; i++)
+            reg_tile_pin(g, &acc[i]);
+        pipeline_release(g, &m->pipeline, iteration);
+    }
+}
+
+static SharedPlace sum_place(const Gemm *m, int matmul, Expr split, Expr row, Expr column)
+{
+    Context *ctx = m->e->ctx;
+    Expr line = expr_add(ctx, expr_scale(ctx, split, own_rows(m)), row);
+    SharedPlace place = shared_tile_place(m->e, &m->sums, m->inbox, ROLE_ROW, line, column);
+    place.offset += matmul * shared_tile_bytes(&m->sums);
+    return place;
+}
+
+static void send_rows(const Gemm *m, int matmul, const RegTile *acc)
+{
+    Emitter *e = m->e;
+    Context *ctx = e->ctx;
+    Expr split = emit_leaf(e, m->scheduler.split, expr_int(ctx, m->splits)),
+         share = expr_int(ctx, own_rows(m));
+    for (int vector = 0; vector < acc->count; vector++) {
+        Position swapped = reg_tile_position(ctx, acc, vector);
+        for (int i = 0; i < acc->layout.width; i++) {
+            Expr row = expr_offset(ctx, swapped.column, i);
+            SharedPlace place = sum_place(m, matmul, split, expr_mod(ctx, row, share), swapped.row);
+            Value sum = gen_element(e->g, reg_tile_get(e->g, acc, vector), i);
+            if (m->splits == 1) {
+                shared_store(e->g, place, sum);
+                continue;
+            }
+            place.rank = emit_index(e, expr_div(ctx, row, share));
+            mailbox_send(e->g, m->mailbox, place, sum);
+        }
+    }
+}
+
+/* Without splits the sums take the place of the stages, once no warp reads those any more. */
+static void consume(const Gemm *m, Expr thread)
+{
+    Gen *g = m->e->g;
+    RegLayout layout = accumulator_layout(&WGMMA, 1, m->rows);
+    int warps = warpgroup_warps(&g->target);
+    modes_add(layout.threads, (Mode){warps, COLUMNS / warps, 0});
+    RegTile acc[MAX_MATMULS];
+    for (int i = 0; i < m->matmuls.count; i++)
+        acc[i] = reg_tile_new(g, layout, thread, ROLE_COLUMN, ROLE_ROW, DTYPE_F32);
+    gpu_grid_dependency_wait_eagerly(m->e);
+    mainloop(m, acc);
+    if (m->splits == 1)
+        gpu_barrier(g, gen_int(g, CONSUMER_BARRIER), WGMMA.threads);
+    for (int i = 0; i < m->matmuls.count; i++)
+        send_rows(m, i, &acc[i]);
+    if (m->splits == 1)
+        gpu_barrier_arrive(g, gen_int(g, FINISHER_BARRIER), WGMMA.threads + FINISHERS);
+}
+
+/* The finishers */
+
+static bool is_plain_load(Scalar s)
+{
+    return s->kind == SCALAR_LOAD && !s->index->has_value && !s->mask->has_value;
+}
+
+/* Computes all that the stores need at the points and that depends on no sum. Of the later points that is
+ * only what a whole row shares. The first loads all start before any is used. */
+static void preload(Emitter *e, const Point *points, int count, Expr lane, int row_lanes)
+{
+    ScalarWalk walk = {.ctx = e->ctx, .stops_at_roots = true};
+    VEC_EACH (store, e->kernel->stores) {
+        walk_scalar(&walk, store->value);
+        walk_index(&walk, store->index);
+        walk_index(&walk, store->mask);
+    }
+    for (int i = 0; i < count; i++)
+        row_totals_load(e, points[i], lane, row_lanes);
+    for (int pass = 0; pass < 2; pass++) {
+        for (int i = 0; i < count; i++) {
+            uint64_t later = ROLE_BIT(ROLE_KEY) | (i < PRELOADED_ROUNDS ? 0 : ROLE_BIT(ROLE_COLUMN));
+            if (pass)
+                row_totals_define(e, points[i], lane, row_lanes);
+            VEC_EACH (part, walk.found)
+                if (!((*part)->roles & later) &&
+                    (pass ? !scalar_uses_root(e->ctx, *part) : is_plain_load(*part)))
+                    emit_scalar(e, &points[i], *part);
+        }
+    }
+}
+
+static void define_sums(const Gemm *m, const Point *point, Expr row, Expr column)
+{
+    Gen *g = m->e->g;
+    for (int i = 0; i < m->matmuls.count; i++) {
+        Value total = NULL;
+        for (int split = 0; split < m->splits; split++) {
+            Value part = shared_load(g, (VectorType){ELEMENT_F32, point->width},
+                                     sum_place(m, i, expr_int(m->e->ctx, split), row, column));
+            total = total ? gen_add(g, total, part) : part;
+        }
+        emit_define(m->e, point, m->matmuls.items[i], total);
+    }
+}
+
+static void await_sums(const Gemm *m)
+{
+    Gen *g = m->e->g;
+    if (m->splits > 1)
+        mailbox_wait(g, m->mailbox);
+    else
+        gpu_barrier(g, gen_int(g, FINISHER_BARRIER), WGMMA.threads + FINISHERS);
+}
+
+/* A row lies within one warp, for the sake of row partials. Only splits leave a warp without any. */
+static void finish(const Gemm *m, Expr thread)
+{
+    Emitter *e = m->e;
+    Context *ctx = e->ctx;
+    int lanes = warp_size(e->g),
+        width = power_of_2_within(own_rows(m) * COLUMNS / FINISHERS, COLUMNS / lanes, MOST_WIDTH);
+    Cover cover = cover_tile(e, &(SharedTile){.length = COLUMNS, .lines = own_rows(m)}, width, thread);
+    ASSERT(!cover.takes_part || m->splits > 1);
+    WarpEpilogue epilogue = {.row_partials = kernel_find(ctx, e->kernel, SCALAR_REDUCE),
+                             .e = e,
+                             .shape.thread = expr_mod(ctx, thread, expr_int(ctx, lanes))};
+    Expr split = emit_leaf(e, m->scheduler.split, expr_int(ctx, m->splits));
+    Point origin = point_at(m->origin, ROLE_ROW, expr_scale(ctx, split, own_rows(m)), NULL);
+    int rounds = own_rows(m) / cover.lines, row_lanes = COLUMNS / width,
+        partial_lanes =
+            epilogue.row_partials.count ? row_lanes - warp_epilogue_partial_columns(&epilogue) / width : 0;
+    Point *points = NEW_ARRAY(&ctx->arena, Point, rounds);
+    gpu_grid_dependency_wait_eagerly(m->e);
+    GEN_IF (e->g, cover.takes_part) {
+        for (int i = 0; i < rounds; i++) {
+            Point row = tile_point(e, origin, ROLE_ROW, expr_offset(ctx, cover.line, i * cover.lines), 1);
+            points[i] = tile_point(e, row, ROLE_COLUMN, cover.position, width);
+        }
+        preload(e, points, rounds, epilogue.shape.thread, row_lanes);
+        await_sums(m);
+        for (int i = 0; i < rounds; i++) {
+            define_sums(m, &points[i], expr_offset(ctx, cover.line, i * cover.lines), cover.position);
+            warp_epilogue_finish(&epilogue,
+                                 &(ThreadPoints){origin, &points[i], 1, row_lanes - 1, partial_lanes});
+        }
+    }
+}
+
+/* The launch */
+
+static void allocate(Gemm *m, int producer)
+{
+    Emitter *e = m->e;
+    const Target *target = &e->g->target;
+    const int *sizes = m->scheduler.sizes;
+    m->pipeline = (Pipeline){.producers = 1, .consumers = warpgroup_warps(target), .multicast = 1};
+    source_place(&m->input, sizes, &m->pipeline.stage_bytes);
+    source_map(e, &m->input, producer);
+    for (TileSource *weights = m->weights; weights < m->weights + m->matmuls.count; weights++) {
+        source_place(weights, sizes, &m->pipeline.stage_bytes);
+        weights->is_streamed = source_is_constant(e->kernel, weights);
+        source_map(e, weights, producer);
+    }
+    m->sums = shared_tile_sized((SharedTile){DTYPE_F32, ROLE_COLUMN, .across = ROLE_ROW}, sizes);
+    int inbox_bytes = m->matmuls.count * shared_tile_bytes(&m->sums),
+        room = target->sm_shared_bytes / RESIDENT_BLOCKS - target->reserved_shared_bytes - BARRIER_ROOM;
+    m->pipeline.stages = (room - (m->splits > 1 ? inbox_bytes : 0)) / m->pipeline.stage_bytes;
+    m->inbox = m->pipeline.memory =
+        gpu_shared(e, m->pipeline.stages * m->pipeline.stage_bytes, SWIZZLE_PERIOD);
+    if (m->splits > 1) {
+        m->inbox = gpu_shared(e, inbox_bytes, VECTOR_BYTES);
+        m->mailbox = mailbox_open(e, m->matmuls.count * m->rows * COLUMNS * WORD_BYTES);
+    }
+    pipelines_start(e, (Pipeline *[]){&m->pipeline}, 1);
+}
+
+static void lower_rows(Lowering *lowering, Gemm m, int rows, Expr serves)
+{
+    Context *ctx = lowering->ctx;
+    int producer = WGMMA.threads + FINISHERS;
+    Emitter *e = m.e = launch_begin(lowering, producer + lowering->target.warp_size);
+    Gen *g = e->g;
+    m.rows = rows;
+    e->launch->cluster = m.splits;
+    e->launch->resident_blocks = RESIDENT_BLOCKS;
+    launch_describe(e, "skinny GEMM, %d rows", rows);
+    if (m.splits > 1)
+        launch_describe(e, "split-K by %d", m.splits);
+    m.scheduler = (Scheduler){e,
+                              {[ROLE_ROW] = rows, [ROLE_COLUMN] = COLUMNS, [ROLE_K] = K_TILE},
+                              ROLE_ROW,
+                              ROLE_COLUMN,
+                              .splits = expr_int(ctx, m.splits)};
+    allocate(&m, producer);
+    scheduler_begin(&m.scheduler);
+    m.origin = origin_at(e, point_origin(e), ROLE_COLUMN, m.scheduler.first_job, COLUMNS);
+    Value group = gen_opi(g, OP_UDIV, gpu_uniform_warp(g), warpgroup_warps(&g->target));
+    Expr thread =
+        emit_leaf(e, gen_opi(g, OP_UREM, gpu_thread(g), WGMMA.threads), expr_int(ctx, WGMMA.threads));
+    GEN_IF (g, gen_is_zero(g, group)) {
+        consume(&m, thread);
+        gen_else(g);
+        GEN_IF (g, gen_opi(g, OP_EQ, group, 1))
+            finish(&m, thread);
+        GEN_IF (g, gen_opi(g, OP_EQ, gpu_thread(g), producer))
+            produce(&m);
+    }
+    Expr tiles = tile_count(ctx, e->kernel, ROLE_COLUMN, COLUMNS);
+    launch_end(e, expr_mul(ctx, serves, expr_scale(ctx, tiles, m.splits)));
+}
+
+static bool describe(const Lowering *lowering, Gemm *m)
+{
+    const Kernel *kernel = lowering->kernel;
+    const Expr *extents = kernel->extents;
+    m->matmuls = kernel_find(lowering->ctx, kernel, SCALAR_MATMUL);
+    if (!expr_is(extents[ROLE_BATCH], 1) ||
+        !matmul_is_skinny(&lowering->target, extents[ROLE_ROW],
+                          expr_scale(lowering->ctx, extents[ROLE_COLUMN], m->matmuls.count), extents[ROLE_K]))
+        return false;
+    VEC_EACH (store, kernel->stores)
+        if (store->partial_rows)
+            return false;
+    VEC_EACH (s, kernel->scalars)
+        if ((*s)->kind == SCALAR_REDUCE && (*s)->number > COLUMNS)
+            return false;
+    Scalar input = m->matmuls.items[0]->operands[0];
+    if (!dtype_is_half(input->dtype) || !source_by_tma(lowering, input, ROLE_ROW, ROLE_K, &m->input) ||
+        m->input.view.is_transposed)
+        return false;
+    for (int i = 0; i < m->matmuls.count; i++)
+        if (m->matmuls.items[i]->count > 2 || m->matmuls.items[i]->flag ||
+            m->matmuls.items[i]->operands[0] != input ||
+            !source_by_tma(lowering, m->matmuls.items[i]->operands[1], ROLE_COLUMN, ROLE_K, &m->weights[i]))
+            return false;
+    return true;
+}
+
+/* There is up to a block for each SM. */
+static int choose_splits(const Lowering *lowering)
+{
+    const Kernel *kernel = lowering->kernel;
+    int64_t tiles = tile_count(lowering->ctx, kernel, ROLE_COLUMN, COLUMNS)->max;
+    int splits = 1;
+    while (2 * splits <= lowering->target.max_cluster && 2 * splits <= LEAST_ROWS &&
+           tiles <= lowering->target.sm_count / (2 * splits) &&
+           2 * splits * LEAST_SPLIT_K <= kernel->extents[ROLE_K]->min)
+        splits *= 2;
+    return splits;
+}
+
+int gpu_skinny_matmul(Lowering *lowering, Expr serves)
+{
+    Context *ctx = lowering->ctx;
+    Expr rows = lowering->kernel->extents[ROLE_ROW];
+    Gemm m = {0};
+    if (!describe(lowering, &m))
+        return 0;
+    m.splits = choose_splits(lowering);
+    int most = power_of_2_within(rows->max, LEAST_ROWS, SKINNY_ROWS), done = 0;
+    for (int tile = most > FEW_ROWS && rows->min <= FEW_ROWS ? FEW_ROWS : most; done < most; tile = most) {
+        Expr fits = expr_mul(ctx, expr_less(ctx, expr_int(ctx, done), rows),
+                             expr_less_equal(ctx, rows, expr_int(ctx, tile)));
+        lower_rows(lowering, m, tile, expr_mul(ctx, serves, fits));
+        done = tile;
+    }
+    return most;
+}

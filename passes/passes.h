@@ -10,6 +10,8 @@ void pass_fold(Unit *unit);
 void pass_simplify(Unit *unit);
 void pass_cse(Unit *unit);
 void pass_dce(Unit *unit);
+void pass_recurrences(Unit *unit);
+void pass_unroll_scans(Unit *unit);
 void pass_lower_scans(Unit *unit);
 void pass_shard(Unit *unit);
 void pass_check_ranks(Unit *unit);

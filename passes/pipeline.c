@@ -18,6 +18,11 @@ const Pass PIPELINE[] = {
     {"dce", pass_dce, NULL},
     {"cse", pass_cse, "prims"},
 
+    /* A recurrent layer is matched while its body is one step. */
+    {"unroll-scans", pass_unroll_scans, NULL},
+    {"dce", pass_dce, NULL},
+    {"cse", pass_cse, NULL},
+
     /* Scans become loops before sharding, which has a rule for one kind of loop. Sharding comes before all
      * that depends on sizes or layouts, since it changes both. The ranks are checked, and float extremes get
      * integer keys, once it has added its collectives. */

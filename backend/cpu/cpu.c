@@ -11,6 +11,8 @@ void cpu_lower(Lowering *lowering)
     case KERNEL_REDUCE:
         cpu_reduce(lowering);
         break;
+    case KERNEL_RECURRENCE:
+        UNREACHABLE();
     case KERNEL_SCAN:
         cpu_scan(lowering);
         break;

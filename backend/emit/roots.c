@@ -105,22 +105,32 @@ static Value combine_node(Emitter *e, const Node *node, const Value *values)
     return emit_apply(g, node->prim, node->operands[node->operand_count - 1]->type->dtype, dtype, operands);
 }
 
-Tuple scan_combine(Emitter *e, Tuple earlier, Tuple later)
+Tuple scan_call(Emitter *e, Tuple arguments)
 {
     const Graph *combine = scan_of(e->ctx, e->kernel)->combine;
     Value *values = NEW_ARRAY(&e->ctx->arena, Value, combine->tensor_count);
-    for (int i = 0; i < earlier.count; i++) {
-        values[combine->inputs.items[i]->results[0]->id] = earlier.items[i];
-        values[combine->inputs.items[earlier.count + i]->results[0]->id] = later.items[i];
-    }
+    for (int i = 0; i < arguments.count; i++)
+        values[combine->inputs.items[i]->results[0]->id] = arguments.items[i];
     VEC_EACH (node, combine->nodes)
         if ((*node)->kind == NODE_PRIMITIVE)
             values[(*node)->results[0]->id] = combine_node(e, *node, values);
-    Tuple results = tuple_new(e, later.count);
+    Tuple results = tuple_new(e, combine->outputs.count);
+    for (int i = 0; i < results.count; i++)
+        results.items[i] = values[combine->outputs.items[i]->operands[0]->id];
+    return results;
+}
+
+Tuple scan_combine(Emitter *e, Tuple earlier, Tuple later)
+{
+    Tuple both = tuple_new(e, 2 * later.count);
+    for (int i = 0; i < later.count; i++) {
+        both.items[i] = earlier.items[i];
+        both.items[later.count + i] = later.items[i];
+    }
+    Tuple results = scan_call(e, both);
     for (int i = 0; i < results.count; i++) {
         VectorType type = type_of(later.items[i]);
-        Value result = values[combine->outputs.items[i]->operands[0]->id];
-        results.items[i] = gen_splat(e->g, gen_cast(e->g, result, type.element), type.width);
+        results.items[i] = gen_splat(e->g, gen_cast(e->g, results.items[i], type.element), type.width);
     }
     return results;
 }

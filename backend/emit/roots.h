@@ -30,6 +30,7 @@ Tuple scan_operands(Emitter *e, const Point *point);
 /* Applies the scan's combining function. An f32 may be held as an f64, and then stays one through additions
  * and multiplications. */
 Tuple scan_combine(Emitter *e, Tuple earlier, Tuple later);
+Tuple scan_call(Emitter *e, Tuple arguments); /* the same, on all the function's arguments */
 void scan_define(Emitter *e, const Point *point, Tuple results);
 
 /* A sort's key is its operand as an i32 or an i64 that ascends in the order wanted. */

@@ -10,6 +10,7 @@ void gpu_pointwise(Lowering *lowering);
 void gpu_reduce(Lowering *lowering);
 void gpu_column_partials(Lowering *lowering);
 void gpu_scan(Lowering *lowering);
+void gpu_recurrence(Lowering *lowering);
 void gpu_sort(Lowering *lowering);
 
 /* For a large transposed operand, and for sliding windows. Each returns false, and adds nothing, for any

@@ -205,6 +205,8 @@ Value call_primitive(Evaluator *ev, Prim prim, const Value *values, int count)
 {
     if (prim == PRIM_SCALAR && count == 2 && value_is_scalar(values[0]) && values[1].kind == VALUE_DTYPE)
         return value_tensor(number_tensor(ev, values[0], values[1].dtype));
+    if (prim == PRIM_RECUR)
+        fail(ev->ctx, "only the compiler calls prim.recur; write 'scan'");
     if (prim == PRIM_REQUIRE)
         fail(ev->ctx, "only the compiler calls prim.require; write 'assert'");
     const PrimInfo *info = prim_info(prim);

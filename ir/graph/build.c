@@ -166,8 +166,8 @@ Node *build_primitive(Graph *graph, Prim prim, const Arg *args, int count)
     Node *node = add_node(graph, NODE_PRIMITIVE, args, count);
     node->prim = prim;
     add_results(graph, node, infer_result_count(graph->ctx, node));
-    node->returns_list = prim == PRIM_SCAN || prim == PRIM_CUDA_KERNEL || node_is(node, FAMILY_CONTROL) ||
-                         node->result_count > 1;
+    node->returns_list = node_is(node, FAMILY_SCAN) || prim == PRIM_CUDA_KERNEL ||
+                         node_is(node, FAMILY_CONTROL) || node->result_count > 1;
     for (int i = 0; i < node->result_count; i++)
         node->results[i]->type = infer_type(graph->ctx, node, i);
     normalize_value(graph->ctx, node);

@@ -66,6 +66,32 @@ const Type *infer_scan(Context *ctx, const Node *node, int result)
     return type_contiguous(ctx, x->dtype, &x->shape);
 }
 
+const Type *infer_recur(Context *ctx, const Node *node, int result)
+{
+    const Graph *cell = node->args[0].graph;
+    int stacks = node->args[1].count, states = node->args[2].count;
+    const Type *stack = node->operands[0]->type, *weights = node->operands[stacks + states]->type;
+    if (!stacks || !states || stack->shape.rank != 3 || weights->shape.rank != 3 ||
+        !dtype_is_float(weights->dtype) || dtype_compute(weights->dtype) != DTYPE_F32 ||
+        weights->shape.at[1] != stack->shape.at[2] || weights->shape.at[2] != stack->shape.at[2] ||
+        !expr_is(weights->shape.at[0], cell->inputs.count - stacks - states) || cell->outputs.count != states)
+        infer_mismatch(ctx, node, "stacks, states, and weights for each gate of its cell", stack, weights);
+    infer_check_same_dtype(ctx, node, node->operands[stacks]->type, weights);
+    Shape row = {2, {stack->shape.at[1], stack->shape.at[2]}};
+    for (int i = 0; i < cell->inputs.count; i++) {
+        const Type *given = i < stacks + states ? node->operands[i]->type : NULL;
+        if (given && !shape_equal(&given->shape, i < stacks ? &stack->shape : &row))
+            infer_mismatch(ctx, node, "stacks of one shape, and states like their rows", stack, given);
+        const Type *element = type_contiguous(ctx, given ? given->dtype : DTYPE_F32, &(Shape){0});
+        const Type *taken = cell->inputs.items[i]->results[0]->type;
+        const Type *made = given && i >= stacks ? cell->outputs.items[i - stacks]->operands[0]->type : taken;
+        if (taken != element || made != element)
+            infer_mismatch(ctx, node, "a cell of single elements", element, taken != element ? taken : made);
+    }
+    check_pointwise_body(ctx, node, cell);
+    return type_contiguous(ctx, node->operands[stacks + result]->type->dtype, &stack->shape);
+}
+
 const Type *infer_argsort(Context *ctx, const Node *node)
 {
     const Type *x = infer_accepted(ctx, node, 0);

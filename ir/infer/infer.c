@@ -78,6 +78,8 @@ int infer_result_count(Context *ctx, const Node *node)
         return cuda_kernel_check(ctx, node);
     if (node->prim == PRIM_ATTEND && node->args[4].boolean)
         return 3;
+    if (node->prim == PRIM_RECUR && node->args[2].count)
+        return node->args[2].count;
     return node->prim == PRIM_SCAN && node->operand_count ? node->operand_count : 1;
 }
 
@@ -99,7 +101,7 @@ const Type *infer_type(Context *ctx, const Node *node, int result)
     case FAMILY_REDUCE:
         return infer_reduce(ctx, node);
     case FAMILY_SCAN:
-        return infer_scan(ctx, node, result);
+        return (node->prim == PRIM_SCAN ? infer_scan : infer_recur)(ctx, node, result);
     case FAMILY_SORT:
         return infer_argsort(ctx, node);
     case FAMILY_CONTRACT:

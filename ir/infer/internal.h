@@ -36,6 +36,7 @@ const Type *infer_scatter(Context *ctx, const Node *node);
 /* combine.c */
 const Type *infer_reduce(Context *ctx, const Node *node);
 const Type *infer_scan(Context *ctx, const Node *node, int result);
+const Type *infer_recur(Context *ctx, const Node *node, int result);
 const Type *infer_argsort(Context *ctx, const Node *node);
 const Type *infer_matmul(Context *ctx, const Node *node);
 const Type *infer_weighing(Context *ctx, const Node *node, int result);

@@ -175,6 +175,46 @@ bool step_scan(const Step *step)
     return true;
 }
 
+static int64_t offset_at(const Array *x, int64_t outer, int64_t row, int64_t column)
+{
+    return x->offset + (x->rank > 2 ? outer * x->strides[0] : 0) + row * x->strides[x->rank - 2] +
+           column * x->strides[x->rank - 1];
+}
+
+static bool recur_at(const Step *step, int64_t time, int64_t row, int64_t unit)
+{
+    const Graph *cell = step->node->args[0].graph;
+    int stacks = step->node->args[1].count, states = step->node->args[2].count;
+    const Array *old = time ? step->results : step->operands + stacks,
+                *weights = step->operands + stacks + states;
+    Number values[cell->inputs.count];
+    for (int i = 0; i < stacks; i++)
+        values[i] = array_get(&step->operands[i], offset_at(&step->operands[i], time, row, unit));
+    for (int i = 0; i < states; i++)
+        values[stacks + i] = array_get(&old[i], offset_at(&old[i], time - 1, row, unit));
+    for (int gate = 0; gate < weights->sizes[0]; gate++) {
+        double sum = 0;
+        for (int64_t k = 0; k < weights->sizes[2]; k++)
+            sum += array_get(old, offset_at(old, time - 1, row, k)).f *
+                   array_get(weights, offset_at(weights, gate, unit, k)).f;
+        values[stacks + states + gate].f = dtype_round(DTYPE_F32, sum);
+    }
+    if (!call(step, cell, values, values))
+        return false;
+    for (int i = 0; i < states; i++)
+        set_rounded(&step->results[i], offset_at(&step->results[i], time, row, unit), values[i]);
+    return true;
+}
+
+bool step_recur(const Step *step)
+{
+    const int64_t *sizes = step->results->sizes;
+    for (int64_t i = 0; i < array_elements(step->results); i++)
+        if (!recur_at(step, i / sizes[2] / sizes[1], i / sizes[2] % sizes[1], i % sizes[2]))
+            return false;
+    return true;
+}
+
 typedef struct {
     Number key;
     int64_t position;

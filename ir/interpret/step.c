@@ -220,7 +220,7 @@ bool step_run(const Step *step)
     case FAMILY_REDUCE:
         return step_reduce(step);
     case FAMILY_SCAN:
-        return step_scan(step);
+        return step->node->prim == PRIM_SCAN ? step_scan(step) : step_recur(step);
     case FAMILY_MEASURE:
         return run_measure(step);
     case FAMILY_SORT:

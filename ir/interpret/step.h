@@ -28,6 +28,7 @@ bool step_apply(const Step *step, const Node *node, const Number *operands, Numb
 bool step_scatter(const Step *step);
 bool step_reduce(const Step *step);
 bool step_scan(const Step *step);
+bool step_recur(const Step *step);
 bool step_argsort(const Step *step);
 
 /* contract.c runs matmuls and attention. */

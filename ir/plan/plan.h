@@ -28,6 +28,7 @@ typedef enum {
     KERNEL_SCAN,       /* over row and column */
     KERNEL_SORT,       /* over row and column */
     KERNEL_MATMUL,     /* over batch, row and column, summing over k */
+    KERNEL_RECURRENCE, /* over batch for the steps, row and column, summing over k, with key for the gates */
     KERNEL_ATTENTION,  /* over batch, row and column, summing over k and key */
     KERNEL_B2B_MATMUL, /* back-to-back matmuls, over the roles of attention */
     KERNEL_HANDWRITTEN /* has only arguments: the operands of its node, and then the results */

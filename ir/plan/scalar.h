@@ -36,8 +36,10 @@ typedef enum {
     /* The remaining kinds are roots. A root depends on its operands at many points, and the kernel's skeleton
      * computes it. */
     SCALAR_REDUCE, /* the operand combined by `prim` over all columns, or in a matmul over `number` of them */
-    SCALAR_SCAN,   /* result `number` of `combine` over the operands of the columns up to this one */
-    SCALAR_SORT,   /* the column whose operand sorts into this one; descending with `flag` */
+    /* Result `number` of `combine` over the operands of the columns up to this one. In a recurrence it is
+     * that state of prim.recur, whose cell and operands it has. */
+    SCALAR_SCAN,
+    SCALAR_SORT, /* the column whose operand sorts into this one; descending with `flag` */
     /* The sum over k of a(batch, row, k) * b(batch, k, column). `number` is a MatmulUse. A ranged one has
      * two more operands, which depend on the batch alone: the first k, and the end. With `flag` it promotes:
      * each k-tile is summed by itself, and then added in f32. A scaled one first multiplies that sum by two

@@ -84,46 +84,21 @@ Tensor *convolution_filters(Rewriter *r, const Convolution *c)
     return reshape_to(r->to, transposed(r->to, rewrite_get(r, c->matmul->operands[1])), &shape);
 }
 
-/* Builds a sum, a quotient or a remainder of positions as a tensor. */
-static Tensor *tensor_of_position(Graph *graph, const Shape *shape, Expr position)
-{
-    Context *ctx = graph->ctx;
-    if (!position->vars)
-        return broadcast_to(graph, BUILD(graph, PRIM_SCALAR, arg_size(position), arg_dtype(DTYPE_I64)),
-                            shape);
-    if (position->kind == EXPR_VAR)
-        return counting_along(graph, shape, (int)position->constant - FIRST_AXIS_SLOT);
-    if (position->kind == EXPR_DIV || position->kind == EXPR_MOD) {
-        Tensor *dividend = tensor_of_position(graph, shape, position->a);
-        return apply_to(graph, position->kind == EXPR_DIV ? PRIM_FLOOR_DIV : PRIM_FLOOR_MOD, dividend,
-                        tensor_of_position(graph, shape, position->b));
-    }
-    ASSERT(position->kind == EXPR_SUM);
-    Tensor *sum = tensor_of_position(graph, shape, expr_int(ctx, position->constant));
-    for (const Term *term = position->terms; term < position->terms + position->term_count; term++) {
-        Tensor *factor = tensor_of_position(graph, shape, term->factor);
-        Tensor *coefficient = tensor_of_position(graph, shape, expr_int(ctx, term->coefficient));
-        sum = apply_to(graph, PRIM_ADD, sum, apply_to(graph, PRIM_MUL, factor, coefficient));
-    }
-    return sum;
-}
-
 Tensor *gather_or_zero(Graph *graph, Tensor *x, const Shape *shape, const Index *positions)
 {
     Context *ctx = graph->ctx;
     Shape before = {.rank = positions->rank}, after = before;
-    Tensor *indices[MAX_RANK];
+    Index moved = before;
     for (int axis = 0; axis < positions->rank; axis++) {
         Expr position = positions->at[axis], end = expr_offset(ctx, expr_upper_bound(ctx, position), 1);
         int64_t overhang = expr_sub(ctx, end, x->type->shape.at[axis])->max;
         before.at[axis] = expr_int(ctx, position->min < 0 ? -position->min : 0);
         after.at[axis] = expr_int(ctx, overhang > 0 ? overhang : 0);
-        indices[axis] = tensor_of_position(graph, shape, expr_add(ctx, position, before.at[axis]));
+        moved.at[axis] = expr_add(ctx, position, before.at[axis]);
     }
     Tensor *bordered = SIMPLE(graph, PRIM_PAD, arg_tensor(x), arg_shape(ctx, &before), arg_shape(ctx, &after),
                               arg_number(ctx, (Number){0}, x->type->dtype));
-    return BUILD(graph, PRIM_GATHER, arg_tensor(bordered), arg_tensors(ctx, indices, positions->rank),
-                 arg_bool(false));
+    return gather_at(graph, bordered, shape, &moved);
 }
 
 /* A gather that slides less than a constant past a dynamic image has a border of constant width. */

@@ -235,6 +235,22 @@ static void start_contraction(Placer *placer, const Node *node)
         put(placer, node->results[i], (Place){.index = index, .is_by_row = true});
 }
 
+static void start_recurrence(Placer *placer, const Node *node)
+{
+    const Shape *shape = &node->results[0]->type->shape;
+    Expr *extents = placer->domain->extents;
+    placer->domain->kind = KERNEL_RECURRENCE;
+    extents[ROLE_K] = shape->at[2];
+    extents[ROLE_KEY] = node->operands[node->operand_count - 1]->type->shape.at[0];
+    Index index = {.rank = shape->rank};
+    for (Role role = ROLE_BATCH; role <= ROLE_COLUMN; role++) {
+        extents[role] = shape->at[role];
+        index.at[role] = role_var(placer, role);
+    }
+    for (int i = node->result_count - 1; i >= 0; i--)
+        start_with(placer, node->results[i], &index);
+}
+
 static void start(Placer *placer)
 {
     const Group *group = placer->group;
@@ -246,6 +262,8 @@ static void start(Placer *placer)
         Axes order = tensor_reading_order(placer->materialized, node->args[3].tensor);
         start_pointwise(placer, node->args[3].tensor, &order);
         put(placer, node->results[0], *place_of(placer, placer->model));
+    } else if (node->prim == PRIM_RECUR) {
+        start_recurrence(placer, node);
     } else if (node_is(node, FAMILY_CONTRACT)) {
         start_contraction(placer, node);
     } else if (node_is(node, FAMILY_REDUCE)) {

@@ -256,7 +256,9 @@ Storage operand_storage(Context *ctx, const Operand *operand, const Type *const 
     storage = (Storage){.base = base, .stored = base, .is_base_stored = given};
     if (given && will_do(&s, base, given))
         return storage;
-    s.refuses_transposed |= s.operand.need == NEED_MATRIX_OR_PATCHES;
+    /* A weight that is copied anyway becomes K-major, which allows tiles of any width. */
+    s.refuses_transposed |=
+        s.operand.need == NEED_MATRIX_OR_PATCHES || (is_fixed && is_fixed[base->id] && operand->is_right);
     s.is_copied_in_each_call = operand->is_right && is_fixed && !is_fixed[base->id];
     search_path(&s, true, &storage);
     search_path(&s, false, &storage);

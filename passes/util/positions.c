@@ -1,5 +1,6 @@
 #include "passes/util/positions.h"
 
+#include "passes/simplify/simplify.h"
 #include "passes/util/inline.h"
 
 /* Finds out whether an index is more than arithmetic on positions. */
@@ -52,4 +53,40 @@ bool node_makes_patches(Context *ctx, const Node *node)
 {
     Shape positions;
     return node->prim == PRIM_PAD || gather_positions(ctx, node, &positions);
+}
+
+/* Builds as a tensor any index that views can make. */
+static Tensor *tensor_of_position(Graph *graph, const Shape *shape, Expr position)
+{
+    Context *ctx = graph->ctx;
+    if (!position->vars)
+        return broadcast_to(graph, BUILD(graph, PRIM_SCALAR, arg_size(position), arg_dtype(DTYPE_I64)),
+                            shape);
+    if (position->kind == EXPR_VAR)
+        return counting_along(graph, shape, (int)position->constant - FIRST_AXIS_SLOT);
+    if (position->kind != EXPR_SUM) {
+        static const Prim PRIMS[] = {
+            [EXPR_DIV] = PRIM_FLOOR_DIV, [EXPR_MOD] = PRIM_FLOOR_MOD, [EXPR_PRODUCT] = PRIM_MUL};
+        ASSERT(position->kind == EXPR_DIV || position->kind == EXPR_MOD || position->kind == EXPR_PRODUCT);
+        Tensor *first = tensor_of_position(graph, shape, position->a);
+        return apply_to(graph, PRIMS[position->kind], first, tensor_of_position(graph, shape, position->b));
+    }
+    Tensor *sum = tensor_of_position(graph, shape, expr_int(ctx, position->constant));
+    for (const Term *term = position->terms; term < position->terms + position->term_count; term++) {
+        Tensor *factor = tensor_of_position(graph, shape, term->factor);
+        Tensor *coefficient = tensor_of_position(graph, shape, expr_int(ctx, term->coefficient));
+        sum = apply_to(graph, PRIM_ADD, sum, apply_to(graph, PRIM_MUL, factor, coefficient));
+    }
+    return sum;
+}
+
+Tensor *gather_at(Graph *graph, Tensor *x, const Shape *shape, const Index *positions)
+{
+    if (!positions->rank)
+        return broadcast_to(graph, x, shape);
+    Tensor *indices[MAX_RANK];
+    for (int axis = 0; axis < positions->rank; axis++)
+        indices[axis] = tensor_of_position(graph, shape, positions->at[axis]);
+    return BUILD(graph, PRIM_GATHER, arg_tensor(x), arg_tensors(graph->ctx, indices, positions->rank),
+                 arg_bool(false));
 }

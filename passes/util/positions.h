@@ -17,4 +17,7 @@ bool gather_positions(Context *ctx, const Node *node, Shape *positions);
 /* Whether the node pads, or is such a gather, as on the way from an image to its patches. */
 bool node_makes_patches(Context *ctx, const Node *node);
 
+/* The opposite of gather_positions: gathers a tensor of `shape` from x. */
+Tensor *gather_at(Graph *graph, Tensor *x, const Shape *shape, const Index *positions);
+
 #endif

@@ -15,14 +15,13 @@
  *                        and results [g and g + 8, 2 n q .. 2 n (q + 1)] of the group. */
 #include "backend/emit/roots.h"
 #include "backend/gpu/gpu.h"
-#include "backend/gpu/tile/layout.h"
+#include "backend/gpu/tile/direct.h"
 #include "backend/gpu/vectors.h"
 #include "ir/plan/matmul_limits.h"
 #include "ir/plan/tall_matmul.h"
 
 enum {
     WARPS = 4,
-    QUAD = 4,      /* the lanes that share a row */
     HALVES = 2,    /* the rows of an atom in which a lane has elements */
     SHORT_RUN = 4, /* the elements that a lane gives to one MMA, from each row */
     LONG_RUN = 8,
@@ -62,20 +61,11 @@ static int n_tile_bytes(const Tall *t)
     return t->k * MMA_SYNC.n * ELEMENT_BYTES;
 }
 
-/* Computes the lane's run of a slice, as words. It has zeros past the end of K. */
 static Value compute_run(const Tall *t, Scalar operand, Point point, Slice slice, int width)
 {
-    Emitter *e = t->e;
-    Gen *g = e->g;
-    Value parts[LONG_RUN];
-    width = width < slice.run ? width : slice.run;
-    for (int i = 0; i < slice.run; i += width) {
-        Expr k = expr_offset(e->ctx, expr_scale(e->ctx, t->quad_lane, slice.run), slice.first + i);
-        Point own = tile_point(e, point, ROLE_K, k, width);
-        Value part = gen_splat(g, emit_scalar(e, &own, operand), width);
-        parts[i / width] = gen_select(g, own.inside[ROLE_K], part, gen_zero(g, type_of(part)));
-    }
-    return gen_bitcast(g, gen_join(g, parts, slice.run / width), ELEMENT_I32);
+    Context *ctx = t->e->ctx;
+    Expr first = expr_offset(ctx, expr_scale(ctx, t->quad_lane, slice.run), slice.first);
+    return direct_run(t->e, operand, point, first, slice.run, width);
 }
 
 static SharedPlace fragment_place(const Tall *t, Value n_tile, Slice slice)
@@ -124,9 +114,8 @@ static void multiply_n_tile(const Tall *t, const Tile *tile, Value n_tile, Value
         for (int word = 0; word < words; word += 2) {
             Value pair = gen_elements(g, b, word, 2);
             for (int m = 0; m < t->m_tiles; m++) {
-                int picks[] = {word, words + word, word + 1, words + word + 1};
-                Value a = gen_shuffle(g, tile->runs[HALVES * m][i], tile->runs[HALVES * m + 1][i], picks,
-                                      COUNT_OF(picks));
+                Value a =
+                    direct_fragment(g, tile->runs[HALVES * m][i], tile->runs[HALVES * m + 1][i], word / 2);
                 acc[m] = device_ops(g)->mma(g, t->matmul->operands[0]->dtype, a, pair, acc[m]);
             }
         }
@@ -215,16 +204,6 @@ static int resident_blocks(const Target *target, const Tall *t)
         target->sm_shared_bytes / (t->groups * t->n_tiles * n_tile_bytes(t) + target->reserved_shared_bytes);
     blocks = blocks < by_shared ? blocks : by_shared;
     return blocks < 1 ? 1 : blocks < MOST_BLOCKS ? blocks : MOST_BLOCKS;
-}
-
-static bool reads_only_constants(Context *ctx, const Kernel *kernel, Scalar s)
-{
-    ScalarList parts = scalar_parts(ctx, s, true);
-    VEC_EACH (part, parts)
-        if ((*part)->kind == SCALAR_LOAD ? !kernel->arguments.items[(*part)->number].is_constant
-                                         : (*part)->kind > SCALAR_APPLY)
-            return false;
-    return true;
 }
 
 /* Blocks of all batches alternate, since the groups of a convolution read the same lines of memory. */

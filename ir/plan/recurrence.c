@@ -1,0 +1,55 @@
+#include "ir/plan/recurrence.h"
+
+enum {
+    MOST_UNITS = 2048,
+    MOST_GATES = 8,
+    LEAST_WARPS = 4, /* one for each of an SM's schedulers, below which more blocks gain nothing */
+    MOST_WARPS = 16,
+    MOST_REGISTERS = 255,
+    WORKING_REGISTERS = 76,
+    MANY_ROWS_REGISTERS = 28, /* on top of those */
+    PIECE_REGISTERS = 4,
+    PIECE_BYTES = 16,
+    WARP_BYTES = 256, /* in which a warp gathers what it sends */
+    SPARE_BYTES = 64
+};
+
+static int divided_up(int a, int b)
+{
+    return (a + b - 1) / b;
+}
+
+static int register_pieces(const Target *target, const RecurrenceProblem *problem, int warps)
+{
+    int neighbours = divided_up(warps, target->sm_partitions);
+    int granules = target->sm_registers / target->sm_partitions / neighbours / target->register_granule;
+    int registers = granules * target->register_granule / target->warp_size;
+    registers = registers < MOST_REGISTERS ? registers : MOST_REGISTERS;
+    return (registers - WORKING_REGISTERS - problem->has_many_rows * MANY_ROWS_REGISTERS) / PIECE_REGISTERS;
+}
+
+bool recurrence_shape(const Target *target, RecurrenceProblem problem, RecurrenceShape *shape)
+{
+    bool uses_mma = dtype_is_half(problem.dtype);
+    if (!target_has_mma_sync(target) || !(uses_mma || problem.dtype == DTYPE_F32) || problem.units < 2 ||
+        problem.units > MOST_UNITS || problem.gates < 1 || problem.gates > MOST_GATES)
+        return false;
+    int units = (int)problem.units, gates = (int)problem.gates, bytes = dtype_bytes(problem.dtype);
+    *shape = (RecurrenceShape){.cluster = 1,
+                               .rows = (uses_mma ? MMA_SYNC.n : MMA_SYNC.n / 2) << problem.has_many_rows};
+    while (2 * shape->cluster <= target->max_cluster &&
+           2 * shape->cluster * LEAST_WARPS * RECURRENCE_WARP_UNITS <= units)
+        shape->cluster *= 2;
+    int slice = RECURRENCE_SLICE_BYTES / bytes, round = shape->cluster * RECURRENCE_WARP_UNITS;
+    int multiple = slice > round ? slice : round, padded = divided_up(units, multiple) * multiple;
+    shape->warps = padded / round;
+    shape->slices = padded / slice;
+    shape->state_bytes = shape->rows * padded * bytes;
+    shape->pieces = shape->slices * (uses_mma ? divided_up(gates, 2) * 2 : gates);
+    if (shape->warps > MOST_WARPS)
+        return false;
+    int rest = shape->pieces - register_pieces(target, &problem, shape->warps);
+    shape->shared_pieces = rest > 0 ? rest : 0;
+    int each_warp = shape->shared_pieces * PIECE_BYTES * target->warp_size + WARP_BYTES;
+    return shape->warps * each_warp + 2 * shape->state_bytes + SPARE_BYTES <= target->block_shared_bytes;
+}

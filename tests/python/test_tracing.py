@@ -7,11 +7,15 @@ import pytest
 import tgc
 import torch
 import torch.nn.functional as F
+from tgc.capture import repeats
 from tgc.capture.source import capture
 from tgc.decompose import distinct
 from tgc.decompose.tables import decompose
+from tgc.layout import storage_identity
 from tgc.translate.trace import of_export
 from tgc.translate.translator import program_of
+from torch.fx.experimental import proxy_tensor
+from torch.utils import _pytree as pytree
 
 from .checks import Model, assert_matches
 
@@ -64,6 +68,46 @@ def test_distinct_calls_give_the_text_of_the_whole(function):
     ours = renumbered(distinct.decomposed(program, decompose))
     assert str(program.graph) == code
     assert ours == renumbered(of_export(decompose(program)))
+
+
+def repeats_calls(self, x):
+    results = []
+    for _ in range(2):
+        y = x.cos()
+        y[1:].t().add_(1)
+        with torch.autocast("cpu"):
+            results.append(x @ y)
+        results += [x @ y, x.contiguous(), x.t().contiguous(), *x.sort(), x.expand(2, 4, 4), torch.tensor(2) + 1]
+        results += [*calls_that_look_alike(self, x), torch.ones(2), x.long() * True, x.bool() * 1, x.bool() * True]
+    return results
+
+
+def traced_values(program):
+    """The layout of each tensor, with a number for its storage."""
+    tensors = [each for node in program.graph.nodes for each in pytree.tree_leaves(node.meta.get("val"))]
+    tensors = [each for each in tensors if isinstance(each, torch.Tensor)]
+    storages = list(map(storage_identity, tensors))
+    return [(t.shape, t.stride(), t.storage_offset(), t.dtype, storages.index(storage_identity(t))) for t in tensors]
+
+
+def test_remembered_calls_give_the_same_trace():
+    plain = exported(repeats_calls)
+    with repeats.remembered():
+        ours = exported(repeats_calls)
+    assert ours.graph_module.code == plain.graph_module.code
+    assert traced_values(ours) == traced_values(plain)
+
+
+def test_more_layers_leave_only_their_writes_to_trace(monkeypatch):
+    calls, original = [], proxy_tensor.proxy_call
+    monkeypatch.setattr(proxy_tensor, "proxy_call", lambda *args: calls.append(args[1]) or original(*args))
+    counts = []
+    for count in (2, 5):
+        calls.clear()
+        with repeats.remembered():
+            exported(layers(count))
+        counts.append(sum(call is not torch.ops.aten.relu_.default for call in calls))
+    assert counts[0] == counts[1] > 0
 
 
 def follows_sizes(self, x):

@@ -1,5 +1,6 @@
 #include "backend/gpu/gpu.h"
 
+#include "backend/emit/reindex.h"
 #include "ir/plan/matmul_limits.h"
 
 static void lower_pointwise(Lowering *lowering)
@@ -40,8 +41,12 @@ static void lower_matmul(Lowering *lowering)
     if (gpu_tall_matmul(lowering))
         return;
     Expr on_wgmma = kernel_takes_wgmma(lowering->ctx, &lowering->target, lowering->kernel);
-    if (!expr_is(on_wgmma, 1))
+    if (!expr_is(on_wgmma, 1)) {
+        const Kernel *kernel = lowering->kernel;
+        lowering->kernel = kernel_without_fp8(lowering->ctx, kernel);
         gpu_portable_matmul(lowering, expr_not(lowering->ctx, on_wgmma));
+        lowering->kernel = kernel;
+    }
     if (!expr_is(on_wgmma, 0))
         lower_wgmma_matmul(lowering, on_wgmma);
 }

@@ -111,13 +111,21 @@ static bool is_last_of_step(const Moment *now, const TgEntry *entry)
     return true;
 }
 
+/* The fp8 tensor cores cut their sums short, which errs about as much as rounding to a 16-bit float does. */
+static DType precision_of(Scalar s)
+{
+    if (s->kind == SCALAR_MATMUL && dtype_is_storage(s->operands[0]->dtype))
+        return s->flag ? DTYPE_F16 : DTYPE_BF16;
+    return s->dtype;
+}
+
 static DType coarsest_float(const Kernel *kernel)
 {
     static const DType BY_PRECISION[] = {DTYPE_F8E8M0, DTYPE_F8E5M2, DTYPE_F8E4M3,
                                          DTYPE_BF16,   DTYPE_F16,    DTYPE_F32};
     for (int i = 0; i < COUNT_OF(BY_PRECISION); i++) {
         VEC_EACH (scalar, kernel->scalars)
-            if ((*scalar)->dtype == BY_PRECISION[i] && (*scalar)->kind != SCALAR_LOAD)
+            if (precision_of(*scalar) == BY_PRECISION[i] && (*scalar)->kind != SCALAR_LOAD)
                 return BY_PRECISION[i];
         VEC_EACH (argument, kernel->arguments)
             if (kernel->handwritten && argument->dtype == BY_PRECISION[i])

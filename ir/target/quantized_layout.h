@@ -20,6 +20,10 @@ enum {
 
 enum { INT4_BITS = 4, INT4_MAX = 15, LEAST_GROUP = 32, LARGEST_GROUP = 128 };
 
+/* An e2m1's sign and magnitude, moved to these places of an f16, make a number that is F4_FACTOR too small.
+ */
+enum { F4_SIGN = 8, F4_MAGNITUDE = 7, F4_SIGN_SHIFT = 12, F4_MAGNITUDE_SHIFT = 9, F4_FACTOR = 1 << 14 };
+
 /* A GEMV keeps its left operand in shared memory, if it has no more bytes than this. */
 enum { MAX_QUANTIZED_GEMV_BYTES = 48 << 10 };
 

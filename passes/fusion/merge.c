@@ -143,6 +143,10 @@ static bool are_paired_matmuls(const Grouper *grouper, const Group *early, const
     const Node *a = group_root(early), *b = group_root(late);
     if (!node_is_matmul(a) || b->prim != a->prim || !grouper->unit->target.is_gpu)
         return false;
+    if (a->prim == PRIM_FP8_MATMUL)
+        return a->operands[0] == b->operands[0] && a->operand_count == b->operand_count &&
+               a->args[3].boolean == b->args[3].boolean &&
+               count_members(early, a->prim) + count_members(late, a->prim) <= MAX_MATMULS;
     for (int i = 0; i < a->operand_count; i++)
         if (i != 1 && a->operands[i] != b->operands[i] && !are_shallow_twins(a, b))
             return false;
@@ -198,7 +202,8 @@ bool grouper_overloads_epilogue(const Grouper *grouper, const Group *group, cons
 {
     const Node *node = group_root(group);
     if (!grouper->unit->target.is_gpu || !node || !node_is(node, FAMILY_CONTRACT) ||
-        !dtype_is_half(node->operands[node->prim == PRIM_ATTEND ? 2 : 0]->type->dtype))
+        !(node->prim == PRIM_FP8_MATMUL ||
+          dtype_is_half(node->operands[node->prim == PRIM_ATTEND ? 2 : 0]->type->dtype)))
         return false;
     bool updates = false;
     VEC_EACH (member, group->members) {

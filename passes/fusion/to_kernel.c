@@ -61,16 +61,25 @@ static Scalar factor(KernelWriter *writer, const Tensor *matrix, Index index, in
     return everywhere(writer, matrix, &index);
 }
 
+static Scalar block_scale(KernelWriter *writer, const Tensor *scales, Index index, bool is_right)
+{
+    Context *ctx = writer->inliner.ctx;
+    index.at[!is_right] = expr_div(ctx, role_var(writer, ROLE_K), expr_int(ctx, FP8_BLOCK));
+    return everywhere(writer, scales, &index);
+}
+
 static Scalar define_contraction(KernelWriter *writer, const Node *node, const Index *index, Role columns)
 {
     bool attends = node->prim == PRIM_ATTEND;
     Role summed = node_holds_scores(node) ? ROLE_KEY : ROLE_K;
     Scalar operands[4];
-    int count = node->prim == PRIM_RANGED_MATMUL ? 4 : 2;
+    int count = node_is_matmul(node) ? node->operand_count : 2;
     operands[0] = factor(writer, node->operands[0], *index, 1, summed);
     operands[1] = factor(writer, node->operands[summed == ROLE_KEY ? 2 : 1], *index, 2, summed);
     for (int i = 2; i < count; i++)
-        operands[i] = everywhere(writer, node->operands[i], &(Index){1, {index->at[0]}});
+        operands[i] = node->prim == PRIM_FP8_MATMUL
+                          ? block_scale(writer, node->operands[i], *index, i % 2)
+                          : everywhere(writer, node->operands[i], &(Index){1, {index->at[0]}});
     if (attends && node->args[5].count)
         operands[count++] = factor(writer, node->operands[3], *index, 1, summed);
     inline_note_source(&writer->inliner, node);
@@ -80,7 +89,7 @@ static Scalar define_contraction(KernelWriter *writer, const Node *node, const I
                                     : summed == ROLE_KEY ? SCALAR_B2B_MATMUL
                                                          : SCALAR_MATMUL,
                             .dtype = node->results[0]->type->dtype,
-                            .flag = attends && node->args[3].boolean,
+                            .flag = (attends || node->prim == PRIM_FP8_MATMUL) && node->args[3].boolean,
                             .number = summed == ROLE_K ? (int)matmul_use(node) : 0,
                             .operands = operands,
                             .count = count,

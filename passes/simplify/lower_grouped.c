@@ -20,6 +20,7 @@
 #include "passes/util/indexing.h"
 #include "passes/util/match.h"
 #include "passes/util/positions.h"
+#include "passes/weights/repack.h"
 
 enum {
     LEAST_HEIGHT = 16,
@@ -289,7 +290,7 @@ static Tensor *gathered_tiles(Graph *graph, const Tiling *t, Tensor *matrix)
 static bool producer_gathers(const Target *target, const Node *node)
 {
     DType dtype = node->operands[0]->type->dtype;
-    return target->wgmma && dtype_is_half(dtype) && !tensor_is_dequantized(node->operands[1]) &&
+    return target->wgmma && dtype_is_half(dtype) && !find_dequantize(node->operands[1], 1) &&
            expr_is_multiple(size_from_end(node->operands[0], 1), MATRIX_ALIGNMENT_BYTES / dtype_bytes(dtype));
 }
 

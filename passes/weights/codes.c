@@ -113,18 +113,29 @@ Tensor *bitcast_to(Graph *graph, Tensor *x, DType dtype)
     return BUILD(graph, PRIM_BITCAST, arg_tensor(x), arg_dtype(dtype));
 }
 
-/* A word for each group, with the bits of its scale below its zero, as read for each of the group's inputs.
- */
-static Tensor *stored_scales(Graph *graph, const Target *target, Tensor *scale, Tensor *zero,
-                             const Shape *grouped)
+/* Stores an element for each group, given as [outputs, groups, 1], and reads it for each input of `codes`. */
+static Tensor *stored_for_groups(Graph *graph, const Target *target, Tensor *x, const Tensor *codes, int bits)
+{
+    const Shape *shape = &codes->type->shape;
+    Shape cut = x->type->shape;
+    cut.at[2] = expr_div(graph->ctx, shape->at[1], cut.at[1]);
+    Tensor *kept = stored(graph, reshape_to(graph, x, &(Shape){2, {cut.at[0], cut.at[1]}}),
+                          arrangement_of_scales(target, bits, (int)cut.at[2]->constant));
+    return reshape_to(graph, broadcast_to(graph, reshape_to(graph, kept, &x->type->shape), &cut), shape);
+}
+
+/* A word has the bits of a group's scale below its zero. */
+static Tensor *words_of(Graph *graph, Tensor *scale, Tensor *zero)
 {
     Tensor *bits = convert_to(graph, bitcast_to(graph, scale, DTYPE_I16), DTYPE_I32);
     bits = apply_number(graph, PRIM_BITWISE_AND, bits, UINT16_MAX);
     zero = apply_number(graph, PRIM_SHIFT_LEFT, convert_to(graph, zero, DTYPE_I32), CODE_HALF_BITS);
-    Tensor *words = reshape_to(graph, apply_to(graph, PRIM_BITWISE_OR, bits, zero),
-                               &(Shape){2, {grouped->at[0], grouped->at[1]}});
-    words = stored(graph, words, arrangement_of_scales(target, INT4_BITS, (int)grouped->at[2]->constant));
-    return broadcast_to(graph, reshape_to(graph, words, &scale->type->shape), grouped);
+    return apply_to(graph, PRIM_BITWISE_OR, bits, zero);
+}
+
+static Tensor *scale_in(Graph *graph, Tensor *words, DType half)
+{
+    return convert_to(graph, bitcast_to(graph, convert_to(graph, words, DTYPE_I16), half), DTYPE_F32);
 }
 
 Tensor *stored_nibbles(Graph *graph, Tensor *codes)
@@ -133,19 +144,53 @@ Tensor *stored_nibbles(Graph *graph, Tensor *codes)
     return stored_in_fields(graph, codes, nibbles_in_rows(tile < FIELDS ? FIELDS : tile));
 }
 
+static Tensor *moved_bits(Graph *graph, Tensor *x, int mask, Prim shift, int count)
+{
+    if (shift == PRIM_SHIFT_LEFT)
+        return apply_number(graph, shift, apply_number(graph, PRIM_BITWISE_AND, x, mask), count);
+    return apply_number(graph, PRIM_BITWISE_AND, apply_number(graph, shift, x, count), mask);
+}
+
+static Tensor *moved_f4(Graph *graph, Tensor *x, Prim shift)
+{
+    return apply_to(graph, PRIM_BITWISE_OR, moved_bits(graph, x, F4_SIGN, shift, F4_SIGN_SHIFT),
+                    moved_bits(graph, x, F4_MAGNITUDE, shift, F4_MAGNITUDE_SHIFT));
+}
+
+static Tensor *nibbles_of_f4(Graph *graph, Tensor *values)
+{
+    Tensor *small = convert_to(graph, apply_number(graph, PRIM_DIV, values, F4_FACTOR), DTYPE_F16);
+    return moved_f4(graph, bitcast_to(graph, small, DTYPE_I16), PRIM_SHIFT_RIGHT);
+}
+
+static Tensor *f4_of_nibbles(Graph *graph, Tensor *nibbles)
+{
+    Tensor *small = bitcast_to(graph, moved_f4(graph, nibbles, PRIM_SHIFT_LEFT), DTYPE_F16);
+    return apply_number(graph, PRIM_MUL, convert_to(graph, small, DTYPE_F32), F4_FACTOR);
+}
+
+Tensor *stored_f4(Graph *graph, Tensor *codes)
+{
+    return f4_of_nibbles(graph, stored_nibbles(graph, nibbles_of_f4(graph, codes)));
+}
+
+Tensor *stored_mxfp4(Graph *graph, const Target *target, Tensor *codes, Tensor *scale)
+{
+    Arrangement how = arrangement_of_codes(target, INT4_BITS, LEAST_GROUP);
+    codes = f4_of_nibbles(graph, stored_in_fields(graph, nibbles_of_f4(graph, codes), how));
+    scale = convert_to(graph, stored_for_groups(graph, target, scale, codes, INT4_BITS), DTYPE_F32);
+    return apply_to(graph, PRIM_MUL, codes, scale);
+}
+
 Tensor *stored_int4(Graph *graph, const Target *target, Tensor *codes, Tensor *scale, Tensor *zero)
 {
-    const Shape *shape = &codes->type->shape;
-    DType half = scale->type->dtype;
-    Shape cut = scale->type->shape;
-    cut.at[2] = expr_div(graph->ctx, shape->at[1], cut.at[1]);
-    codes = stored_in_fields(graph, codes, arrangement_of_codes(target, INT4_BITS, (int)cut.at[2]->constant));
-
-    Tensor *words = reshape_to(graph, stored_scales(graph, target, scale, zero, &cut), shape);
+    int group = (int)(size_from_end(codes, 1)->constant / size_from_end(scale, 2)->constant);
+    codes = stored_in_fields(graph, codes, arrangement_of_codes(target, INT4_BITS, group));
+    Tensor *words = stored_for_groups(graph, target, words_of(graph, scale, zero), codes, INT4_BITS);
     zero = apply_number(graph, PRIM_BITWISE_AND, apply_number(graph, PRIM_SHIFT_RIGHT, words, CODE_HALF_BITS),
                         INT4_MAX);
     zero = convert_to(graph, zero, DTYPE_F32);
-    scale = convert_to(graph, bitcast_to(graph, convert_to(graph, words, DTYPE_I16), half), DTYPE_F32);
+    scale = scale_in(graph, words, scale->type->dtype);
     Tensor *offset = SIMPLE(graph, PRIM_NEG, arg_tensor(apply_to(graph, PRIM_MUL, zero, scale)));
     codes = convert_to(graph, codes, DTYPE_F32);
     return BUILD(graph, PRIM_FMA, arg_tensor(codes), arg_tensor(scale), arg_tensor(offset));
@@ -154,6 +199,15 @@ Tensor *stored_int4(Graph *graph, const Target *target, Tensor *codes, Tensor *s
 Tensor *stored_bytes(Graph *graph, const Target *target, Tensor *codes)
 {
     return stored(graph, codes, arrangement_of_codes(target, 8, 1));
+}
+
+Tensor *stored_int8(Graph *graph, const Target *target, Tensor *codes, Tensor *scale, Tensor *zero)
+{
+    codes = convert_to(graph, stored_bytes(graph, target, codes), DTYPE_F32);
+    Tensor *words = stored_for_groups(graph, target, words_of(graph, scale, zero), codes, 8);
+    zero = convert_to(graph, apply_number(graph, PRIM_SHIFT_RIGHT, words, CODE_HALF_BITS), DTYPE_I8);
+    Tensor *steps = apply_to(graph, PRIM_SUB, codes, convert_to(graph, zero, DTYPE_F32));
+    return apply_to(graph, PRIM_MUL, steps, scale_in(graph, words, scale->type->dtype));
 }
 
 Tensor *in_span_order(Graph *graph, Tensor *x)
@@ -180,12 +234,7 @@ Tensor *scale_with_nans(Graph *graph, Tensor *codes, Tensor *scale)
 
 Tensor *times_stored_scales(Graph *graph, const Target *target, Tensor *codes, Tensor *scale)
 {
-    const Shape *shape = &codes->type->shape;
-    Shape cut = scale->type->shape;
-    cut.at[2] = expr_div(graph->ctx, shape->at[1], cut.at[1]);
-    Tensor *kept = stored(graph, reshape_to(graph, scale, &(Shape){2, {cut.at[0], cut.at[1]}}),
-                          arrangement_of_scales(target, 8, (int)cut.at[2]->constant));
-    kept = reshape_to(graph, broadcast_to(graph, reshape_to(graph, kept, &scale->type->shape), &cut), shape);
+    Tensor *kept = stored_for_groups(graph, target, scale, codes, 8);
     return apply_to(graph, PRIM_MUL, convert_to(graph, codes, DTYPE_F32), kept);
 }
 

@@ -13,11 +13,18 @@
  * lie row by row on every target. Bytes are i8 or f8e4m3. */
 Tensor *sealed(Graph *graph, Tensor *x);
 Tensor *stored_nibbles(Graph *graph, Tensor *codes);
+Tensor *stored_f4(Graph *graph, Tensor *codes); /* the f32 values of e2m1s, which also lie row by row */
 Tensor *stored_bytes(Graph *graph, const Target *target, Tensor *codes);
 
 /* Gives (codes - zero) * scale in f32. The codes are nibbles. The zero and the 16-bit scale are
  * [outputs, groups, 1], and a group has 32, 64 or 128 inputs. */
 Tensor *stored_int4(Graph *graph, const Target *target, Tensor *codes, Tensor *scale, Tensor *zero);
+
+/* Does the same for codes and zeros of i8, in groups of 32 or 64. */
+Tensor *stored_int8(Graph *graph, const Target *target, Tensor *codes, Tensor *scale, Tensor *zero);
+
+/* Gives codes * scale in f32. The codes are the f32 values of e2m1s, and each 32 have a scale of f8e8m0. */
+Tensor *stored_mxfp4(Graph *graph, const Target *target, Tensor *codes, Tensor *scale);
 
 /* Gives codes * scale in f32. The codes are bytes. The f32 scale is [outputs, groups, 1], and a group has 32
  * or 64 inputs. */

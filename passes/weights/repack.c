@@ -1,6 +1,6 @@
 /* Keeps weights that come quantized in their own codes, scales and zeros. Where those fit a format of the
- * quantized kernels, they are laid out for them. All others, and stacks of matrices, lie row by row, and the
- * ordinary kernels dequantize them as they read. */
+ * quantized kernels, they are laid out for them, as are stacks of such matrices. All others lie row by row,
+ * and the ordinary kernels dequantize them as they read. */
 #include "passes/weights/repack.h"
 
 #include <string.h>
@@ -12,10 +12,6 @@
 #include "passes/util/indexing.h"
 #include "passes/util/match.h"
 #include "passes/weights/codes.h"
-
-/* An e2m1's sign and magnitude, moved to these places of an f16, make a number that is too small by a factor.
- */
-enum { F4_SIGN = 8, F4_MAGNITUDE = 7, F4_SIGN_SHIFT = 12, F4_MAGNITUDE_SHIFT = 9, F4_FACTOR = 1 << 14 };
 
 /* All matrices of a stack as one, in the new graph. */
 typedef struct {
@@ -136,28 +132,6 @@ static Tensor *stored_by_group(Graph *graph, Tensor *x, int64_t group, DType dty
     return reshape_to(graph, broadcast_to(graph, kept, &cut), &x->type->shape);
 }
 
-static Tensor *moved_bits(Graph *graph, Tensor *x, int mask, Prim shift, int count)
-{
-    if (shift == PRIM_SHIFT_LEFT)
-        return apply_number(graph, shift, apply_number(graph, PRIM_BITWISE_AND, x, mask), count);
-    return apply_number(graph, PRIM_BITWISE_AND, apply_number(graph, shift, x, count), mask);
-}
-
-static Tensor *moved_f4(Graph *graph, Tensor *x, Prim shift)
-{
-    return apply_to(graph, PRIM_BITWISE_OR, moved_bits(graph, x, F4_SIGN, shift, F4_SIGN_SHIFT),
-                    moved_bits(graph, x, F4_MAGNITUDE, shift, F4_MAGNITUDE_SHIFT));
-}
-
-static Tensor *stored_f4(Graph *graph, Tensor *codes)
-{
-    Tensor *small = convert_to(graph, apply_number(graph, PRIM_DIV, codes, F4_FACTOR), DTYPE_F16);
-    Tensor *nibbles =
-        stored_nibbles(graph, moved_f4(graph, bitcast_to(graph, small, DTYPE_I16), PRIM_SHIFT_RIGHT));
-    small = bitcast_to(graph, moved_f4(graph, nibbles, PRIM_SHIFT_LEFT), DTYPE_F16);
-    return apply_number(graph, PRIM_MUL, convert_to(graph, small, DTYPE_F32), F4_FACTOR);
-}
-
 DType dequantize_byte_type(const Node *node)
 {
     return has_format(node, "int8")     ? DTYPE_I8
@@ -181,32 +155,93 @@ static Tensor *stored_in_rows(Graph *graph, const Matrix *m)
                     stored_by_group(graph, m->scales, m->group, m->node->args[SCALE_TYPE].dtype));
 }
 
-static Tensor *repacked_matmul(Graph *graph, const Target *target, Tensor *a, const Matrix *m)
+static bool is_int4_for_kernels(const Matrix *m)
+{
+    return has_format(m->node, "int4") && dtype_is_half(m->node->args[SCALE_TYPE].dtype) &&
+           m->group % LEAST_GROUP == 0;
+}
+
+static bool are_bytes_for_kernels(const Matrix *m)
+{
+    return has_format(m->node, "int8") || has_format(m->node, "f8e4m3");
+}
+
+/* Gives the f32 weights in the form that the quantized kernels scale by group, or NULL. `input` is the type
+ * of what they multiply. */
+static Tensor *stored_in_spans(Graph *graph, const Target *target, const Matrix *m, DType input)
 {
     DType scale_type = m->node->args[SCALE_TYPE].dtype;
-    if (has_format(m->node, "int4") && dtype_is_half(scale_type) && m->group % LEAST_GROUP == 0) {
-        int group = int4_group(m->group);
-        Tensor *weights = stored_int4(graph, target, convert_to(graph, m->codes, DTYPE_I16),
-                                      first_of_groups(graph, m->scales, group, scale_type),
-                                      first_of_groups(graph, m->zeros, group, DTYPE_I32));
-        return matmul_with_stored(graph, target, a, weights, group);
+    if (is_int4_for_kernels(m)) {
+        Tensor *codes = convert_to(graph, m->codes, DTYPE_I16);
+        Tensor *scale = first_of_groups(graph, m->scales, int4_group(m->group), scale_type);
+        return stored_int4(graph, target, codes, scale,
+                           first_of_groups(graph, m->zeros, int4_group(m->group), DTYPE_I32));
     }
-    int tile = int4_group(m->inputs);
-    bool is_by_row = m->group == m->inputs;
-    bool is_by_span = target->is_gpu && dtype_is_half(a->type->dtype) && m->group % LEAST_GROUP == 0;
-    DType bytes = dequantize_byte_type(m->node);
-    if ((bytes != DTYPE_I8 && bytes != DTYPE_F8E4M3) || has_zeros(m->node) || !(is_by_row || is_by_span))
-        return matmul_with_stored(graph, target, a, stored_in_rows(graph, m), tile);
-    Tensor *codes = convert_to(graph, m->codes, bytes);
-    if (!is_by_row) {
-        Tensor *scale = first_of_groups(graph, m->scales, integer_gcd(m->group, span_inputs(8)), DTYPE_F32);
-        scale = scale_with_nans(graph, codes, scale);
-        return matmul_with_stored(graph, target, a, stored_scaled_bytes(graph, target, codes, scale), tile);
+    if (!target_has_mma_sync(target) || m->group % LEAST_GROUP)
+        return NULL;
+    if (has_format(m->node, "f4e2m1") && scale_type == DTYPE_F8E8M0)
+        return stored_mxfp4(graph, target, m->codes,
+                            first_of_groups(graph, m->scales, LEAST_GROUP, scale_type));
+    if (!are_bytes_for_kernels(m) || !dtype_is_half(input) ||
+        (has_zeros(m->node) && !dtype_is_half(scale_type)))
+        return NULL;
+    int64_t group = integer_gcd(m->group, span_inputs(8));
+    Tensor *codes = convert_to(graph, m->codes, dequantize_byte_type(m->node));
+    Tensor *scale = first_of_groups(graph, m->scales, group, has_zeros(m->node) ? scale_type : DTYPE_F32);
+    if (has_zeros(m->node))
+        return stored_int8(graph, target, codes, scale, first_of_groups(graph, m->zeros, group, DTYPE_I32));
+    return stored_scaled_bytes(graph, target, codes, scale_with_nans(graph, codes, scale));
+}
+
+static Tensor *repacked_matmul(Graph *graph, const Target *target, Tensor *a, const Matrix *m)
+{
+    int tile = int4_group(is_int4_for_kernels(m) ? m->group : m->inputs);
+    if (!are_bytes_for_kernels(m) || has_zeros(m->node) || m->group != m->inputs) {
+        Tensor *weights = stored_in_spans(graph, target, m, a->type->dtype);
+        return matmul_with_stored(graph, target, a, weights ? weights : stored_in_rows(graph, m), tile);
     }
+    Tensor *codes = convert_to(graph, m->codes, dequantize_byte_type(m->node));
     Tensor *scales = scale_with_nans(graph, codes, first_of_groups(graph, m->scales, m->group, DTYPE_F32));
     scales = reshape_to(graph, scales, &(Shape){1, {size_from_end(codes, 2)}});
     codes = stored_bytes(graph, target, codes);
     return apply_to(graph, PRIM_MUL, matmul_with_stored(graph, target, a, codes, tile), scales);
+}
+
+/* The type in which an old tensor is used. */
+static DType used_type(const Tensor *tensor)
+{
+    const Node *user = only_user(tensor);
+    return (user && user->prim == PRIM_CONVERT ? user->results[0] : tensor)->type->dtype;
+}
+
+/* For weights that are not one matmul's operand, as experts are. */
+static Tensor *repacked_alone(Rewriter *r, const Tensor *old)
+{
+    const Shape *shape = &old->type->shape;
+    Matrix m = matrix_of(r, old, shape->rank - 1);
+    bool is_for_kernels = target_has_mma_sync(r->data) && shape->rank > 2 &&
+                          expr_is_multiple(size_from_end(old, 2), SPAN_OUTPUTS);
+    Tensor *weights = is_for_kernels ? stored_in_spans(r->to, r->data, &m, used_type(old)) : NULL;
+    return convert_to(r->to, reshape_to(r->to, weights ? weights : stored_in_rows(r->to, &m), shape),
+                      old->type->dtype);
+}
+
+/* Gives the same view or choice of dequantized weights, without their rounding to 16 bits. */
+static Tensor *before_rounding(Graph *graph, Tensor *x)
+{
+    const Node *node = x->node;
+    if (node->prim == PRIM_CONVERT && dtype_is_half(x->type->dtype) &&
+        node->operands[0]->type->dtype == DTYPE_F32)
+        return node->operands[0];
+    if (!node_is(node, FAMILY_VIEW) && node->prim != PRIM_GATHER)
+        return x;
+    Arg *args = arena_copy(&graph->ctx->arena, node->args, node->arg_count * sizeof(Arg));
+    args[0].tensor = before_rounding(graph, node->operands[0]);
+    const Frame *outer = graph->ctx->frame;
+    graph->ctx->frame = &(Frame){.loc = node->loc};
+    Tensor *result = build_primitive(graph, node->prim, args, node->arg_count)->results[0];
+    graph->ctx->frame = outer;
+    return result;
 }
 
 static bool is_quantized_weight(Rewriter *r, const Tensor *old, int axis)
@@ -217,14 +252,17 @@ static bool is_quantized_weight(Rewriter *r, const Tensor *old, int axis)
 /* Gives NULL to leave the matmul as it is. */
 static Tensor *with_quantized_operand(Rewriter *r, const Node *node)
 {
-    Tensor **x = rewrite_operands(r, node);
+    Tensor **x = rewrite_operands(r, node), *of_codes = matmul_of_fp8(r, r->data, node);
+    if (of_codes)
+        return of_codes;
     if (x[1]->type->shape.rank == 2 && is_quantized_weight(r, node->operands[1], 0) &&
         expr_is_multiple(size_from_end(x[1], 2), LEAST_GROUP)) {
         Matrix matrix = matrix_of(r, node->operands[1], 0);
         return repacked_matmul(r->to, r->data, x[0], &matrix);
     }
     bool is_thin = size_from_end(x[0], 2)->max <= GEMV_SIDE && !shape_is_empty(&x[0]->type->shape);
-    return is_thin && tensor_is_dequantized(x[1]) ? matmul_as_gemv(r->to, x[0], x[1]) : NULL;
+    return is_thin && tensor_is_dequantized(x[1]) ? matmul_as_gemv(r->to, x[0], before_rounding(r->to, x[1]))
+                                                  : NULL;
 }
 
 static Tensor *repacked(Rewriter *r, const Node *node)
@@ -233,12 +271,8 @@ static Tensor *repacked(Rewriter *r, const Node *node)
         return with_quantized_operand(r, node);
     if (node->prim != PRIM_DEQUANTIZE && node->prim != PRIM_CAT)
         return NULL;
-    const Type *type = node->results[0]->type;
-    if (is_quantized_weight(r, node->results[0], type->shape.rank - 1)) {
-        Matrix matrix = matrix_of(r, node->results[0], type->shape.rank - 1);
-        return convert_to(r->to, reshape_to(r->to, stored_in_rows(r->to, &matrix), &type->shape),
-                          type->dtype);
-    }
+    if (is_quantized_weight(r, node->results[0], node->results[0]->type->shape.rank - 1))
+        return repacked_alone(r, node->results[0]);
     if (node->prim == PRIM_CAT)
         return NULL;
     Tensor **x = rewrite_operands(r, node);

@@ -28,4 +28,8 @@ DType dequantize_byte_type(const Node *node);
 /* Does to one operand of each such node, as `dtype`, what `old` does to their results. */
 Tensor *dequantize_part(Rewriter *r, const Tensor *old, DequantizeArgument part, DType dtype);
 
+/* Gives the old matmul's result from the codes of both its operands, or NULL if the fp8 tensor cores can't.
+ */
+Tensor *matmul_of_fp8(Rewriter *r, const Target *target, const Node *matmul);
+
 #endif

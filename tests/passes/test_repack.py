@@ -19,13 +19,13 @@ KINDS = {
     "int4 by row": ("int4", "f16", (1, K), False, True),
     "int4 by 16": ("int4", "f32", (1, 16), True, False),
     "int8 by row": ("int8", "f32", (1, K), False, True),
-    "int8 by 128": ("int8", "f16", (1, 128), True, False),
+    "int8 by 128": ("int8", "f16", (1, 128), True, True),
     "f8 by matrix": ("f8e4m3", "bf16", (N, K), False, True),
     "f8 by block": ("f8e4m3", "f32", (32, 160), False, True),
     "f8 by 128": ("f8e4m3", "f8e8m0", (128, 128), False, True),
     "int8 by 64": ("int8", "bf16", (1, 64), False, True),
     "f8 by 48": ("f8e4m3", "f32", (16, 48), False, False),
-    "f4": ("f4e2m1", "f8e8m0", (1, 32), False, False),
+    "f4": ("f4e2m1", "f8e8m0", (1, 32), False, True),
 }
 MACHINES = [(INTERPRETER, None), ("cpu", None), ("cuda-sim", "sm_90a"), ("cuda-sim", "sm_80")]
 MACHINES += [pytest.param("cuda", arch, marks=pytest.mark.gpu) for arch in ("sm_90a", "sm_80")]

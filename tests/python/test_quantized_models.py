@@ -8,7 +8,7 @@ import torch
 import torch.ao.quantization.fx._decomposed  # defines PT2E's operators
 from torch.ao import quantization
 
-from .checks import Model, assert_call_matches, assert_matches, assert_same, device_of
+from .checks import Model, assert_accurate, assert_call_matches, assert_matches, assert_same, device_of
 
 pytestmark = pytest.mark.usefixtures("builds")
 ops = torch.ops.quantized_decomposed
@@ -64,9 +64,42 @@ def test_scaled_mm_by_block(height, width, depth, target, request):
         return torch._scaled_mm(*operands, out_dtype=torch.float32), torch._scaled_mm(*operands, bias, None, bias.dtype)
 
     inputs = [each.to(device_of(target)) for each in (a, b, scale_a, scale_b, bias)]
-    wide, narrow = tgc.compile(function, inputs, target)(*inputs)
+    # Hopper's fp8 tensor cores take whole blocks, and cut their sums short. The next test is for those.
+    options = {"arch": "sm_80"} if target != "cpu" and depth % 128 == 0 else {}
+    wide, narrow = tgc.compile(function, inputs, target, **options)(*inputs)
     torch.testing.assert_close(wide.cpu(), want.float(), rtol=1e-5, atol=1e-4)
     torch.testing.assert_close(narrow.cpu(), (want + bias).bfloat16())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "columns", "is_fast"),
+    [
+        ((), (), False),
+        ((), (), True),
+        ((1, 256), (384, 1), False),
+        ((1, 256), (384, 1), True),
+        ((8, 256), (3, 8), False),
+    ],
+)
+def test_scaled_mm_is_as_accurate_as_eager_on_hopper(rows, columns, is_fast):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs the fp8 tensor cores of Hopper")
+    a, b = (torch.randn(size, 1024, device="cuda").to(torch.float8_e4m3fn) for size in (256, 384))
+    scale_a, scale_b = (1 + torch.rand(shape, device="cuda") for shape in (rows, columns))
+
+    def function(a, b, scale_a, scale_b):
+        return torch._scaled_mm(a, b.t(), scale_a.t(), scale_b.t(), out_dtype=torch.float32, use_fast_accum=is_fast)
+
+    def scaled(codes, scales):
+        scales = torch.atleast_2d(scales)
+        for axis in (0, 1):
+            scales = scales.repeat_interleave(codes.shape[axis] // scales.shape[axis], axis)
+        return codes.double() * scales
+
+    inputs = a, b, scale_a, scale_b
+    exact = scaled(a, scale_a.t()) @ scaled(b, scale_b).T
+    assert_accurate(tgc.compile(function, inputs, "cuda")(*inputs), function(*inputs), exact)
 
 
 def fake_quantized(x, scales, zeros):

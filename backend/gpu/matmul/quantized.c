@@ -6,15 +6,21 @@
  *   for each span of this block's split of K:             # a multistage pipeline
  *       wait for it, and start to load a later one
  *       acc += dequantize(weight tile) * input, by wgmma or mma.sync
- *   store acc in shared memory, and run the block's epilogue, which adds up the splits */
+ *   store acc in shared memory, and run the block's epilogue, which adds up the splits
+ *
+ * Data may choose each batch's matrix, as they do an expert's, and leave a batch with nothing to add. On
+ * Hopper, many rows go to the GEMM of sm90.c instead, whose producer dequantizes. */
 #include <string.h>
 
+#include "backend/emit/roots.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/tile/block_epilogue.h"
 #include "backend/gpu/tile/dequantize.h"
 #include "backend/gpu/tile/pipeline.h"
 #include "backend/gpu/tile/scheduler.h"
+#include "backend/gpu/tile/weight_stream.h"
 #include "backend/gpu/vectors.h"
+#include "ir/plan/matmul_limits.h"
 
 enum {
     LEAST_ROWS = 16,
@@ -38,6 +44,7 @@ typedef struct {
 typedef struct {
     ScalarList matmuls; /* two have half of each weight tile */
     QuantizedWeights weights[2];
+    bool depends_on_data; /* for its matrices or its range of K */
     TileShape shape;
 
     Emitter *e;
@@ -119,6 +126,20 @@ static void multiply_span(const Gemm *m, const PackedSpan *span, Value stage)
     }
 }
 
+/* Reads what chooses the batch's matrices, and whether it has any K. */
+static void resolve_batch(Gemm *m)
+{
+    Emitter *e = m->e;
+    Gen *g = e->g;
+    Scalar ranged = kernel_ranged_matmul(e->kernel);
+    gpu_grid_dependency_wait(e);
+    weight_tile_resolve(e, &m->tile);
+    source_resolve(e, &m->input, 1, m->origin);
+    if (ranged)
+        m->scheduler.k_count = gen_select(g, gen_is_zero(g, matmul_k_limit(e, &m->origin, ranged, 1)),
+                                          gen_int(g, 0), m->scheduler.k_count);
+}
+
 /* The next loads start while the wgmmas run, or else before the mma.syncs. */
 static void mainloop(const Gemm *m)
 {
@@ -127,7 +148,8 @@ static void mainloop(const Gemm *m)
     int ahead = m->shape.stages - 1;
     GEN_FOR (g, i, gen_int(g, 0), gen_int(g, ahead), gen_int(g, 1))
         load_stage(m, i, LOAD_WEIGHTS);
-    gpu_grid_dependency_wait(e);
+    if (!m->depends_on_data)
+        gpu_grid_dependency_wait(e);
     GEN_FOR (g, i, gen_int(g, 0), gen_int(g, ahead), gen_int(g, 1))
         load_stage(m, i, LOAD_INPUTS);
     GEN_FOR (g, i, gen_int(g, 0), m->scheduler.k_count, gen_int(g, 1)) {
@@ -246,6 +268,8 @@ static void lower_shape(Lowering *lowering, Gemm m, TileShape shape, Expr applie
     int bytes = shape.stages * stage_bytes(&m), acc_bytes = m.matmuls.count * shared_tile_bytes(&acc_tile);
     m.pipeline.memory = gpu_shared(e, bytes > acc_bytes ? bytes : acc_bytes, SWIZZLE_PERIOD);
     place_warp(&m);
+    if (m.depends_on_data)
+        resolve_batch(&m);
     mainloop(&m);
     finish(&m, acc_tile);
     gpu_limit_occupancy(e, e->launch->resident_blocks);
@@ -255,7 +279,9 @@ static void lower_shape(Lowering *lowering, Gemm m, TileShape shape, Expr applie
 static int64_t count_tiles(const Lowering *lowering, const Gemm *m, int64_t rows)
 {
     int64_t columns = lowering->kernel->extents[ROLE_COLUMN]->constant;
-    return ceil_div(rows, m->shape.rows) * ceil_div(columns, tile_columns(m, m->shape.warps));
+    int64_t batches = lowering->kernel->extents[ROLE_BATCH]->max;
+    return (batches < MANY_ROWS ? batches : MANY_ROWS) * ceil_div(rows, m->shape.rows) *
+           ceil_div(columns, tile_columns(m, m->shape.warps));
 }
 
 /* A tall tile has an SM to itself, if there are about enough of them. Short ones go two to an SM. */
@@ -282,44 +308,82 @@ static TileShape choose_shape(const Lowering *lowering, Gemm m, int64_t rows)
     return *shape;
 }
 
+/* Whether a batch sums over all of K or over none. */
+static bool is_all_or_nothing(Context *ctx, const Kernel *kernel, Scalar ranged)
+{
+    Scalar end = ranged->operands[3];
+    Expr zero = expr_int(ctx, 0);
+    return scalar_as_index(ctx, ranged->operands[2]) == zero && end->kind == SCALAR_APPLY &&
+           end->prim == PRIM_WHERE && scalar_as_index(ctx, end->operands[1]) == kernel->extents[ROLE_K] &&
+           scalar_as_index(ctx, end->operands[2]) == zero;
+}
+
 static bool describe(Context *ctx, const Kernel *kernel, Gemm *m)
 {
     m->matmuls = kernel_find(ctx, kernel, SCALAR_MATMUL);
+    Scalar ranged = kernel_ranged_matmul(kernel);
     if (!m->matmuls.count || m->matmuls.count > COUNT_OF(m->weights) ||
-        !expr_is(kernel->extents[ROLE_BATCH], 1) || !expr_is_constant(kernel->extents[ROLE_COLUMN]))
+        kernel->extents[ROLE_BATCH]->max < 1 || (ranged && !is_all_or_nothing(ctx, kernel, ranged)) ||
+        !expr_is_constant(kernel->extents[ROLE_COLUMN]))
         return false;
+    m->depends_on_data = ranged;
     for (int i = 0; i < m->matmuls.count; i++) {
         const Scalar *factors = m->matmuls.items[i]->operands;
         if (!quantized_match(ctx, kernel, factors[0], factors[1], ROLE_K, &m->weights[i]) ||
             !quantized_alike(&m->weights[i], m->weights) || m->weights[i].input != m->weights->input)
             return false;
+        m->depends_on_data |= quantized_is_chosen(&m->weights[i]);
     }
     return true;
 }
 
-/* Dynamic rows get a launch for each range of them that wants another shape. */
-bool gpu_quantized_matmul(Lowering *lowering)
+/* Dynamic rows get a launch for each range of them, up to `most`, that wants another shape. */
+static void lower_ranges(Lowering *lowering, Gemm m, int64_t most, Expr serves)
 {
     static const int64_t ENDS[] = {LEAST_ROWS, SHORT_ROWS, TALL_ROWS, 256, 1024, INT64_MAX};
     Context *ctx = lowering->ctx;
-    Gemm m = {0};
-    if (!describe(ctx, lowering->kernel, &m))
-        return false;
     Expr rows = lowering->kernel->extents[ROLE_ROW], served = expr_int(ctx, 0);
     TileShape shape = {0};
-    for (int64_t i = 0, done = rows->min - 1; done < rows->max; i++) {
+    for (int64_t i = 0, done = rows->min - 1; done < most; i++) {
         if (ENDS[i] <= done)
             continue;
-        int64_t end = ENDS[i] < rows->max ? ENDS[i] : rows->max;
+        int64_t end = ENDS[i] < most ? ENDS[i] : most;
         TileShape next = choose_shape(lowering, m, end < MANY_ROWS ? end : MANY_ROWS);
         if (shape.rows && memcmp(&next, &shape, sizeof shape) != 0) {
             Expr fits = expr_less_equal(ctx, rows, expr_int(ctx, done));
-            lower_shape(lowering, m, shape, expr_sub(ctx, fits, served));
+            lower_shape(lowering, m, shape, expr_mul(ctx, serves, expr_sub(ctx, fits, served)));
             served = fits;
         }
         shape = next;
         done = end;
     }
-    lower_shape(lowering, m, shape, expr_not(ctx, served));
+    lower_shape(lowering, m, shape, expr_mul(ctx, serves, expr_not(ctx, served)));
+}
+
+static bool can_be_streamed(const Lowering *lowering, const Gemm *m)
+{
+    TileSource source;
+    bool can = lowering->target.wgmma &&
+               source_by_tma(lowering, m->matmuls.items[0]->operands[0], ROLE_ROW, ROLE_K, &source);
+    VEC_EACH (matmul, m->matmuls)
+        can = can && source_by_dequantizing(lowering, *matmul, &source);
+    return can;
+}
+
+bool gpu_quantized_matmul(Lowering *lowering)
+{
+    Context *ctx = lowering->ctx;
+    const Kernel *kernel = lowering->kernel;
+    Gemm m = {0};
+    if (!describe(ctx, kernel, &m))
+        return false;
+    Expr rows = kernel->extents[ROLE_ROW],
+         may_stream = can_be_streamed(lowering, &m) ? kernel_counts_fit(ctx, kernel) : expr_int(ctx, 0);
+    Expr streams = expr_mul(ctx, may_stream, expr_less_equal(ctx, expr_int(ctx, LEAST_STREAMED_ROWS), rows));
+    bool leaves_many = expr_is(may_stream, 1) && rows->max >= LEAST_STREAMED_ROWS;
+    if (!expr_is(streams, 1))
+        lower_ranges(lowering, m, leaves_many ? LEAST_STREAMED_ROWS - 1 : rows->max, expr_not(ctx, streams));
+    if (!expr_is(streams, 0))
+        gpu_sm90_matmul(lowering, streams);
     return true;
 }

@@ -7,7 +7,8 @@
  *       acc += dequantize(its weight tiles) * input, by mma.sync
  *   add up the splits, and store
  *
- * The input is B. Of its eight columns, only one for each plane counts. */
+ * The input is B. Of its eight columns, only one for each plane counts. Runs of outputs may have inputs and
+ * matrices of their own, as the chosen experts do. A block's outputs then lie in one run. */
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/reduce/team.h"
 #include "backend/gpu/tile/dequantize.h"
@@ -19,7 +20,8 @@
 enum {
     MAX_SUMS = 4,
     MOST_WARPS = 16,
-    MANY_WEIGHTS = 48 << 10, /* for a block */
+    MOST_ROWS = MOST_WARPS * WEIGHT_TILE_ROWS, /* of a block */
+    MANY_WEIGHTS = 48 << 10,                   /* for a block */
     MOST_EXCLUSIVE_BYTES = 160 << 10
 };
 
@@ -55,7 +57,7 @@ static int vector_bytes(const QuantizedWeights *weights)
 }
 
 /* Fills in all but the first three fields. */
-static void vector_place(SharedVector *vector, Emitter *e)
+static void vector_place(SharedVector *vector, Emitter *e, Point origin)
 {
     const QuantizedWeights *weights = vector->weights;
     int threads = e->launch->threads,
@@ -68,8 +70,8 @@ static void vector_place(SharedVector *vector, Emitter *e)
     Value own = gen_opi(e->g, OP_MUL, gpu_thread(e->g), width);
     for (int i = 0; i < count; i++) {
         vector->starts[i] = gen_opi(e->g, OP_ADD, own, i * round);
-        vector->points[i] = point_in_tile(e, point_origin(e), ROLE_COLUMN,
-                                          (Positions){vector->starts[i], 0, width, count * round});
+        vector->points[i] =
+            point_in_tile(e, origin, ROLE_COLUMN, (Positions){vector->starts[i], 0, width, count * round});
     }
 }
 
@@ -133,6 +135,8 @@ typedef struct {
     Scalar sums[MAX_SUMS];
     QuantizedWeights weights[MAX_SUMS];
     int count;
+    int run;             /* outputs that share their inputs; at most MOST_ROWS */
+    bool is_chosen;      /* data choose some matrix */
     SharedVector vector; /* it has an input for each matrix, unless they all share one */
     /* A warp has a tile of outputs. It is a weight tile of each matrix, or half a weight tile if several
      * share their vector. */
@@ -153,9 +157,11 @@ static bool add_sum(Context *ctx, const Kernel *kernel, Gemv *v, Scalar sum)
         return false;
     QuantizedWeights *weights = &v->weights[v->count];
     v->sums[v->count++] = sum;
-    return !(term->operands[0]->roles & ROLE_BIT(ROLE_ROW)) &&
+    while (v->run > 1 && !scalar_is_same_over(term->operands[0], kernel_var(ctx, kernel, ROLE_ROW), v->run))
+        v->run /= 2;
+    return v->run >= WEIGHT_TILE_ROWS &&
            quantized_match(ctx, kernel, term->operands[0], term->operands[1], ROLE_COLUMN, weights) &&
-           quantized_alike(weights, v->weights) && (!weights->scales || weights->parts > 1);
+           quantized_alike(weights, v->weights) && !weights->is_rounded;
 }
 
 static bool describe(Context *ctx, const Kernel *kernel, Gemv *v)
@@ -164,6 +170,7 @@ static bool describe(Context *ctx, const Kernel *kernel, Gemv *v)
         if (!store->is_by_row)
             return false;
     ScalarList reduces = kernel_find(ctx, kernel, SCALAR_REDUCE);
+    v->run = MOST_ROWS;
     VEC_EACH (reduce, reduces) {
         if (!(*reduce)->roles)
             VEC_PUSH(&ctx->arena, v->vector.norms, *reduce);
@@ -172,9 +179,11 @@ static bool describe(Context *ctx, const Kernel *kernel, Gemv *v)
     }
     v->vector.weights = v->weights;
     v->vector.inputs = 1;
-    for (int i = 0; i < v->count; i++)
+    for (int i = 0; i < v->count; i++) {
         v->vector.inputs = v->weights[i].input == v->weights->input ? v->vector.inputs : v->count;
-    return v->count && expr_is_constant(kernel->extents[ROLE_ROW]) &&
+        v->is_chosen |= quantized_is_chosen(&v->weights[i]);
+    }
+    return v->count && kernel->extents[ROLE_ROW]->max <= INT32_MAX &&
            v->vector.inputs * kernel->extents[ROLE_COLUMN]->max * dtype_bytes(v->weights->input->dtype) <=
                MAX_QUANTIZED_GEMV_BYTES;
 }
@@ -192,9 +201,10 @@ static void choose_shape(Gemv *v, const Lowering *lowering)
     int sms = lowering->target.sm_count, inputs = span_inputs(v->weights->bits);
     v->tile_rows = v->count == v->vector.inputs ? WEIGHT_TILE_ROWS : SPAN_OUTPUTS;
     v->weight_tile_count = (int)ceil_div(v->count * v->tile_rows, WEIGHT_TILE_ROWS);
-    int64_t tiles = ceil_div(extents[ROLE_ROW]->constant, v->tile_rows);
+    int64_t tiles = ceil_div(extents[ROLE_ROW]->max, v->tile_rows);
     int warps = MOST_WARPS / power_of_2_within(v->weight_tile_count, 1, MAX_SUMS);
-    v->tiles = power_of_2_within(ceil_div(3 * tiles, 4 * sms), 1, warps);
+    v->tiles = power_of_2_within(ceil_div(3 * tiles, 4 * sms), 1,
+                                 warps < v->run / v->tile_rows ? warps : v->run / v->tile_rows);
     v->splits = power_of_2_within(v->weights->spans, 1, warps / v->tiles);
     v->share = (int)ceil_div(v->weights->spans, v->splits);
     v->is_exclusive =
@@ -258,9 +268,11 @@ static void load_span(const Gemv *v, Value number, Value stage)
     pipeline_commit(g, &v->pipeline, number);
 }
 
-static void load_weights_early(const Gemv *v)
+static void load_first_spans(const Gemv *v)
 {
     Gen *g = v->e->g;
+    for (int i = 0; i < v->weight_tile_count; i++)
+        weight_tile_resolve(v->e, &v->weight_tiles[i]);
     GEN_FOR (g, number, gen_int(g, 0), gen_int(g, v->pipeline.stages), gen_int(g, 1))
         load_span(v, number, gen_mad(g, number, stage_bytes(v), v->pipeline.memory));
 }
@@ -384,12 +396,15 @@ bool gpu_quantized_gemv(Lowering *lowering)
     Expr blocks = scheduler_begin(&scheduler);
     v.origin = scheduler_origin(&scheduler, scheduler.first_job);
     place_warp(&v);
-    vector_place(&v.vector, e);
+    vector_place(&v.vector, e, v.origin);
     Point output = row_point(&v, gpu_thread(g));
     output.inside[ROLE_ROW] = gen_both(g, output.inside[ROLE_ROW], gen_opi(g, OP_LT, gpu_thread(g), rows));
     start_loads(&v, &output, true);
-    load_weights_early(&v);
+    if (!v.is_chosen)
+        load_first_spans(&v);
     gpu_grid_dependency_wait(e);
+    if (v.is_chosen)
+        load_first_spans(&v);
     start_loads(&v, &output, false);
     vector_compute(&v.vector);
     Variable acc[MAX_SUMS];

@@ -1,4 +1,4 @@
-/* Hopper's GEMM of 16-bit floats and of TF32: persistent and warp-specialized, as CUTLASS's sm90 kernels are.
+/* Hopper's GEMM of 16-bit floats, fp8 and TF32: persistent and warp-specialized, as CUTLASS's are.
  *
  *   producer                                    consumer (one or two warpgroups)
  *   for each work tile:                         for each work tile:
@@ -9,17 +9,20 @@
  *                                                   combine acc with any other splits of K
  *                                                   run each warp's epilogue
  *
- * The producer is one thread that drives TMA, or a warpgroup where it gathers a convolution's patches. Two
- * consumers either share each tile (cooperative), or have tiles of their own, so that one runs its epilogue
- * while the other multiplies (ping-pong). sm90_cost.h describes the schedules and chooses among them. */
+ * The producer is one thread that drives TMA, or a warpgroup where it gathers a convolution's patches or
+ * dequantizes weights. Two consumers either share each tile (cooperative), or have tiles of their own, so
+ * that one runs its epilogue while the other multiplies (ping-pong). sm90_cost.h describes the schedules and
+ * chooses among them. A matmul that promotes has the mainloop of tile/promotion.h. */
 #include "backend/emit/reindex.h"
 #include "backend/emit/split.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/matmul/sm90_choice.h"
 #include "backend/gpu/tile/pipeline.h"
+#include "backend/gpu/tile/promotion.h"
 #include "backend/gpu/tile/source.h"
 #include "backend/gpu/tile/stream_k.h"
 #include "backend/gpu/tile/warp_epilogue.h"
+#include "backend/gpu/tile/weight_stream.h"
 #include "ir/plan/matmul_limits.h"
 
 /* These are the registers of a thread. Two consumers and a producing warpgroup start with EVEN_REGISTERS. */
@@ -54,7 +57,7 @@ typedef struct {
     ScalarList matmuls;
     TileSource sources[2 * MAX_MATMULS]; /* each once, though two matmuls may share one */
     int source_count, a[MAX_MATMULS], b[MAX_MATMULS];
-    bool gathers;
+    bool gathers, dequantizes;
     Expr serves; /* the condition on the dims under which it runs at all */
     MatmulShape shape;
     Scheduler scheduler;
@@ -63,6 +66,7 @@ typedef struct {
     WarpEpilogue epilogue;
     Value warp, warpgroup; /* of a consumer */
     RegTile acc[MAX_MATMULS];
+    Promotion promotion; /* it has no columns unless the matmuls promote */
 } Gemm;
 
 #define EACH_SOURCE(source, m)                                                                          \
@@ -80,6 +84,11 @@ static int consumer_warps(const Gemm *m)
 }
 
 /* The producer */
+
+static bool has_producing_warpgroup(const Gemm *m)
+{
+    return m->gathers || m->dequantizes;
+}
 
 static Point k_tile_origin(const Gemm *m, Point origin, Value k_tile)
 {
@@ -129,6 +138,30 @@ static Value load_weights_early(const Gemm *m, Value is_leader)
     return count;
 }
 
+static WeightStreams open_weights(const Gemm *m, Point tile, Expr thread)
+{
+    return weight_streams_open(m->e, m->sources, m->source_count, tile, thread);
+}
+
+/* Fills a stage, which is known to be free if the iteration is below `early`. */
+static void produce_stage(const Gemm *m, Point origin, Value iteration, Value early, Expr thread)
+{
+    Gen *g = m->e->g;
+    Value is_leader = gen_is_zero(g, emit_index(m->e, thread));
+    GEN_IF (g, gen_op(g, OP_GE, iteration, early)) {
+        pipeline_acquire(g, &m->pipeline, iteration);
+        GEN_IF (g, is_leader)
+            load_by_tma(m, origin, iteration, LOAD_WEIGHTS);
+    }
+    GEN_IF (g, is_leader)
+        load_by_tma(m, origin, iteration, LOAD_INPUTS);
+    EACH_SOURCE (source, m)
+        if (!source->uses_tma && !source->weights)
+            source_load_by_threads(m->e, source, pipeline_stage(g, &m->pipeline, iteration), origin, thread);
+    if (m->gathers)
+        pipeline_commit(g, &m->pipeline, iteration);
+}
+
 static void produce(const Gemm *m)
 {
     Emitter *e = m->e;
@@ -136,7 +169,12 @@ static void produce(const Gemm *m)
     Value number = gen_opi(g, OP_UREM, gpu_thread(g), WGMMA.threads), is_leader = gen_is_zero(g, number);
     Expr thread = emit_leaf(e, number, expr_int(e->ctx, WGMMA.threads));
     Value early = load_weights_early(m, is_leader);
-    GEN_IF (g, m->gathers ? ALWAYS : is_leader) {
+    if (m->dequantizes && !m->scheduler.ranged) {
+        WorkTile work = scheduler_work(&m->scheduler, gen_int(g, 0));
+        WeightStreams streams = open_weights(m, scheduler_origin(&m->scheduler, work.job), thread);
+        weight_streams_warm(&streams, work.first_k);
+    }
+    GEN_IF (g, has_producing_warpgroup(m) ? ALWAYS : is_leader) {
         gpu_grid_dependency_wait(e);
         Variable iterations = gen_variable(g, "iterations", gen_int(g, 0));
         GEN_FOR (g, count, gen_int(g, 0), m->scheduler.job_count, gen_int(g, 1)) {
@@ -144,25 +182,16 @@ static void produce(const Gemm *m)
             Point tile = scheduler_origin(&m->scheduler, work.job);
             source_resolve(e, m->sources, m->source_count, tile);
             EACH_SOURCE (source, m)
-                if (!source->uses_tma)
+                if (!source->uses_tma && !source->weights)
                     source_resolve_lines(e, source, tile, thread);
+            WeightStreams streams = open_weights(m, tile, thread);
+            weight_streams_start(&streams, work.first_k, work.k_count);
             GEN_FOR (g, k_tile, work.first_k, gen_add(g, work.first_k, work.k_count), gen_int(g, 1)) {
-                Point origin = k_tile_origin(m, tile, k_tile);
                 Value iteration = gen_get(g, iterations);
                 gen_set(g, iterations, gen_opi(g, OP_ADD, iteration, 1));
-                GEN_IF (g, gen_op(g, OP_GE, iteration, early)) {
-                    pipeline_acquire(g, &m->pipeline, iteration);
-                    GEN_IF (g, is_leader)
-                        load_by_tma(m, origin, iteration, LOAD_WEIGHTS);
-                }
-                GEN_IF (g, is_leader)
-                    load_by_tma(m, origin, iteration, LOAD_INPUTS);
-                EACH_SOURCE (source, m)
-                    if (!source->uses_tma)
-                        source_load_by_threads(e, source, pipeline_stage(g, &m->pipeline, iteration), origin,
-                                               thread);
-                if (m->gathers)
-                    pipeline_commit(g, &m->pipeline, iteration);
+                weight_streams_advance(&streams, k_tile);
+                produce_stage(m, k_tile_origin(m, tile, k_tile), iteration, early, thread);
+                weight_streams_store(&streams, &m->pipeline, iteration);
             }
         }
         pipeline_drain(e, &m->pipeline, gen_get(g, iterations));
@@ -176,14 +205,20 @@ static bool is_cooperative(const Gemm *m)
     return m->shape.consumers > 1 && !m->shape.pingpong;
 }
 
+static MmaOperand own_rows(const Gemm *m, int matmul, Value stage)
+{
+    MmaOperand a = source_operand(m->e->g, &m->sources[m->a[matmul]], stage);
+    return is_cooperative(m)
+               ? mma_operand_moved(m->e->g, a, ROLE_ROW, m->warpgroup, m->shape.m_tiles * WGMMA.m)
+               : a;
+}
+
 static void multiply_stage(const Gemm *m, Value stage, Value accumulates)
 {
     Gen *g = m->e->g;
     wgmma_fence(g);
     for (int i = 0; i < m->matmuls.count; i++) {
-        MmaOperand a = source_operand(g, &m->sources[m->a[i]], stage);
-        if (is_cooperative(m))
-            a = mma_operand_moved(g, a, ROLE_ROW, m->warpgroup, m->shape.m_tiles * WGMMA.m);
+        MmaOperand a = own_rows(m, i, stage);
         tile_mma(m->e, &WGMMA, &m->acc[i], a, source_operand(g, &m->sources[m->b[i]], stage),
                  m->scheduler.sizes[ROLE_K], accumulates);
     }
@@ -196,25 +231,64 @@ static void clear_acc(const Gemm *m)
         wgmma_clear(m->e->g, &m->acc[i]);
 }
 
-/* After it has issued the wgmmas of one stage, it waits for those of the stage before, and releases that.
- * `first` is an iteration of the pipeline. In ping-pong, named barriers hand the tensor cores from tile to
+/* Gives the first point of this warp's accumulators. */
+static Point acc_origin(const Gemm *m, Value job)
+{
+    Emitter *e = m->e;
+    Context *ctx = e->ctx;
+    int warps = warpgroup_warps(&e->g->target);
+    Expr warp = emit_leaf(e, gen_opi(e->g, OP_UREM, m->warp, warps), expr_int(ctx, warps));
+    Expr group = emit_leaf(e, m->warpgroup, expr_int(ctx, is_cooperative(m) ? m->shape.consumers : 1));
+    Expr row = expr_add(ctx, expr_scale(ctx, warp, WGMMA.m / warps),
+                        expr_scale(ctx, group, m->shape.m_tiles * WGMMA.m));
+    Point origin = scheduler_origin(&m->scheduler, job);
+    origin.at[ROLE_ROW] = expr_add(ctx, origin.at[ROLE_ROW], row);
+    return origin;
+}
+
+/* After it has issued the wgmmas of one stage, it waits for those of the stage before, and releases that. */
+static void accumulate_stage(const Gemm *m, Value iteration, Value first)
+{
+    Gen *g = m->e->g;
+    Value is_later = gen_op(g, OP_NE, iteration, first);
+    pipeline_wait(m->e, &m->pipeline, iteration);
+    multiply_stage(m, pipeline_stage(g, &m->pipeline, iteration), is_later);
+    wgmma_wait(g, 1);
+    GEN_IF (g, is_later)
+        pipeline_release(g, &m->pipeline, gen_opi(g, OP_SUB, iteration, 1));
+}
+
+static void promote_stage(const Gemm *m, const PromotedTile *tile, Value iteration, Value k_tile)
+{
+    Gen *g = m->e->g;
+    Value stage = pipeline_stage(g, &m->pipeline, iteration);
+    MmaOperand a[MAX_MATMULS], b[MAX_MATMULS];
+    for (int i = 0; i < m->matmuls.count; i++) {
+        a[i] = own_rows(m, i, stage);
+        b[i] = source_operand(g, &m->sources[m->b[i]], stage);
+    }
+    promotion_step(tile, a, b, iteration, k_tile);
+}
+
+/* `first` is an iteration of the pipeline. In ping-pong, named barriers hand the tensor cores from tile to
  * tile. `epilogue_origin` is the origin of the epilogue that follows at once, or NULL. */
-static void mainloop(const Gemm *m, Value number, Value first, Value k_count, const Point *epilogue_origin)
+static void mainloop(const Gemm *m, Value number, Value first, WorkTile work, const Point *epilogue_origin)
 {
     Gen *g = m->e->g;
     clear_acc(m);
+    bool promotes = m->promotion.columns;
+    PromotedTile promoted =
+        promotes ? promotion_begin(&m->promotion, acc_origin(m, work.job), work.first_k) : (PromotedTile){0};
     if (m->shape.pingpong)
         GEN_IF (g, gen_opi(g, OP_GT, number, 0))
             gpu_barrier(g, gen_opi(g, OP_ADD, m->warpgroup, FIRST_PINGPONG_BARRIER), 2 * WGMMA.threads);
-    Value end = gen_add(g, first, k_count),
+    Value end = gen_add(g, first, work.k_count),
           prefetch_iteration = gen_op(g, OP_MAX, first, gen_opi(g, OP_SUB, end, PREFETCH_K_TILES));
     GEN_FOR (g, iteration, first, end, gen_int(g, 1)) {
-        Value is_later = gen_op(g, OP_NE, iteration, first);
-        pipeline_wait(m->e, &m->pipeline, iteration);
-        multiply_stage(m, pipeline_stage(g, &m->pipeline, iteration), is_later);
-        wgmma_wait(g, 1);
-        GEN_IF (g, is_later)
-            pipeline_release(g, &m->pipeline, gen_opi(g, OP_SUB, iteration, 1));
+        if (promotes)
+            promote_stage(m, &promoted, iteration, gen_add(g, work.first_k, gen_sub(g, iteration, first)));
+        else
+            accumulate_stage(m, iteration, first);
         if (epilogue_origin)
             GEN_IF (g, gen_op(g, OP_EQ, iteration, prefetch_iteration))
                 warp_epilogue_prefetch(&m->epilogue, *epilogue_origin);
@@ -223,6 +297,8 @@ static void mainloop(const Gemm *m, Value number, Value first, Value k_count, co
         GEN_IF (g, gen_op(g, OP_LT, gen_opi(g, OP_ADD, number, 1), m->scheduler.job_count))
             gpu_barrier_arrive(g, gen_sub(g, gen_int(g, FIRST_PINGPONG_BARRIER + 1), m->warpgroup),
                                2 * WGMMA.threads);
+    if (promotes)
+        return;
     wgmma_wait(g, 0);
     for (int i = 0; i < m->matmuls.count; i++)
         reg_tile_pin(g, &m->acc[i]);
@@ -235,15 +311,10 @@ static Point warp_origin(const Gemm *m, Value job)
 {
     Emitter *e = m->e;
     Context *ctx = e->ctx;
-    int warps = warpgroup_warps(&e->g->target), splits = m->shape.split_k;
-    Expr warp = emit_leaf(e, gen_opi(e->g, OP_UREM, m->warp, warps), expr_int(ctx, warps));
-    Expr group = emit_leaf(e, m->warpgroup, expr_int(ctx, is_cooperative(m) ? m->shape.consumers : 1));
-    Expr row = expr_add(ctx, expr_scale(ctx, warp, WGMMA.m / warps),
-                        expr_scale(ctx, group, m->shape.m_tiles * WGMMA.m));
+    int splits = m->shape.split_k;
     Expr column =
         expr_scale(ctx, emit_leaf(e, m->scheduler.split, expr_int(ctx, splits)), m->shape.columns / splits);
-    Point origin = scheduler_origin(&m->scheduler, job);
-    origin.at[ROLE_ROW] = expr_add(ctx, origin.at[ROLE_ROW], row);
+    Point origin = acc_origin(m, job);
     origin.at[ROLE_COLUMN] = expr_add(ctx, origin.at[ROLE_COLUMN], column);
     return origin;
 }
@@ -301,8 +372,10 @@ static void consume_tiles(const Gemm *m)
              gen_int(g, pingpong ? 2 : 1)) {
         WorkTile work = scheduler_work(&m->scheduler, number);
         Point origin = warp_origin(m, work.job);
-        warp_epilogue_preload(&m->epilogue, origin);
-        mainloop(m, number, first_iteration(m, passed, number, work), work.k_count, &origin);
+        WarpEpilogue early = m->epilogue;
+        early.spare_words -= promotion_registers(&m->promotion);
+        warp_epilogue_preload(&early, origin);
+        mainloop(m, number, first_iteration(m, passed, number, work), work, &origin);
         RegTile totals[MAX_MATMULS];
         if (m->shape.split_k > 1)
             combine_split_k(m, totals);
@@ -320,7 +393,7 @@ static Value multiply_stream_k(const Gemm *m, const StreamK *stream_k)
         WorkTile work = scheduler_work(&m->scheduler, number);
         Value first = gen_get(g, iterations);
         gen_set(g, iterations, gen_add(g, first, work.k_count));
-        mainloop(m, number, first, work.k_count, NULL);
+        mainloop(m, number, first, work, NULL);
         GEN_IF (g, gen_not(g, m->scheduler.is_peer)) {
             warp_epilogue_prefetch(&m->epilogue, warp_origin(m, work.job));
             gen_set(g, holds, stream_k_await(stream_k, work.job));
@@ -370,6 +443,8 @@ static void consume(Gemm *m)
                                   DTYPE_F32,
                                   m->acc->count / shape.split_k,
                                   NULL};
+    if (m->promotion.columns)
+        promotion_allocate(&m->promotion, m->e, &m->pipeline, m->matmuls, m->acc);
     gpu_grid_dependency_wait(m->e);
     (shape.stream_k ? consume_stream_k : consume_tiles)(m);
 }
@@ -383,14 +458,15 @@ static int acc_registers(const Gemm *m)
 
 static bool moves_registers(const Gemm *m)
 {
-    return m->shape.consumers > 1 && acc_registers(m) > PLAIN_ACC_REGISTERS;
+    return m->shape.consumers > 1 &&
+           acc_registers(m) + promotion_registers(&m->promotion) > PLAIN_ACC_REGISTERS;
 }
 
 static int consumer_registers(const Gemm *m)
 {
     if (m->shape.consumers > 1 && !moves_registers(m))
         return EVEN_REGISTERS;
-    return m->gathers ? GATHER_CONSUMER_REGISTERS : CONSUMER_REGISTERS;
+    return has_producing_warpgroup(m) ? GATHER_CONSUMER_REGISTERS : CONSUMER_REGISTERS;
 }
 
 /* Whether the few blocks that want a tile want it together, and the matrix is not worth a place in the L2
@@ -412,7 +488,8 @@ static void allocate(Gemm *m)
     const MatmulShape *shape = &m->shape;
     int warps = consumer_warps(m);
     m->pipeline = (Pipeline){shape->stages, .copies_for_wgmma = m->gathers,
-                             .producers = 1 + (m->gathers ? WGMMA.threads : 0),
+                             .producers = 1 + m->gathers * WGMMA.threads +
+                                          m->dequantizes * warpgroup_warps(&e->g->target),
                              .consumers = shape->pingpong ? warps / 2 : warps, .multicast = shape->multicast};
     EACH_SOURCE (source, m) {
         source_place(source, m->scheduler.sizes, &m->pipeline.stage_bytes);
@@ -458,12 +535,18 @@ static void describe_schedule(const Gemm *m)
                     shape->consumers > 1 ? sharing : "one consumer");
     if (m->sources->tile.dtype == DTYPE_F32)
         launch_describe(m->e, "TF32");
+    if (dtype_is_storage(m->sources->tile.dtype))
+        launch_describe(m->e, "fp8");
+    if (m->promotion.columns)
+        launch_describe(m->e, matmul_is_scaled(m->matmuls.items[0]) ? "block scales" : "promoted");
     if (shape->multicast > 1)
         launch_describe(m->e, "multicast");
     if (shape->split_k > 1)
         launch_describe(m->e, "split-K by %d", shape->split_k);
     if (shape->stream_k)
         launch_describe(m->e, "stream-K");
+    if (m->dequantizes)
+        launch_describe(m->e, "dequantized weights");
     if (m->gathers)
         launch_describe(m->e, "gathered rows");
     if (kernel_ranged_matmul(m->e->kernel))
@@ -476,7 +559,9 @@ static void lower_shape(Lowering *lowering, const void *described, const MatmulP
 {
     Gemm m = *(const Gemm *)described;
     m.shape = shape;
-    int producers = moves_registers(&m) || m.gathers ? WGMMA.threads : lowering->target.warp_size;
+    m.promotion.columns = matmul_scratch_columns(problem, &shape);
+    int producers =
+        moves_registers(&m) || has_producing_warpgroup(&m) ? WGMMA.threads : lowering->target.warp_size;
     Emitter *e = m.e = launch_begin(lowering, shape.consumers * WGMMA.threads + producers);
     Gen *g = e->g;
     e->launch->cluster = shape.multicast * shape.split_k;
@@ -486,7 +571,7 @@ static void lower_shape(Lowering *lowering, const void *described, const MatmulP
     allocate(&m);
     Expr blocks = scheduler_begin(&m.scheduler);
     m.warp = gpu_uniform_warp(g);
-    int producer_registers = m.gathers ? GATHERER_REGISTERS : PRODUCER_REGISTERS;
+    int producer_registers = has_producing_warpgroup(&m) ? GATHERER_REGISTERS : PRODUCER_REGISTERS;
     ASSERT((shape.consumers * consumer_registers(&m) + producer_registers) * WGMMA.threads <=
            g->target.sm_registers);
     GEN_IF (g, gen_opi(g, OP_GE, m.warp, consumer_warps(&m))) {
@@ -502,13 +587,16 @@ static void lower_shape(Lowering *lowering, const void *described, const MatmulP
 }
 
 /* Returns the number of the operand's source. What TMA can't describe is gathered. */
-static int add_source(const Lowering *lowering, Gemm *m, Scalar operand, Role outer)
+static int add_source(const Lowering *lowering, Gemm *m, Scalar matmul, Role outer)
 {
+    Scalar operand = matmul->operands[outer == ROLE_COLUMN];
     EACH_SOURCE (known, m)
         if (known->scalar == operand && is_left(known) == (outer == ROLE_ROW))
             return (int)(known - m->sources);
     TileSource *source = &m->sources[m->source_count];
-    if (!source_by_tma(lowering, operand, outer, ROLE_K, source)) {
+    if (outer == ROLE_COLUMN && source_by_dequantizing(lowering, matmul, source)) {
+        m->dequantizes = true;
+    } else if (!source_by_tma(lowering, operand, outer, ROLE_K, source)) {
         bool is_k_major =
             matrix_gather(lowering->ctx, operand, kernel_var(lowering->ctx, lowering->kernel, ROLE_K));
         *source = source_by_threads(operand, (SharedTile){operand->dtype, is_k_major ? ROLE_K : outer,
@@ -522,8 +610,8 @@ static Gemm describe(const Lowering *lowering)
 {
     Gemm m = {.matmuls = kernel_find(lowering->ctx, lowering->kernel, SCALAR_MATMUL)};
     for (int i = 0; i < m.matmuls.count; i++) {
-        m.a[i] = add_source(lowering, &m, m.matmuls.items[i]->operands[0], ROLE_ROW);
-        m.b[i] = add_source(lowering, &m, m.matmuls.items[i]->operands[1], ROLE_COLUMN);
+        m.a[i] = add_source(lowering, &m, m.matmuls.items[i], ROLE_ROW);
+        m.b[i] = add_source(lowering, &m, m.matmuls.items[i], ROLE_COLUMN);
     }
     m.epilogue = warp_epilogue_plan(lowering->ctx, lowering->kernel, m.matmuls);
     return m;

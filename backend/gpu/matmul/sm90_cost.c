@@ -20,6 +20,9 @@ enum {
     LONG_K_BYTES = 32 * K_TILE_BYTES, /* from this K on, the epilogue is a small part of a tile's time */
     EPILOGUE_ATOMS = 2,               /* the epilogue takes this many MMA atoms along N at a time */
     MAX_MULTICAST = 2,
+    DEQUANTIZED_COLUMNS = 64,    /* that the producer's warps take at a time */
+    DEQUANTIZING_CLOCKS = 200,   /* for those, in one k-tile */
+    DRAIN_CLOCKS = 130,          /* that it takes to start and to wait for a group of MMAs */
     HANDOVER_K_TILES = 3,        /* the time in which a stream-K peer hands over a partial tile */
     MAX_STREAM_K_TILES = 1 << 20 /* keeps the counts of a StreamKPlan within an int */
 };
@@ -63,6 +66,18 @@ static int64_t k_tiles_per_split(const MatmulProblem *p, const MatmulShape *shap
 static int accumulators_per_thread(const MatmulProblem *p, const MatmulShape *shape)
 {
     return p->matmuls * shape->m_tiles * WGMMA.m * shape->columns / WGMMA.threads;
+}
+
+static int scratch_registers(int columns)
+{
+    return WGMMA.m * columns / WGMMA.threads;
+}
+
+int matmul_scratch_columns(const MatmulProblem *problem, const MatmulShape *shape)
+{
+    bool fits =
+        accumulators_per_thread(problem, shape) + scratch_registers(shape->columns) <= MAX_ACCUMULATORS;
+    return !problem->promotes ? 0 : fits ? shape->columns : shape->columns / 2;
 }
 
 /* An owner keeps more than an even share of the k-tiles, so that its peers have handed over when it ends. */
@@ -113,8 +128,10 @@ static int count_stages(const MatmulProblem *p, const MatmulShape *shape)
  * ping-pong hides the epilogue or a long K outweighs it. */
 static int most_accumulators(const MatmulProblem *p, const MatmulShape *shape)
 {
-    if (p->gathers)
+    if (p->gathers || p->code_bits)
         return ROOMY_ACCUMULATORS;
+    if (p->promotes)
+        return MAX_ACCUMULATORS - scratch_registers(matmul_scratch_columns(p, shape));
     bool tolerates_slow_epilogue = shape->pingpong || p->k * p->element_bytes >= LONG_K_BYTES;
     return p->matmuls == 1 && tolerates_slow_epilogue ? MAX_ACCUMULATORS : USUAL_ACCUMULATORS;
 }
@@ -143,15 +160,33 @@ static bool allows_stream_k(const MatmulProblem *p, const MatmulShape *shape)
 
 static bool is_possible(const MatmulProblem *p, const MatmulShape *shape)
 {
+    if (p->code_bits && (shape->multicast > 1 || shape->columns % DEQUANTIZED_COLUMNS))
+        return false;
     return accumulators_per_thread(p, shape) <= most_accumulators(p, shape) &&
            shape->stages >= LEAST_STAGES && columns_divide(p, shape) &&
            (shape->split_k == 1 || allows_split_k(p, shape)) &&
            (!shape->stream_k || allows_stream_k(p, shape));
 }
 
+/* Gives the share of an element of B's bytes that it takes in memory. */
+static double packed_share(const MatmulProblem *p)
+{
+    return p->code_bits ? p->code_bits / (8.0 * p->element_bytes) : 1;
+}
+
 static double overlap(const GemmRates *rates, double a, double b)
 {
     return fmax(a, b) + rates->contention * fmin(a, b);
+}
+
+/* Prices the time for which promotion leaves the tensor cores idle in a k-tile whose MMAs take `mma`.
+ * Cooperative consumers promote while the other multiplies. */
+static double promotion_clocks(const MatmulProblem *p, const MatmulShape *shape, double mma)
+{
+    int accumulators = accumulators_per_thread(p, shape);
+    int passes = accumulators / scratch_registers(matmul_scratch_columns(p, shape));
+    double own = accumulators + passes * DRAIN_CLOCKS;
+    return shape->consumers > 1 && !shape->pingpong ? fmax(0, own - mma / 2) : own;
 }
 
 /* Prices one k-tile of the mainloop, while `blocks` blocks compete for the L2 cache. Each MMA atom along M
@@ -161,14 +196,21 @@ static double k_tile_clocks(const MatmulProblem *p, const MatmulShape *shape, do
     const GemmRates *rates = p->target->gemm_rates;
     double rows = matmul_tile_rows(shape), atoms = p->matmuls * rows / WGMMA.m;
     double mma = atoms * WGMMA.m * shape->columns * K_TILE_BYTES / rates->mma_bytes_per_clock;
-    double shared = (atoms * (WGMMA.m + shape->columns) * K_TILE_BYTES + stage_bytes(p, shape) / 2.0) /
-                    rates->shared_bytes_per_clock;
+    int parts = p->promotes ? shape->columns / matmul_scratch_columns(p, shape) : 1;
+    mma += p->promotes ? promotion_clocks(p, shape, mma) : 0;
+    double shared =
+        (atoms * (parts * WGMMA.m + shape->columns) * K_TILE_BYTES + stage_bytes(p, shape) / 2.0) /
+        rates->shared_bytes_per_clock;
     double a_bytes = p->lefts * fmin(rows, (double)p->rows) * K_TILE_BYTES,
-           b_bytes = p->rights * shape->columns * K_TILE_BYTES;
+           b_bytes = p->rights * shape->columns * K_TILE_BYTES * packed_share(p);
     double load = fmax((a_bytes + b_bytes) / rates->load_bytes_per_clock,
                        blocks * (a_bytes + b_bytes / shape->multicast) / rates->l2_bytes_per_clock);
     double latency = fmax(rates->load_latency_clocks / (shape->stages - 1),
                           rates->k_tile_clocks + p->gathers * rates->gathered_row_clocks * rows);
+    if (p->code_bits)
+        latency =
+            fmax(latency, rates->k_tile_clocks + (double)(p->rights * shape->columns * DEQUANTIZING_CLOCKS) /
+                                                     DEQUANTIZED_COLUMNS);
     return overlap(rates, fmax(mma, shared), fmax(load, latency));
 }
 
@@ -194,7 +236,8 @@ static double epilogue_clocks(const MatmulProblem *p, const MatmulShape *shape)
 static double dram_clocks(const MatmulProblem *p)
 {
     double m = (double)p->rows, n = (double)p->columns, k = (double)p->k;
-    double operands = (p->rights * n + (p->gathers ? 0 : p->lefts * m)) * k * p->element_bytes;
+    double operands =
+        (p->rights * n * packed_share(p) + (p->gathers ? 0 : p->lefts * m)) * k * p->element_bytes;
     return (double)p->batches * (operands + m * n * p->epilogue_bytes) /
            p->target->gemm_rates->dram_bytes_per_clock;
 }

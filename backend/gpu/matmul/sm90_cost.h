@@ -29,6 +29,9 @@ typedef struct {
     bool is_static;                    /* every size is static, which stream-K needs */
     int partial_columns;               /* of the row partials that the epilogue writes, or 0 */
     bool gathers;                      /* TMA cannot describe A, so a producer warpgroup gathers it */
+    int code_bits;                     /* unless 0, a producer warpgroup dequantizes B from such codes */
+    int64_t least_rows;                /* where M is dynamic, another kernel takes fewer */
+    bool promotes;                     /* each k-tile is summed in a scratch accumulator first */
     bool has_n_major_b;                /* some B operand is N-major */
     int staging_bytes;                 /* of shared memory that the epilogue takes for each warp */
     int epilogue_operations;           /* of arithmetic, for each element of the result */
@@ -55,6 +58,9 @@ int matmul_tile_rows(const MatmulShape *shape);
 
 /* Returns the bytes of one tile's accumulators, for a kernel of `matmuls` GEMMs. */
 int matmul_acc_bytes(const MatmulShape *shape, int matmuls);
+
+/* Returns the columns of promotion's scratch accumulator, or 0 without one. */
+int matmul_scratch_columns(const MatmulProblem *problem, const MatmulShape *shape);
 
 StreamKPlan matmul_stream_k(const MatmulProblem *problem, const MatmulShape *shape);
 

@@ -4,14 +4,18 @@ enum {
     CODE_BYTES = SPAN_OUTPUTS * SPAN_BYTES, /* of half a weight tile */
     SIGN = 0x8000,
     INT8_SIGN = 0x80,
-    F8_MAGNITUDE = 0x7f,
     F8_FRACTION_BITS = 3,
-    F8_EXPONENT_BIAS = 7
+    F4_FRACTION_BITS = 1
 };
+
+static int span_scale_bytes(const QuantizedWeights *weights)
+{
+    return weights->scales ? weights->groups * dtype_bytes(weights->scales->dtype) : 0;
+}
 
 static int half_slot_bytes(const QuantizedWeights *weights)
 {
-    return CODE_BYTES + SPAN_OUTPUTS * weights->groups * WORD_BYTES;
+    return CODE_BYTES + SPAN_OUTPUTS * span_scale_bytes(weights);
 }
 
 int weight_slot_bytes(const QuantizedWeights *weights)
@@ -22,44 +26,47 @@ int weight_slot_bytes(const QuantizedWeights *weights)
 static Value scales_in(Gen *g, const QuantizedWeights *weights, Value slot)
 {
     Value line = gen_opi(g, OP_UDIV, gpu_lane(g), SPAN_LANES);
-    return gen_opi(g, OP_ADD, gen_mad(g, line, weights->groups * WORD_BYTES, slot), CODE_BYTES);
+    return gen_opi(g, OP_ADD, gen_mad(g, line, span_scale_bytes(weights), slot), CODE_BYTES);
 }
 
-static Place place_in_span(Emitter *e, const WeightTile *tile, int half, Value span, Scalar load)
+void weight_tile_resolve(Emitter *e, const WeightTile *tile)
 {
-    const QuantizedWeights *weights = tile->weights[half];
-    int inputs = span_inputs(weights->bits);
-    Expr spans = expr_int(e->ctx, weights->spans);
-    Point point = point_at(tile->outputs[half], weights->k,
-                           expr_scale(e->ctx, emit_leaf(e, span, spans), inputs), NULL);
-    return emit_place(e, &point, load->index, load->mask, load->roles);
+    for (int half = 0; half < 2; half++)
+        if (quantized_is_chosen(tile->weights[half]))
+            emit_invariants(e, &tile->outputs[half], tile->weights[half]->load,
+                            ~ROLE_BIT(tile->weights[half]->k));
 }
 
-static Place place_of_codes(Emitter *e, const WeightTile *tile, int half, Value span)
+Place weight_place(Emitter *e, const QuantizedWeights *weights, Scalar load, Point output, Expr k)
 {
-    Scalar load = tile->weights[half]->load;
-    Place place = place_in_span(e, tile, half, span, load);
+    Point point = point_at(output, weights->k, k, NULL);
+    Place place = emit_place(e, &point, load->index, load->mask, load->roles);
+    if (load != weights->load)
+        return place;
     Value lane = gen_opi(e->g, OP_UREM, gpu_thread(e->g), SPAN_LANES);
-    place.index = gen_mad(e->g, lane, VECTOR_BYTES / dtype_bytes(load->dtype), place.index);
+    place.index = gen_mad(e->g, gen_cast(e->g, lane, type_of(place.index).element),
+                          VECTOR_BYTES / dtype_bytes(load->dtype), place.index);
     return place;
 }
 
 void weight_tile_load(Emitter *e, const WeightTile *tile, Value span, Value slot)
 {
     Gen *g = e->g;
+    Expr number = emit_leaf(e, span, expr_int(e->ctx, tile->weights[0]->spans));
+    Expr k = expr_scale(e->ctx, number, span_inputs(tile->weights[0]->bits));
     for (int half = 0; half < 2; half++) {
         const QuantizedWeights *weights = tile->weights[half];
         Value start = gen_opi(g, OP_ADD, slot, half * half_slot_bytes(weights));
-        Place place = place_of_codes(e, tile, half, span);
+        Place place = weight_place(e, weights, weights->load, tile->outputs[half], k);
         Value target = gen_mad(g, gpu_lane(g), VECTOR_BYTES, start);
         gpu_copy_async(g, target, launch_argument(e, weights->load->number), place, VECTOR_BYTES);
         if (!weights->scales)
             continue;
-        place = place_in_span(e, tile, half, span, weights->scales);
+        place = weight_place(e, weights, weights->scales, tile->outputs[half], k);
         target = scales_in(g, weights, start);
         GEN_IF (g, gen_is_zero(g, gen_opi(g, OP_UREM, gpu_thread(g), SPAN_LANES)))
             gpu_copy_async(g, target, launch_argument(e, weights->scales->number), place,
-                           weights->groups * WORD_BYTES);
+                           span_scale_bytes(weights));
     }
 }
 
@@ -71,8 +78,9 @@ PackedSpan weight_tile_read(Gen *g, const QuantizedWeights *weights, Value slot)
         int offset = half * half_slot_bytes(weights);
         span.words[half] = gpu_shared_load(g, (VectorType){ELEMENT_I32, SPAN_WORDS}, own, offset);
         if (weights->scales)
-            span.scales[half] = gpu_shared_load(g, (VectorType){ELEMENT_I32, weights->groups},
-                                                scales_in(g, weights, slot), offset);
+            span.scales[half] = gpu_shared_load(
+                g, (VectorType){element_of_size(dtype_bytes(weights->scales->dtype)), weights->groups},
+                scales_in(g, weights, slot), offset);
     }
     return span;
 }
@@ -130,14 +138,24 @@ static Value shifted_right(Gen *g, Value word, int bits)
 }
 
 /* The bits, moved into place, are a float whose exponent has the wrong bias. */
-static Value dequantize_f8(Gen *g, DType half, Value word, int position)
+static Value dequantize_float(Gen *g, DType half, Value word, int position, int bits)
 {
-    int gap = fraction_bits(half) - F8_FRACTION_BITS,
-        bias = (1 << (CODE_HALF_BITS - 2 - fraction_bits(half))) - 1;
-    Value sign = gen_op(g, OP_AND, shifted_right(g, word, position - 8), pair_of_bits(g, SIGN));
-    Value small = masked_into(g, shifted_right(g, word, position - gap), F8_MAGNITUDE << gap, sign);
+    int fraction = bits == INT4_BITS ? F4_FRACTION_BITS : F8_FRACTION_BITS,
+        gap = fraction_bits(half) - fraction;
+    int bias = (1 << (CODE_HALF_BITS - 2 - fraction_bits(half))) - 1,
+        own_bias = (1 << (bits - 2 - fraction)) - 1;
+    Value sign =
+        gen_op(g, OP_AND, shifted_right(g, word, position + bits - CODE_HALF_BITS), pair_of_bits(g, SIGN));
+    Value small =
+        masked_into(g, shifted_right(g, word, position - gap), ((1 << (bits - 1)) - 1) << gap, sign);
     return pair_multiply(g, half, small,
-                         pair_of_bits(g, (uint64_t)(2 * bias - F8_EXPONENT_BIAS) << fraction_bits(half)));
+                         pair_of_bits(g, (uint64_t)(2 * bias - own_bias) << fraction_bits(half)));
+}
+
+static Value dequantize_int8(Gen *g, DType half, Value word)
+{
+    Value low = as_fraction(g, half, word, INT8_MAX);
+    return pair_subtract(g, half, low, as_fraction(g, half, word, INT8_SIGN));
 }
 
 static Value half_twice(Gen *g, Value word, int which)
@@ -158,14 +176,16 @@ static Value dequantize_pair(Gen *g, const PackedSpan *span, int line, int pair)
     DType half = weights->half;
     int fields = CODE_HALF_BITS / weights->bits, position = pair % fields * weights->bits;
     Value word = gen_element(g, span->words[line], pair / fields);
-    if (weights->load->dtype == DTYPE_F8E4M3)
-        return dequantize_f8(g, half, word, position);
+    if (weights->load->dtype == DTYPE_F8E4M3 || weights->scale_type == DTYPE_F8E8M0)
+        return dequantize_float(g, half, word, position, weights->bits);
     word = shifted_right(g, word, position);
-    Value code = as_fraction(g, half, word, weights->bits == INT4_BITS ? INT4_MAX : INT8_MAX);
-    Value zero = weights->bits == INT4_BITS
-                     ? as_fraction(g, half, half_twice(g, scales_of(g, span, line, pair / 2), 1), INT4_MAX)
-                     : as_fraction(g, half, word, INT8_SIGN);
-    return pair_subtract(g, half, code, zero);
+    bool is_int4 = weights->bits == INT4_BITS;
+    Value code = is_int4 ? as_fraction(g, half, word, INT4_MAX) : dequantize_int8(g, half, word);
+    if (!weights->has_zeros)
+        return code;
+    Value zeros = half_twice(g, scales_of(g, span, line, pair / 2), 1);
+    return pair_subtract(g, half, code,
+                         is_int4 ? as_fraction(g, half, zeros, INT4_MAX) : dequantize_int8(g, half, zeros));
 }
 
 Value dequantize_unscaled(Gen *g, const PackedSpan *span, int fragment)
@@ -181,7 +201,16 @@ Value dequantize_scale(Gen *g, const PackedSpan *span, int half, int fragment)
     DType dtype = span->weights->scale_type;
     Value word = scales_of(g, span, half, fragment);
     return dtype == DTYPE_F32 ? gen_bitcast(g, word, ELEMENT_F32)
-                              : emit_convert(g, gen_cast(g, word, ELEMENT_I16), dtype, DTYPE_F32);
+                              : emit_convert(g, gen_cast(g, word, element_for(dtype)), dtype, DTYPE_F32);
+}
+
+/* Gives the scale as a pair, or NULL if the pairs' type can't hold it. */
+static Value scale_pair(Gen *g, const PackedSpan *span, int half, int fragment)
+{
+    const QuantizedWeights *weights = span->weights;
+    if (weights->scale_type == DTYPE_F8E8M0 && weights->half == DTYPE_BF16)
+        return half_twice(g, gen_bitcast(g, dequantize_scale(g, span, half, fragment), ELEMENT_I32), 1);
+    return weights->scale_type == weights->half ? half_twice(g, scales_of(g, span, half, fragment), 0) : NULL;
 }
 
 /* For a scale that the pairs' type can't hold. Gives the rounded products, and sets what the rounding left.
@@ -204,13 +233,12 @@ void dequantize(Gen *g, const PackedSpan *span, int fragment, Value *parts)
         return;
     Value rounded[VECTOR_WORDS], rests[VECTOR_WORDS];
     for (int i = 0; i < VECTOR_WORDS; i++) {
-        Value steps = gen_element(g, parts[0], i);
-        if (weights->scale_type != weights->half) {
+        Value steps = gen_element(g, parts[0], i), scale = scale_pair(g, span, i % 2, fragment);
+        if (!scale) {
             rounded[i] = pair_multiply_widened(g, weights->half, steps,
                                                dequantize_scale(g, span, i % 2, fragment), &rests[i]);
             continue;
         }
-        Value scale = half_twice(g, scales_of(g, span, i % 2, fragment), 0);
         rounded[i] = pair_multiply(g, weights->half, steps, scale);
         if (weights->parts > 1)
             rests[i] = pair_fma(g, weights->half, steps, scale,

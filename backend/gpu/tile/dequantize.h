@@ -19,10 +19,12 @@ enum {
 };
 
 /* The two factors of a matmul with quantized weights. */
-typedef struct {
-    Scalar load;      /* of the codes */
-    Scalar scales;    /* the load of a group's scale, with its zero point for int4; bytes may have none */
-    DType scale_type; /* of 16 bits for int4, and f32 for bytes */
+typedef struct QuantizedWeights {
+    Scalar load;   /* of the codes */
+    Scalar scales; /* the load of a group's scale, with its zero point if it has one; bytes may have none */
+    DType scale_type; /* of 16 bits beside a zero point, f8e8m0 for f4e2m1, and else f32 */
+    bool has_zeros;
+    bool is_rounded; /* the kernel's scalars round a scaled weight to 16 bits */
     int bits, spans;
     int groups; /* in a span */
     int parts;  /* of a dequantized weight */
@@ -32,9 +34,18 @@ typedef struct {
     DType half;   /* of the parts and the planes */
 } QuantizedWeights;
 
-/* Returns false unless `weight` dequantizes codes that lie in spans along the role `k`. */
+/* Returns false unless `weight` dequantizes codes that lie in spans along the role `k`. Values from memory
+ * may choose the matrix, as they do an expert's. */
 bool quantized_match(Context *ctx, const Kernel *kernel, Scalar input, Scalar weight, Role k,
                      QuantizedWeights *weights);
+
+/* The roles that such values depend on, as bits. */
+uint64_t quantized_chosen_by(const QuantizedWeights *weights);
+
+static inline bool quantized_is_chosen(const QuantizedWeights *weights)
+{
+    return weights->load->index->has_value;
+}
 
 /* Whether the two have the same formats. */
 bool quantized_alike(const QuantizedWeights *a, const QuantizedWeights *b);
@@ -45,6 +56,12 @@ typedef struct {
     const QuantizedWeights *weights[2];
     Point outputs[2];
 } WeightTile;
+
+/* Loads and checks whatever data chooses the tile's matrices, so that a loop along K need not. */
+void weight_tile_resolve(Emitter *e, const WeightTile *tile);
+
+/* Gives the place of a lane's first code or scale in the span, or in the half of one, that starts at `k`. */
+Place weight_place(Emitter *e, const QuantizedWeights *weights, Scalar load, Point output, Expr k);
 
 int weight_slot_bytes(const QuantizedWeights *weights);
 

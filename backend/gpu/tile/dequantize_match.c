@@ -33,7 +33,7 @@ static Scalar before_widening(Scalar s)
 
 static bool loads_weight(const Kernel *kernel, Scalar s, DType dtype)
 {
-    return s && s->kind == SCALAR_LOAD && s->dtype == dtype && expr_is(s->mask, 1) && !s->index->has_value &&
+    return s && s->kind == SCALAR_LOAD && s->dtype == dtype && expr_is(s->mask, 1) &&
            kernel->arguments.items[s->number].is_constant;
 }
 
@@ -54,29 +54,75 @@ static bool match_scaled_bytes(const Kernel *kernel, Scalar weight, QuantizedWei
     return true;
 }
 
-/* Matches fma(code, scale, -(zero * scale)), and gives the shift that brings a code to the bottom of its 16
- * bits, or NULL. */
-static Expr match_int4(Context *ctx, const Kernel *kernel, Scalar weight, QuantizedWeights *weights)
+/* Matches the scale in the low half of a group's word, whose high half gives `zero`. */
+static bool match_word(const Kernel *kernel, Scalar scale, Scalar zero, QuantizedWeights *weights)
 {
-    Scalar code = operand_of(operand_of(weight, PRIM_FMA, DTYPE_F32), PRIM_CONVERT, DTYPE_F32);
+    weights->scales = operand_beside(zero, PRIM_SHIFT_RIGHT, DTYPE_I32, CODE_HALF_BITS);
+    Scalar narrow = before_widening(scale);
+    weights->scale_type = narrow->dtype;
+    weights->has_zeros = true;
+    return loads_weight(kernel, weights->scales, DTYPE_I32) &&
+           operand_of(operand_of(narrow, PRIM_BITCAST, narrow->dtype), PRIM_CONVERT, DTYPE_I16) ==
+               weights->scales;
+}
+
+/* Matches (code - zero) * scale. */
+static bool match_bytes_with_zeros(const Kernel *kernel, Scalar weight, QuantizedWeights *weights)
+{
+    Scalar steps = operand_of(weight, PRIM_MUL, DTYPE_F32);
+    weights->load = operand_of(operand_of(steps, PRIM_SUB, DTYPE_F32), PRIM_CONVERT, DTYPE_F32);
+    if (!loads_weight(kernel, weights->load, DTYPE_I8))
+        return false;
+    Scalar zero = operand_of(operand_of(steps->operands[1], PRIM_CONVERT, DTYPE_F32), PRIM_CONVERT, DTYPE_I8);
+    return match_word(kernel, weight->operands[1], zero, weights);
+}
+
+/* Gives the shift that brings a nibble to the bottom of its 16 bits, or NULL. */
+static Expr match_nibble(Context *ctx, const Kernel *kernel, Scalar code, QuantizedWeights *weights)
+{
     Scalar shifted = operand_beside(code, PRIM_BITWISE_AND, DTYPE_I16, INT4_MAX);
     weights->load = operand_of(shifted, PRIM_SHIFT_RIGHT, DTYPE_I16);
     if (!loads_weight(kernel, weights->load, DTYPE_I16))
+        return NULL;
+    Scalar shift = operand_of(shifted->operands[1], PRIM_CONVERT, DTYPE_I16);
+    return shift ? scalar_as_index(ctx, shift) : NULL;
+}
+
+static Scalar before_moving(Scalar s, int mask, int shift)
+{
+    return operand_beside(operand_beside(s, PRIM_SHIFT_LEFT, DTYPE_I16, shift), PRIM_BITWISE_AND, DTYPE_I16,
+                          mask);
+}
+
+/* Matches e2m1 * scale, and gives what match_nibble does. */
+static Expr match_f4(Context *ctx, const Kernel *kernel, Scalar weight, QuantizedWeights *weights)
+{
+    Scalar value = operand_of(weight, PRIM_MUL, DTYPE_F32);
+    Scalar small = operand_of(operand_of(value, PRIM_MUL, DTYPE_F32), PRIM_CONVERT, DTYPE_F32);
+    Scalar bits = operand_of(small, PRIM_BITCAST, DTYPE_F16);
+    Scalar code = before_moving(operand_of(bits, PRIM_BITWISE_OR, DTYPE_I16), F4_SIGN, F4_SIGN_SHIFT);
+    if (!code || code != before_moving(bits->operands[1], F4_MAGNITUDE, F4_MAGNITUDE_SHIFT) ||
+        value->operands[1] != scalar_constant(ctx, DTYPE_F32, (Number){.f = F4_FACTOR}))
+        return NULL;
+    weights->scales = operand_of(weight->operands[1], PRIM_CONVERT, DTYPE_F32);
+    weights->scale_type = DTYPE_F8E8M0;
+    return loads_weight(kernel, weights->scales, DTYPE_F8E8M0) ? match_nibble(ctx, kernel, code, weights)
+                                                               : NULL;
+}
+
+/* Matches fma(code, scale, -(zero * scale)), and gives what match_nibble does. */
+static Expr match_int4(Context *ctx, const Kernel *kernel, Scalar weight, QuantizedWeights *weights)
+{
+    Scalar code = operand_of(operand_of(weight, PRIM_FMA, DTYPE_F32), PRIM_CONVERT, DTYPE_F32);
+    Expr shift = match_nibble(ctx, kernel, code, weights);
+    if (!shift)
         return NULL;
     Scalar offset = operand_of(weight->operands[2], PRIM_NEG, DTYPE_F32);
     Scalar zero = operand_of(operand_of(offset, PRIM_MUL, DTYPE_F32), PRIM_CONVERT, DTYPE_F32);
     if (!zero || offset->operands[1] != weight->operands[1])
         return NULL;
-    weights->scales = operand_beside(operand_beside(zero, PRIM_BITWISE_AND, DTYPE_I32, INT4_MAX),
-                                     PRIM_SHIFT_RIGHT, DTYPE_I32, CODE_HALF_BITS);
-    Scalar narrow = before_widening(weight->operands[1]);
-    weights->scale_type = narrow->dtype;
-    Scalar scale = operand_of(narrow, PRIM_BITCAST, narrow->dtype);
-    Scalar shift = operand_of(shifted->operands[1], PRIM_CONVERT, DTYPE_I16);
-    return loads_weight(kernel, weights->scales, DTYPE_I32) && shift &&
-                   operand_of(scale, PRIM_CONVERT, DTYPE_I16) == weights->scales
-               ? scalar_as_index(ctx, shift)
-               : NULL;
+    zero = operand_beside(zero, PRIM_BITWISE_AND, DTYPE_I32, INT4_MAX);
+    return match_word(kernel, weight->operands[1], zero, weights) ? shift : NULL;
 }
 
 /* Looks at an index at one input of any span. */
@@ -125,7 +171,14 @@ static bool lies_in_spans(Prober p, Expr shift)
             return false;
     }
     return has_whole_spans(p, weights->load, 8 * SPAN_BYTES / element_bits) &&
-           (!weights->scales || has_whole_spans(p, weights->scales, weights->groups));
+           (!weights->scales || (has_whole_spans(p, weights->scales, weights->groups) &&
+                                 weights->groups * dtype_bytes(weights->scales->dtype) % WORD_BYTES == 0));
+}
+
+uint64_t quantized_chosen_by(const QuantizedWeights *weights)
+{
+    return index_value_roles(weights->load->index) |
+           (weights->scales ? index_value_roles(weights->scales->index) : 0);
 }
 
 bool quantized_match(Context *ctx, const Kernel *kernel, Scalar input, Scalar weight, Role k,
@@ -144,14 +197,22 @@ bool quantized_match(Context *ctx, const Kernel *kernel, Scalar input, Scalar we
                                   .half = is_wide ? DTYPE_BF16 : input->dtype};
     Scalar converted = operand_of(weight, PRIM_CONVERT, weight->dtype);
     Scalar exact = weight->dtype == weights->half ? converted : weight;
-    bool is_bytes =
-        match_bytes(kernel, converted, weights) || (!is_wide && match_scaled_bytes(kernel, exact, weights));
-    Expr shift = is_bytes ? expr_int(ctx, 0) : match_int4(ctx, kernel, exact, weights);
+    bool is_bytes = match_bytes(kernel, converted, weights) ||
+                    (!is_wide && (match_scaled_bytes(kernel, exact, weights) ||
+                                  match_bytes_with_zeros(kernel, exact, weights)));
+    Expr shift = is_bytes ? expr_int(ctx, 0)
+                          : (is_applied(exact, PRIM_FMA, DTYPE_F32) ? match_int4 : match_f4)(ctx, kernel,
+                                                                                             exact, weights);
+    if (!shift || quantized_chosen_by(weights) & ROLE_BIT(k) ||
+        (weights->scales && weights->scales->index->has_value != quantized_is_chosen(weights)))
+        return false;
     weights->bits = is_bytes ? 8 : INT4_BITS;
-    weights->parts = weights->scales && weight->dtype == DTYPE_F32 ? MAX_WEIGHT_PARTS : 1;
+    weights->is_rounded = weights->scales && weight->dtype != DTYPE_F32;
+    weights->parts =
+        weights->scales && !weights->is_rounded && weights->scale_type != DTYPE_F8E8M0 ? MAX_WEIGHT_PARTS : 1;
     int span = span_inputs(weights->bits);
     weights->spans = (int)ceil_div(inputs->constant, span);
-    for (int group = (int)integer_gcd(inputs->constant, span); shift && group >= LEAST_GROUP; group /= 2) {
+    for (int group = (int)integer_gcd(inputs->constant, span); group >= LEAST_GROUP; group /= 2) {
         weights->groups = weights->scales ? span / group : 0;
         if (lies_in_spans((Prober){ctx, kernel, weights}, shift))
             return true;

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..errors import UnsupportedError
 from ..translate.experts import grouped_mm
+from ..translate.fp8 import dequantize
 from .layers import Layer, Rounding, reshaped
 from .recipes import Call, Recipe, sources_of
 
@@ -28,17 +29,22 @@ def _own_scales(x: Tensor, rounding: Rounding) -> Tensor:
     return torch.where(scales == 0, torch.finfo(scales.dtype).eps, scales)
 
 
-def _through_fp8(x: Tensor, scales: Tensor) -> Tensor:
-    return (x / scales).clamp(-FP8_MAX, FP8_MAX).to(FP8).to(x.dtype) * scales
+def _codes(x: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """The conversion saturates. For widened inputs of `dtype`, the makers' kernels do not divide exactly either."""
+    if x.dtype == dtype:
+        return (x / scales).to(FP8)
+    return (x * scales.reciprocal().clamp_max(torch.finfo(x.dtype).max)).to(FP8)
 
 
 def _rounded(x: Tensor, rounding: Rounding, scale: Tensor | None) -> Tensor:
     values, width = x.float() if rounding.is_in_f32 else x, x.shape[-1]
     if scale is not None:
-        return _through_fp8(values, scale.to(values.dtype)).to(x.dtype)
+        scale = scale.to(values.dtype)[(None,) * (x.ndim - scale.ndim)]
+        return dequantize(_codes(values, scale, x.dtype), scale, width, x.dtype)
     group = rounding.group or width
     groups = nn.functional.pad(values, (0, -width % group)).unflatten(-1, (-1, group))
-    return _through_fp8(groups, _own_scales(groups, rounding)).flatten(-2)[..., :width].to(x.dtype)
+    scales = _own_scales(groups, rounding)
+    return dequantize(_codes(groups, scales, x.dtype).flatten(-2)[..., :width], scales.squeeze(-1), group, x.dtype)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from . import (
     custom,
     experts,
     flex,
+    fp8,
     gradients,
     linalg,
     positions,
@@ -43,7 +44,7 @@ aten = torch.ops.aten
 
 RULES = attention.RULES | control.RULES | experts.RULES | collectives.RULES | flex.RULES | gradients.RULES
 RULES |= recurrent.RULES | seeds.RULES
-RULES |= linalg.RULES | resizing.RULES
+RULES |= fp8.RULES | linalg.RULES | resizing.RULES
 EFFECTS = assertions.EFFECTS | linalg.EFFECTS | seeds.EFFECTS  # each gives a whole statement, or None
 
 # Values are immutable, so these give their argument, unless they change its type or layout.

@@ -120,7 +120,7 @@ static const Place *locate_reduction(Placer *placer, const Node *node)
 
 static const Place *locate_row_partials(Placer *placer, const Node *node)
 {
-    const Tensor *whole = row_partials_source(placer->ctx, node);
+    const Tensor *whole = row_partials_source(placer->ctx, node, FP8_BLOCK);
     const Place *source = whole ? locate(placer, whole) : NULL;
     Place place = {.is_by_row = true};
     if (!source || source->is_by_row ||

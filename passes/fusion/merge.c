@@ -164,10 +164,12 @@ static bool are_paired_b2b_matmuls(const Group *early, const Group *late)
            count_members(early, PRIM_B2B_MATMUL) + count_members(late, PRIM_B2B_MATMUL) <= MAX_MATMULS;
 }
 
+/* A matmul of 8-bit floats can also find the scales of its result's blocks, for the next one. */
 static bool makes_row_partials(const Grouper *grouper, const Node *matmul, const Node *node)
 {
-    return matmul_makes_partials(&grouper->unit->target) && matmul->prim == PRIM_MATMUL &&
-           row_partials_source(grouper->ctx, node);
+    bool is_fp8 = matmul->prim == PRIM_FP8_MATMUL;
+    return matmul_makes_partials(&grouper->unit->target) && (matmul->prim == PRIM_MATMUL || is_fp8) &&
+           row_partials_source(grouper->ctx, node, is_fp8 ? FP8_BLOCK : ROW_PARTIAL_COLUMNS);
 }
 
 static const char *skeleton_conflict(const Grouper *grouper, const Group *early, const Group *late)

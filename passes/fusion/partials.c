@@ -33,20 +33,20 @@ static bool pads_with_identity(const Node *pad, const Node *reduction)
     return arg_as_number(pad->args[3], dtype).i == number_identity(prim_combiner(reduction->prim), dtype).i;
 }
 
-static bool is_partial_length(Expr length)
+static bool is_partial_length(Expr length, int most)
 {
     int64_t columns = length->constant;
-    return expr_is_constant(length) && columns >= LEAST_PARTIAL_COLUMNS && columns <= ROW_PARTIAL_COLUMNS &&
-           ROW_PARTIAL_COLUMNS % columns == 0;
+    return expr_is_constant(length) && columns >= LEAST_PARTIAL_COLUMNS && columns <= most &&
+           most % columns == 0;
 }
 
-const Tensor *row_partials_source(Context *ctx, const Node *node)
+const Tensor *row_partials_source(Context *ctx, const Node *node, int most_columns)
 {
     if (!node_is(node, FAMILY_REDUCE) || node->args[1].count != 1)
         return NULL;
     Tensor *operand = node->operands[0];
     if (arg_as_axis(node->args[1].items[0]) != operand->type->shape.rank - 1 ||
-        !is_partial_length(size_from_end(operand, 1)))
+        !is_partial_length(size_from_end(operand, 1), most_columns))
         return NULL;
     const Node *pad = before_reshapes(ctx, operand)->node;
     return pad->prim == PRIM_PAD && pads_with_identity(pad, node) ? pad->operands[0] : operand;
@@ -61,8 +61,9 @@ bool row_partials_place(Context *ctx, const Node *node, const Index *source, con
                         Index *index)
 {
     const Tensor *operand = node->operands[0];
-    const Tensor *whole =
-        row_partials_source(ctx, node) == operand ? operand : before_reshapes(ctx, node->operands[0]);
+    const Tensor *whole = row_partials_source(ctx, node, FP8_BLOCK) == operand
+                              ? operand
+                              : before_reshapes(ctx, node->operands[0]);
     Expr length = size_from_end(operand, 1), partials = expr_ceil_div(ctx, extents[ROLE_COLUMN], length);
     Expr column = expr_var(ctx, ROLE_COLUMN, extents[ROLE_COLUMN]);
     Expr row = expr_add(ctx, expr_mul(ctx, expr_var(ctx, ROLE_BATCH, extents[ROLE_BATCH]), extents[ROLE_ROW]),

@@ -4,9 +4,9 @@
 
 #include "passes/util/indexing.h"
 
-/* If the node reduces just a last axis of such a length, returns what it reduces, before any padding with its
- * identity. Otherwise it returns NULL. */
-const Tensor *row_partials_source(Context *ctx, const Node *node);
+/* If the node reduces just a last axis of a partial's length, up to `most_columns`, returns what it reduces,
+ * before any padding with its identity. Otherwise it returns NULL. */
+const Tensor *row_partials_source(Context *ctx, const Node *node, int most_columns);
 
 /* `source` is the source's element at each point of a matmul with these extents, and `index` receives the
  * result's. It fails unless the partials are those of the matmul's rows, in order. */

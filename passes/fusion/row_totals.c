@@ -12,7 +12,8 @@ static bool joins_row_partials(const Grouper *grouper, const Group *group)
     Expr partials = size_from_end(root->operands[0], 1);
     bool reads_partials = false;
     VEC_EACH (read, group->reads)
-        reads_partials |= row_partials_source(grouper->ctx, epilogue_source(*read)) != NULL;
+        reads_partials |=
+            row_partials_source(grouper->ctx, epilogue_source(*read), ROW_PARTIAL_COLUMNS) != NULL;
     return reads_partials && expr_is_constant(partials) && partials->constant <= MAX_JOINED_PARTIALS;
 }
 

@@ -38,7 +38,8 @@ bool grouper_fits_slice(const Grouper *grouper, Group *trial, const Group *host,
     Context *ctx = grouper->ctx;
     Domain domain;
     KernelCandidate alone, fused;
-    if (!grouper->unit->target.is_gpu || !dtype_is_half(group_root(host)->operands[0]->type->dtype) ||
+    DType dtype = group_root(host)->operands[0]->type->dtype;
+    if (!grouper->unit->target.is_gpu || !(dtype_is_half(dtype) || dtype_is_storage(dtype)) ||
         !group_domain(grouper->materialized, host, NULL, &domain) || !expr_is(domain.extents[ROLE_BATCH], 1))
         return false;
     Expr columns = domain.extents[ROLE_COLUMN], width = expr_exact_div(ctx, points, domain.extents[ROLE_ROW]);

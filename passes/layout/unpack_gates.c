@@ -22,8 +22,9 @@ static bool follows_matmul(const Target *target, const Tensor *tensor, int steps
 {
     const Node *node = tensor->node;
     if (node_is_matmul(node))
-        return dtype_is_half(node->operands[0]->type->dtype) && !matmul_is_gemv(target, node) &&
-               !matmul_is_scores(node) && !tensor_is_dequantized(node->operands[1]);
+        return (dtype_is_half(node->operands[0]->type->dtype) || node->prim == PRIM_FP8_MATMUL) &&
+               !matmul_is_gemv(target, node) && !matmul_is_scores(node) &&
+               (target_has_mma_sync(target) || !tensor_is_dequantized(node->operands[1]));
     for (int i = 0; i < node->operand_count && steps && keeps_columns(node); i++)
         if (only_user(node->operands[i]) && follows_matmul(target, node->operands[i], steps - 1))
             return true;
@@ -75,6 +76,9 @@ static Tensor *half_of(Rewriter *r, const Tensor *old, const Node *slice)
     Arg *args = arena_copy(&r->ctx->arena, rewrite_args(r, node), node->arg_count * sizeof(Arg));
     if (node_is_matmul(node))
         args[1].tensor = sliced(r, node->operands[1], slice);
+    if (node->prim == PRIM_FP8_MATMUL && args[2].count)
+        args[2] = arg_tensors(r->ctx,
+                              (Tensor *[]){args[2].items[0].tensor, sliced(r, node->operands[3], slice)}, 2);
     for (int i = 0; i < node->operand_count && !node_is_matmul(node); i++)
         args[i].tensor = (only_user(node->operands[i]) ? half_of : sliced)(r, node->operands[i], slice);
     if (node->prim == PRIM_RESHAPE) {

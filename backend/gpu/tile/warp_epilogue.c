@@ -210,9 +210,17 @@ static int most_chunk_columns(const WarpEpilogue *epilogue)
 {
     bool has_one_vector = epilogue->staged.count && !epilogue->only_reduces_rows &&
                           epilogue->width * warp_size(epilogue->e->g) >= CHUNK_COLUMNS;
-    if (epilogue->row_partials.count && !has_one_vector)
-        return warp_epilogue_partial_columns(epilogue);
+    int partial_columns = warp_epilogue_partial_columns(epilogue);
+    if (partial_columns && !has_one_vector)
+        return partial_columns < CHUNK_COLUMNS ? partial_columns : CHUNK_COLUMNS;
     return epilogue->staged.count ? CHUNK_COLUMNS : STEP_COLUMNS;
+}
+
+/* Counts the chunks side by side that one row partial needs. They are finished together. */
+static int chunks_together(const WarpEpilogue *epilogue)
+{
+    int partial_columns = warp_epilogue_partial_columns(epilogue);
+    return partial_columns > CHUNK_COLUMNS ? partial_columns / CHUNK_COLUMNS : 1;
 }
 
 /* Lists them in the order of their stores. Those that lie below each other come together, so that what they
@@ -221,13 +229,15 @@ static ChunkList list_chunks(const WarpEpilogue *epilogue, Point origin)
 {
     ChunkList chunks = {0};
     int all = layout_columns(&epilogue->shape.layout);
-    int columns = most_chunk_columns(epilogue);
+    int columns = most_chunk_columns(epilogue), together = chunks_together(epilogue);
     ASSERT(all % STEP_COLUMNS == 0);
-    for (int first = 0; first < all; first += columns) {
+    for (int first = 0; first < all; first += together * columns) {
         while (columns > all - first)
             columns /= 2;
         for (int m_tile = 0; m_tile < m_tile_count(epilogue); m_tile++)
-            VEC_PUSH(&epilogue->e->ctx->arena, chunks, (Chunk){origin, m_tile, first, columns});
+            for (int i = 0; i < together; i++)
+                VEC_PUSH(&epilogue->e->ctx->arena, chunks,
+                         (Chunk){origin, m_tile, first + i * columns, columns});
     }
     return chunks;
 }
@@ -440,58 +450,75 @@ static void stage_chunk(const WarpEpilogue *epilogue, const Chunk *chunk, const 
     }
 }
 
-static void store_staged(const WarpEpilogue *epilogue, const Chunk *chunk)
+typedef VEC(Point) PointList;
+
+static void read_staged(const WarpEpilogue *epilogue, const Chunk *chunk, PointList *points)
 {
     Emitter *e = epilogue->e;
     Gen *g = e->g;
     int count = wide_count(epilogue, chunk);
-    Point *points = NEW_ARRAY(&e->ctx->arena, Point, count);
     gpu_warp_sync(g);
     for (int i = 0; i < count; i++) {
-        points[i] = wide_point(epilogue, chunk, i);
+        Point point = wide_point(epilogue, chunk, i);
         SharedPlace place = staged_place(epilogue, wide_position(epilogue, chunk, i));
         VEC_EACH (staged, epilogue->staged) {
-            emit_define(e, &points[i], *staged,
+            emit_define(e, &point, *staged,
                         shared_load(g, (VectorType){ELEMENT_I16, epilogue->width}, place));
             place.offset += shared_tile_bytes(&STAGING);
         }
+        VEC_PUSH(&e->ctx->arena, *points, point);
     }
     gpu_warp_sync(g);
-    int row_lanes =
-        epilogue->only_reduces_rows ? CHUNK_ROWS : (chunk->columns / epilogue->width - 1) % warp_size(g);
-    int partial_columns = warp_epilogue_partial_columns(epilogue), partial_lanes = 0;
-    if (partial_columns && partial_columns < chunk->columns)
-        partial_lanes = row_lanes & ~(partial_columns / epilogue->width - 1);
-    share_totals(epilogue, chunk, points, count, epilogue->values, epilogue->staged);
-    warp_epilogue_finish(
-        epilogue, &(ThreadPoints){chunk_origin(epilogue, chunk), points, count, row_lanes, partial_lanes});
+    share_totals(epilogue, chunk, points->items + points->count - count, count, epilogue->values,
+                 epilogue->staged);
 }
 
-static void store_directly(const WarpEpilogue *epilogue, const Chunk *chunk, const RegTile *acc)
+static void read_directly(const WarpEpilogue *epilogue, const Chunk *chunk, const RegTile *acc,
+                          PointList *points)
 {
-    Point points[CHUNK_COLUMNS / STEP_COLUMNS * VECTOR_WORDS];
-    int count = 0, row_lanes = layout_row_lanes(epilogue->e->g, &acc->layout);
-    for (int column = 0; column < chunk->columns; column += STEP_COLUMNS, count += VECTOR_WORDS)
-        define_step(epilogue, chunk, acc, column, points + count);
-    warp_epilogue_finish(
-        epilogue, &(ThreadPoints){chunk_origin(epilogue, chunk), points, count, .row_lanes = row_lanes});
+    for (int column = 0; column < chunk->columns; column += STEP_COLUMNS) {
+        Point step[VECTOR_WORDS];
+        define_step(epilogue, chunk, acc, column, step);
+        for (int i = 0; i < VECTOR_WORDS; i++)
+            VEC_PUSH(&epilogue->e->ctx->arena, *points, step[i]);
+    }
+}
+
+static void finish_chunks(const WarpEpilogue *epilogue, const Chunk *first, PointList points)
+{
+    Gen *g = epilogue->e->g;
+    ThreadPoints own = {chunk_origin(epilogue, first), points.items, points.count,
+                        .row_lanes = layout_row_lanes(g, &epilogue->shape.layout)};
+    if (epilogue->staged.count) {
+        int partial_columns = warp_epilogue_partial_columns(epilogue);
+        own.row_lanes =
+            epilogue->only_reduces_rows ? CHUNK_ROWS : (first->columns / epilogue->width - 1) % warp_size(g);
+        if (partial_columns && partial_columns < first->columns)
+            own.partial_lanes = own.row_lanes & ~(partial_columns / epilogue->width - 1);
+    }
+    warp_epilogue_finish(epilogue, &own);
 }
 
 void warp_epilogue_run(const WarpEpilogue *epilogue, Point origin, const RegTile *acc)
 {
     ASSERT(acc->count == epilogue->shape.count);
     ChunkList chunks = list_chunks(epilogue, origin);
-    int words = start_narrow_loads(epilogue, origin, epilogue->spare_words);
-    for (int i = 0; i < chunks.count; i++) {
-        const Chunk *chunk = &chunks.items[i];
-        if (!epilogue->staged.count) {
-            store_directly(epilogue, chunk, acc);
-            continue;
+    int words = start_narrow_loads(epilogue, origin, epilogue->spare_words),
+        together = chunks_together(epilogue);
+    for (int first = 0; first < chunks.count; first += together) {
+        PointList points = {0};
+        for (int i = first; i < first + together; i++) {
+            const Chunk *chunk = &chunks.items[i];
+            if (!epilogue->staged.count) {
+                read_directly(epilogue, chunk, acc, &points);
+                continue;
+            }
+            start_wide_loads(epilogue, chunks, i, words);
+            stage_chunk(epilogue, chunk, acc);
+            words += epilogue->results.count * chunk->columns / COLUMNS_PER_FREED_WORD;
+            start_wide_loads(epilogue, chunks, i, words);
+            read_staged(epilogue, chunk, &points);
         }
-        start_wide_loads(epilogue, chunks, i, words);
-        stage_chunk(epilogue, chunk, acc);
-        words += epilogue->results.count * chunk->columns / COLUMNS_PER_FREED_WORD;
-        start_wide_loads(epilogue, chunks, i, words);
-        store_staged(epilogue, chunk);
+        finish_chunks(epilogue, &chunks.items[first], points);
     }
 }

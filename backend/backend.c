@@ -17,8 +17,11 @@ static Compiled compile(const Plan *plan, const BackendOptions *options, Output 
     if (options->ptxas)
         toolkit_check_version(ctx, options);
     Compiled compiled = {.lowerings = NEW_ARRAY(&ctx->arena, Lowering, plan->kernels.count)};
-    /* Host functions share one name space with the C library, and those of OpenCL with its built-ins. */
-    const char *prefix = options->target.kind == TARGET_CUDA ? "" : "kernel_";
+    /* Host functions share one name space with the C library and the other variants, and those of OpenCL with
+     * its built-ins. */
+    const char *prefix = options->target.kind == TARGET_CUDA ? ""
+                         : options->variant ? arena_printf(&ctx->arena, "kernel%d_", options->variant)
+                                            : "kernel_";
     Map handwritten = {0};
     for (int i = 0; i < plan->kernels.count; i++) {
         Lowering *lowering = &compiled.lowerings[i];
@@ -39,26 +42,34 @@ static Compiled compile(const Plan *plan, const BackendOptions *options, Output 
     return compiled;
 }
 
-ObjectList backend_objects(const Plan *plan, const BackendOptions *options)
+Variant backend_variant(const Plan *plan, const BackendOptions *options)
+{
+    Arena *arena = &plan->module->ctx->arena;
+    Compiled compiled = compile(plan, options, OUTPUT_CODE);
+    Variant variant = {.image = image_write(plan, options->target, compiled.lowerings, compiled.jobs)};
+    VEC_EACH (job, compiled.jobs) {
+        if (target_has_device_code(&options->target))
+            break;
+        VEC_PUSH(arena, variant.objects, job->output);
+        VEC_PUSH(arena, variant.symbols, job->launch->name);
+    }
+    return variant;
+}
+
+ObjectList backend_objects(Context *ctx, TargetKind kind, const char *symbol, const Variant *variants,
+                           int count)
 {
     static const char *const DEVICES[] = {[TARGET_CPU] = "tg_cpu_device",
                                           [TARGET_CUDA] = "tg_cuda_device",
                                           [TARGET_CUDA_SIM] = "tg_sim_device",
                                           [TARGET_OPENCL] = "tg_opencl_device",
                                           [TARGET_HIP] = "tg_hip_device"};
-    Context *ctx = plan->module->ctx;
-    Compiled compiled = compile(plan, options, OUTPUT_CODE);
     ObjectList objects = {0};
-    VEC(const char *) host_kernels = {0};
-    VEC_EACH (job, compiled.jobs) {
-        if (target_has_device_code(&options->target))
-            break;
-        VEC_PUSH(&ctx->arena, objects, job->output);
-        VEC_PUSH(&ctx->arena, host_kernels, job->launch->name);
-    }
-    Bytes image = image_write(plan, options->target, compiled.lowerings, compiled.jobs), object;
-    Gen *program = gen_program(ctx, options->symbol, image, DEVICES[options->target.kind], host_kernels.items,
-                               host_kernels.count);
+    for (const Variant *variant = variants; variant < variants + count; variant++)
+        VEC_EACH (object, variant->objects)
+            VEC_PUSH(&ctx->arena, objects, *object);
+    Bytes object;
+    Gen *program = gen_program(ctx, symbol, DEVICES[kind], variants, count);
     ASSERT(!gen_compile(program, OUTPUT_CODE, (Bytes){0}, &ctx->arena, &object));
     VEC_PUSH(&ctx->arena, objects, object);
     return objects;

@@ -21,7 +21,7 @@ typedef struct {
 
 typedef struct {
     Target target;
-    const char *symbol;    /* the name of the TgProgram */
+    int variant;           /* its number among the program's architectures */
     const char *libdevice; /* the path of the math library's bitcode: libdevice for cuda, and OCML for hip */
     const char *ptxas;     /* the path of the assembler; for cuda only */
     const char *nvcc;      /* for the .cu files of hand-written kernels, which also need `scratch` */
@@ -38,15 +38,27 @@ typedef struct {
 
 typedef VEC(Bytes) ObjectList;
 
-/* Gives position-independent x86-64 object files. They need the runtime, libm and, on the CPU, libmvec. */
-ObjectList backend_objects(const Plan *plan, const BackendOptions *options);
+/* A variant is the program for one architecture. Kernels that are host code have an object file and a symbol
+ * each. */
+typedef struct {
+    Bytes image;
+    ObjectList objects;
+    VEC(const char *) symbols;
+} Variant;
+
+Variant backend_variant(const Plan *plan, const BackendOptions *options);
+
+/* Gives position-independent x86-64 object files that define the TgProgram `symbol`, which prefers the
+ * variants in their order. They need the runtime, libm and, on the CPU, libmvec. */
+ObjectList backend_objects(Context *ctx, TargetKind kind, const char *symbol, const Variant *variants,
+                           int count);
 
 /* These give the optimized LLVM IR, or the PTX, of every distinct kernel. Neither needs `ptxas`, `linker` or
  * `scratch`. */
 const char *backend_llvm_text(const Plan *plan, const BackendOptions *options);
 const char *backend_ptx_text(const Plan *plan, const BackendOptions *options);
 
-/* An outline has the image of backend_objects, and for each of its kernels the schedule in words, or NULL. */
+/* An outline has the image of backend_variant, and for each of its kernels the schedule in words, or NULL. */
 typedef struct {
     Bytes image;
     const char **schedules;

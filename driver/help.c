@@ -24,6 +24,7 @@ static const char COMMANDS_AND_OPTIONS[] =
     "Options of every command:\n"
     "  --target TARGET     auto (cuda where there is a GPU, else cpu), cuda, cuda-sim, hip, opencl or cpu\n"
     "  --arch ARCH         such as sm_90a or x86-64-v3; by default, this machine's\n"
+    "                      a build takes a list too: sm_80,sm_90a\n"
     "  -D NAME=VALUE       override the `const` of that name\n"
     "  --quantize FORMAT   keep the weights of matmuls as int8, int4 or f8e4m3\n"
     "  --world-size N      build for N ranks that run together\n"

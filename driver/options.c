@@ -159,6 +159,25 @@ static bool set_world_size(Options *options, const char *value)
     return true;
 }
 
+static int latest_first(const void *a, const void *b)
+{
+    return strverscmp(*(const char *const *)b, *(const char *const *)a);
+}
+
+static bool set_archs(Parser *parser, const char *list)
+{
+    Strings archs = {0};
+    for (char *rest = arena_string(parser->arena, list, strlen(list)); rest;)
+        VEC_PUSH(parser->arena, archs, strsep(&rest, ","));
+    qsort(archs.items, archs.count, sizeof *archs.items, latest_first);
+    for (int i = 1; i < archs.count; i++)
+        if (!*archs.items[i] || strcmp(archs.items[i], archs.items[i - 1]) == 0)
+            return usage_error("--arch takes different names between commas, not '%s'", list);
+    parser->options->archs = archs;
+    parser->options->arch = archs.items[0];
+    return true;
+}
+
 static bool set_value(Parser *parser, Option option, const char *value)
 {
     Options *options = parser->options;
@@ -179,8 +198,7 @@ static bool set_value(Parser *parser, Option option, const char *value)
         options->target = (WantedTarget)choice;
         return true;
     case OPTION_ARCH:
-        options->arch = value;
-        return true;
+        return set_archs(parser, value);
     case OPTION_QUANTIZE:
         options->quantization = (Quantization)choice;
         return true;
@@ -269,6 +287,19 @@ static bool parse_word(Parser *parser, const char *word)
     return parse_operand(parser, word);
 }
 
+/* Only a binary can hold several architectures. */
+static bool check_archs(const Options *options)
+{
+    if (options->archs.count <= 1 || options->command == COMMAND_CHECK)
+        return true;
+    if (options->command != COMMAND_BUILD && options->command != COMMAND_RUN)
+        return usage_error("'tgc %s' takes one architecture at a time", COMMANDS[options->command]);
+    if (options->verify || options->target == WANT_CUDA_SIM)
+        return usage_error("%s takes one architecture at a time",
+                           options->verify ? "--verify" : "--target cuda-sim");
+    return true;
+}
+
 static bool check_complete(const Parser *parser)
 {
     const Options *options = parser->options;
@@ -295,7 +326,7 @@ static bool check_complete(const Parser *parser)
             "the interpreter is one process, so --interpret and --verify need a --world-size of 1");
     if (options->stage == STAGE_PTX && options->target != WANT_AUTO && options->target != WANT_CUDA)
         return usage_error("only --target cuda has PTX");
-    return true;
+    return check_archs(options);
 }
 
 static bool parse_command(Parser *parser)

@@ -29,7 +29,7 @@ typedef struct {
     Command command;
     const char *source;
     const char *output;        /* NULL for the default */
-    const char *arch;          /* NULL unless given */
+    const char *arch;          /* the first of `archs`, or NULL */
     const char *tuning;        /* the path of a tuning file, or NULL */
     const char *schedule_seed; /* any text, or NULL */
     WantedTarget target;
@@ -39,6 +39,7 @@ typedef struct {
     Quantization quantization;
     int world_size; /* 0 unless given */
     Strings defines, passes;
+    Strings archs;     /* of --arch, each once, the latest first */
     Strings dims;      /* each NAME=VALUE, for `explain` */
     Strings given;     /* each of the compiler's own options, and its value */
     Strings forwarded; /* the arguments that `run` and `tune` give to the program */

@@ -317,6 +317,7 @@ typedef struct TgProgram {
     const TgImage *image;
     const TgDeviceOps *device;
     const TgHostKernel *host_kernels; /* parallel to TgImage.kernels; NULL for a device's own code */
+    const struct TgProgram *next;     /* the same program for the next best architecture, or NULL */
 } TgProgram;
 
 #endif

@@ -18,9 +18,7 @@ void llvm_initialize(void);
  * may call it. Returns an error message, or NULL. Text is followed by a NUL. */
 const char *gen_compile(Gen *g, Output output, Bytes libdevice, Arena *arena, Bytes *result);
 
-/* Makes a module that defines the TgProgram `name`. `device` and `host_kernels` name the symbols that it
- * refers to. */
-Gen *gen_program(Context *ctx, const char *name, Bytes image, const char *device,
-                 const char *const *host_kernels, int count);
+/* Makes a module that defines the TgProgram `name`. `device` is the symbol of its TgDeviceOps. */
+Gen *gen_program(Context *ctx, const char *name, const char *device, const Variant *variants, int count);
 
 #endif

@@ -10,6 +10,7 @@
 #include "driver/system.h"
 #include "driver/toolchain/carried.h"
 #include "driver/toolchain/machine.h"
+#include "driver/variants.h"
 
 static const char RESULT[] = "result";
 static const char WHOLE_INTERFACE[] = "-Wl,-u,tg_run,-u,tg_state_read";
@@ -36,13 +37,6 @@ static void add_archive(Session *session, Strings *words, const char *name)
     add_file(session, words, name, archive->data, archive->size);
 }
 
-static ObjectList generate_objects(Session *session, const char *symbol)
-{
-    BackendOptions options = session_assembly_options(session);
-    options.symbol = symbol;
-    return backend_objects(session->unit.plan, &options);
-}
-
 /* Every object brings its own runtime. With the C interface weak and all else local, any number of them
  * link into one program. */
 static void hide_runtime(Session *session, const char *symbol)
@@ -62,8 +56,7 @@ const char *link_program(Session *session, Emit emit, const char *symbol)
                                         [EMIT_SHARED] = "-shared -Wl,-z,defs,-Bsymbolic",
                                         [EMIT_OBJECT] = "-r -nostdlib"};
     Context *ctx = &session->ctx;
-    session_run_to(session, STAGE_PLAN);
-    ObjectList objects = generate_objects(session, symbol);
+    ObjectList objects = variants_build(session, symbol);
     session_lap(session, "backend");
 
     Strings words = {0};

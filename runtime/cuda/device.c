@@ -80,6 +80,7 @@ static TgStatus start(TgGpu *gpu, TgPlace place, TgError *error)
                        number, gpu->gpu_count);
     TG_TRY(TG_CUDA(driver, error, cuDeviceGet, &gpu->handle, number));
     TG_TRY(read_properties(gpu, error));
+    TG_TRY(tg_gpu_check_arch(gpu, error));
     TgCuHandle context;
     TG_TRY(TG_CUDA(driver, error, cuDevicePrimaryCtxRetain, &context, gpu->handle));
     gpu->context = context;

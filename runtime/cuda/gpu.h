@@ -65,6 +65,9 @@ static inline const TgCudaDriver *tg_driver_of(const TgContext *context)
     return &((const TgGpu *)context->device)->driver;
 }
 
+/* Refuses an architecture that the GPU can't have. It needs no context, which takes long to make. */
+TgStatus tg_gpu_check_arch(const TgGpu *gpu, TgError *error);
+
 TgStatus tg_gpu_load_kernels(TgGpu *gpu, TgError *error);
 TgStatus tg_gpu_load_own(TgGpu *gpu, TgGpuKernel *kernel, const char *ptx, const char *name, TgError *error);
 void tg_gpu_unload_kernels(TgGpu *gpu);

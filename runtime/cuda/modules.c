@@ -46,6 +46,15 @@ static TgStatus fail_arch(const TgGpu *gpu, const char *reason, TgError *error)
     return TG_ERROR_DEVICE;
 }
 
+TgStatus tg_gpu_check_arch(const TgGpu *gpu, TgError *error)
+{
+    const TgImage *image = gpu->base.program->image;
+    if (!image->kernels.count || cubins_fit(gpu))
+        return TG_OK;
+    bool is_later = gpu->major * 10 + gpu->minor >= built_capability(gpu);
+    return is_later && tg_kernel(image, 0)->ptx.count ? TG_OK : fail_arch(gpu, "", error);
+}
+
 /* A driver loads the cubins of no Toolkit of a later major version, and no PTX that is newer than itself. */
 static TgStatus fail_old_driver(const TgGpu *gpu, TgError *error)
 {

@@ -43,10 +43,14 @@ static TgStatus measure(TgJob *job, TgStopwatch *watch, TgError *error)
     for (size_t i = 0; i < calls; i++)
         TG_TRY(tg_stopwatch_read(watch, 2 * i, &seconds[i], error));
     double median = tg_median(seconds, calls);
-    if (tg_job_writes(job, ""))
-        printf("%s: %.1f us median (min %.1f, max %.1f; %zu calls) on %s\n",
-               tg_string(job->image, job->entry->name), 1e6 * median, 1e6 * seconds[0],
-               1e6 * seconds[calls - 1], calls, job->model->device->name);
+    if (!tg_job_writes(job, ""))
+        return TG_OK;
+    printf("%s: %.1f us median (min %.1f, max %.1f; %zu calls) on %s",
+           tg_string(job->image, job->entry->name), 1e6 * median, 1e6 * seconds[0], 1e6 * seconds[calls - 1],
+           calls, job->model->device->name);
+    if (job->program->next)
+        printf(", as %s", tg_string(job->image, job->image->arch));
+    putchar('\n');
     return TG_OK;
 }
 

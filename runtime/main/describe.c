@@ -2,6 +2,7 @@
 #include "runtime/main/job.h"
 
 #include "runtime/call/sizes.h"
+#include "runtime/model/variants.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -61,15 +62,19 @@ static bool is_given(const TgImage *image, int dim)
     return false;
 }
 
-void tg_describe(const TgImage *image)
+void tg_describe(const TgProgram *program)
 {
     static const char *const TARGETS[] = {[TG_TARGET_CPU] = "cpu",
                                           [TG_TARGET_CUDA] = "cuda",
                                           [TG_TARGET_CUDA_SIM] = "cuda-sim",
                                           [TG_TARGET_OPENCL] = "opencl",
                                           [TG_TARGET_HIP] = "hip"};
-    printf("# target %s (%s), %u kernel%s\n", TARGETS[image->target], tg_string(image, image->arch),
-           image->kernels.count, image->kernels.count == 1 ? "" : "s");
+    const TgImage *image = program->image;
+    uint32_t kernels = 0;
+    for (const TgProgram *variant = program; variant; variant = variant->next)
+        kernels += variant->image->kernels.count;
+    printf("# target %s (%s), %u kernel%s\n", TARGETS[image->target], tg_architectures(program).message,
+           kernels, kernels == 1 ? "" : "s");
     if (tg_world_size(image) > 1)
         printf("# %d ranks; a sharded tensor is shown as one rank has it\n", tg_world_size(image));
     for (uint32_t i = 0; i < image->dims.count; i++) {

@@ -49,7 +49,7 @@ TgPath tg_job_path(const TgJob *job, const char *word);
 bool tg_rank_writes(const TgJob *job, int rank, const char *word);
 bool tg_job_writes(const TgJob *job, const char *word);
 
-void tg_describe(const TgImage *image);
+void tg_describe(const TgProgram *program);
 
 /* Carries out any --nproc. It returns in each rank, and in the launcher once they have ended. */
 TgStatus tg_job_spawn(TgJob *job, bool *is_rank, TgError *error);

@@ -103,6 +103,13 @@ TgStatus tg_job_read_weights(TgJob *job, TgError *error)
     return checkpoint ? resume(job, checkpoint, error) : TG_OK;
 }
 
+/* Until the model is loaded, the first variant stands for all. */
+static void follow_variant(TgJob *job)
+{
+    job->entry = tg_entry(job->model->image, (int)(job->entry - tg_entry(job->image, 0)));
+    job->image = job->model->image;
+}
+
 TgStatus tg_job_load_model(TgJob *job, const TgHooks *hooks, TgError *error)
 {
     const TgOptions *options = &job->options;
@@ -126,5 +133,7 @@ TgStatus tg_job_load_model(TgJob *job, const TgHooks *hooks, TgError *error)
     TgStatus status = tg_model_open(job->program, place, &source, hooks, &job->model, error);
     if (meter.is_shown)
         show(&meter, "\n");
+    if (status == TG_OK)
+        follow_variant(job);
     return status;
 }

@@ -148,7 +148,7 @@ static int execute(TgJob *job, const TgHooks *hooks, int argc, char **argv, TgEr
     if (job->options.help)
         tg_options_print_help(argv[0]);
     else if (job->options.describe)
-        tg_describe(job->image);
+        tg_describe(job->program);
     else if (check_usage(job, hooks, error) != TG_OK)
         return EXIT_USAGE;
     else {

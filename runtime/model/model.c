@@ -1,9 +1,9 @@
 /* Makes a model: opens the device, joins any other ranks, and has the weights brought there. */
 #include "runtime/model/model.h"
 
-#include "runtime/base/cpu_level.h"
 #include "runtime/base/error.h"
 #include "runtime/model/program.h"
+#include "runtime/model/variants.h"
 #include "runtime/ranks/collective.h"
 
 #include <stdlib.h>
@@ -31,15 +31,25 @@ static TgStatus join_world(TgModel *model, TgError *error)
     return tg_world_open(&self, tg_build_hash(model->image), &model->world, error);
 }
 
+/* Variants may order their collectives differently, so all ranks must have taken the same. */
+static TgStatus agree_on_variant(const TgModel *model, TgError *error)
+{
+    TgError intent;
+    tg_say(&intent, "runs the kernels for %s", tg_string(model->image, model->image->arch));
+    return tg_world_agree(model->world, intent.message, error);
+}
+
 static TgStatus build(TgModel *model, const TgProgram *program, TgPlace place, const TgWeightSource *source,
                       TgError *error)
 {
+    TG_TRY(join_world(model, error));
+    TG_TRY(tg_open_best_variant(program, place, &model->device, error));
+    model->image = model->device->program->image;
     model->slots = calloc(model->image->buffers.count + 1, sizeof *model->slots);
     if (!model->slots)
         return TG_NO_MEMORY(error);
-    TG_TRY(join_world(model, error));
-    TG_TRY(tg_check_cpu(model->image, error));
-    TG_TRY(program->device->open(program, place, &model->device, error));
+    if (model->world && program->next)
+        TG_TRY(agree_on_variant(model, error));
     model->device->world = model->world;
     model->device->rank = model->world ? model->world->self.rank : 0;
     TG_TRY(tg_check_weights(model->image, source, error));
@@ -134,7 +144,7 @@ void tg_model_free(TgModel *model)
         return;
     TgDevice *device = model->device;
     int saved;
-    if (device && device->ops->enter(device, &saved, NULL) == TG_OK) {
+    if (device && model->slots && device->ops->enter(device, &saved, NULL) == TG_OK) {
         for (uint32_t i = 0; i < model->image->buffers.count; i++)
             tg_slot_release(&model->slots[i], device);
         if (model->world)

@@ -1,5 +1,6 @@
 /* api_check SCENARIO cpu|cuda CHECKPOINT: tests the C interface. `cuda` needs the mock driver on the library
  * path. The checkpoint holds the sample's weight, which is 3. */
+#include "runtime/model/model.h"
 #include "tests/runtime/allocations.h"
 #include "tests/runtime/mock_cuda.h"
 #include "tests/runtime/sample.h"
@@ -316,6 +317,24 @@ static void test_arch(Setting *setting, User *user)
     }
 }
 
+/* The second variant is the sample with control flow, so a result of several rounds shows that it ran. */
+static void test_variants(Setting *setting, User *user)
+{
+    Fixture *best = &setting->fixtures[0], *other = &setting->fixtures[1];
+    best->program.next = &other->program;
+    other->image.arch = fixture_string(other, "sm_80");
+    for (int is_older = 0; is_older < 2; is_older++) {
+        setting->mock->capability = is_older ? 86 : 90;
+        CHECK(start(user, setting, false) == TG_OK &&
+              user->model->image == &setting->fixtures[is_older].image);
+        CHECK(call(user, 5, is_older ? 3 : 0) == TG_OK);
+        stop(user);
+    }
+    setting->mock->capability = 80;
+    other->image.arch = fixture_string(other, "sm_86");
+    print_refusal(setting, user, "sm_90a");
+}
+
 /* Once a kernel has crashed, every call says what to do, and everything is still given back. */
 static void test_sticky(Setting *setting, User *user)
 {
@@ -332,7 +351,8 @@ static void test_sticky(Setting *setting, User *user)
     stop(user);
 }
 
-/* Those that release something or describe an error, and those that only ranks and stopwatches call. */
+/* Those that release something or describe an error, and those that only ranks, stopwatches and hand-written
+ * kernels call. */
 static bool is_spared(int function)
 {
     static const int SPARED[] = {MOCK_cuDevicePrimaryCtxRelease,
@@ -349,7 +369,8 @@ static bool is_spared(int function)
                                  MOCK_cuDriverGetVersion,
                                  MOCK_cuStreamQuery,
                                  MOCK_cuEventQuery,
-                                 MOCK_cuEventElapsedTime};
+                                 MOCK_cuEventElapsedTime,
+                                 MOCK_cuFuncGetAttribute};
     for (int i = 0; i < COUNT_OF(SPARED); i++)
         if (SPARED[i] == function)
             return true;
@@ -389,7 +410,8 @@ int main(int argc, char **argv)
                      {"steady", test_steady},     {"threads", test_threads},
                      {"capture", test_capture},   {"arch", test_arch},
                      {"failures", test_failures}, {"streams", test_streams},
-                     {"sticky", test_sticky},     {"workspace", test_bound_workspace}};
+                     {"sticky", test_sticky},     {"workspace", test_bound_workspace},
+                     {"variants", test_variants}};
     static Setting setting;
     static User users[THREADS];
     static MockCuda unused;

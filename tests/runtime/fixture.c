@@ -106,6 +106,6 @@ const TgProgram *fixture_finish(Fixture *fixture, TgTarget target, const char *a
     image->checks = fixture_put(fixture, fixture->checks, fixture->check_count, sizeof(TgCheck));
     image->kernels = fixture_put(fixture, fixture->kernels, fixture->kernel_count, sizeof(TgKernel));
     image->entries = fixture_put(fixture, &entry, 1, sizeof entry);
-    fixture->program = (TgProgram){image, DEVICES[target], fixture->functions};
+    fixture->program = (TgProgram){image, DEVICES[target], fixture->functions, NULL};
     return &fixture->program;
 }

@@ -351,7 +351,7 @@ static void test_sticky(Setting *setting, User *user)
     stop(user);
 }
 
-/* Those that release something or describe an error, and those that only ranks, stopwatches and hand-written
+/* Those that release something or describe an error, and those that only ranks, profiles and hand-written
  * kernels call. */
 static bool is_spared(int function)
 {
@@ -370,7 +370,8 @@ static bool is_spared(int function)
                                  MOCK_cuStreamQuery,
                                  MOCK_cuEventQuery,
                                  MOCK_cuEventElapsedTime,
-                                 MOCK_cuFuncGetAttribute};
+                                 MOCK_cuFuncGetAttribute,
+                                 MOCK_cuOccupancyMaxActiveBlocksPerMultiprocessor};
     for (int i = 0; i < COUNT_OF(SPARED); i++)
         if (SPARED[i] == function)
             return true;

@@ -10,6 +10,7 @@
 typedef struct {
     int argument;
     int rank, swizzle_bytes;
+    bool keeps_bits; /* else an f32 is rounded to TF32 */
     Expr start;
     Expr sizes[TG_MAX_MAP_RANK], strides[TG_MAX_MAP_RANK];
     int box[TG_MAX_MAP_RANK];

@@ -33,6 +33,8 @@ static int add_flat_buffer(Writer *w, TgBufferKind kind, const char *name, DType
 static int write_tensor_map(Writer *w, const Step *step, const TensorMap *map)
 {
     DType dtype = step->kernel->arguments.items[map->argument].dtype;
+    if (dtype == DTYPE_F32 && map->keeps_bits)
+        dtype = DTYPE_I32;
     int bytes = dtype_bytes(dtype);
     TgTensorMap written = {.buffer = step->bindings[map->argument].buffer->number,
                            .dtype = (int32_t)dtype,

@@ -8,6 +8,7 @@
 
 enum {
     MAX_MATMULS = 2,       /* in one kernel */
+    BF16X6_PRODUCTS = 6,   /* of bf16s, that stand for one of f32s */
     K_RANGE_MULTIPLE = 64, /* of both limits of a ranged matmul, unless one is the end of K */
     /* A row partial reduces a power of two of columns in this range. The last of a row may have fewer. */
     LEAST_PARTIAL_COLUMNS = 16,
@@ -22,6 +23,15 @@ bool matmul_makes_partials(const Target *target);
 /* Gives the condition on the dims under which TMA and Hopper's tile schedulers, which count in 32 bits, can
  * cover the domain of a matmul or an attention. */
 Expr kernel_counts_fit(Context *ctx, const Kernel *kernel);
+
+/* Whether a matmul of f32s is worth multiplying as BF16x6, on wgmma. `sizes` has the extents of its roles. */
+bool matmul_suits_bf16x6(const Target *target, MatmulUse use, const Expr *sizes);
+
+/* Whether an attention or a b2b matmul of f32s with those extents is worth that too. */
+bool attention_suits_bf16x6(const Target *target, const Expr *sizes);
+
+/* Whether the kernel's matmul is such a one. */
+bool kernel_is_bf16x6(const Target *target, const Kernel *kernel);
 
 /* Gives the condition under which the wgmma GEMM runs the kernel. The portable GEMM takes any other sizes. */
 Expr kernel_takes_wgmma(Context *ctx, const Target *target, const Kernel *kernel);

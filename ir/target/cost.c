@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "ir/plan/matmul_limits.h"
+
 /* The shares of the peak rates that a short kernel reaches. They are an H100's, as reached over peak in TB/s
  * and TFLOP/s, and stand for every GPU. */
 static const double MEMORY_SHARE = 2.5 / 3.35, FMA_SHARE = 40.0 / 67, TENSOR_SHARE = 400.0 / 989;
@@ -11,7 +13,8 @@ enum { FLOPS_PER_FMA = 2 };
 Work kernel_work(Context *ctx, const Kernel *kernel)
 {
     Work work = {.bytes = (double)kernel_bytes(ctx, kernel)->max,
-                 .flops = (double)kernel_flops(ctx, kernel)->max};
+                 .flops = (double)kernel_flops(ctx, kernel)->max,
+                 .kernel = kernel};
     VEC_EACH (s, kernel->scalars) {
         if ((*s)->kind != SCALAR_MATMUL)
             continue;
@@ -26,6 +29,10 @@ static double peak_flop_rate(const Target *target, Work work)
 {
     if (work.f32_matmul && target_allows_tf32(target, (MatmulUse)work.f32_matmul->number))
         return target->tensor_flop_rate / 2;
+    if (work.f32_matmul &&
+        (work.kernel->kind == KERNEL_MATMUL ? kernel_is_bf16x6(target, work.kernel)
+                                            : attention_suits_bf16x6(target, work.kernel->extents)))
+        return target->tensor_flop_rate / BF16X6_PRODUCTS;
     return work.is_on_tensor_cores ? (work.is_fp8 ? 2 : 1) * target->tensor_flop_rate : target->flop_rate;
 }
 

@@ -10,7 +10,8 @@ typedef struct {
     double bytes, flops;
     bool is_on_tensor_cores; /* its arithmetic is that of matmuls of 16-bit or 8-bit floats */
     bool is_fp8;             /* which go twice as fast */
-    Scalar f32_matmul;       /* NULL, or one that the target may let run in TF32 */
+    const Kernel *kernel;
+    Scalar f32_matmul; /* NULL, or one that the target may run on the tensor cores */
 } Work;
 
 /* The kernel's work at the largest dims. */

@@ -84,7 +84,8 @@ static bool feeds_tensor_cores(const Layouts *layouts, const Node *node)
     if (matmul_takes_tf32_wgmma(layouts->target, node))
         return is_cheap_k_major(layouts, node, 0) && is_cheap_k_major(layouts, node, 1);
     return layouts->target->is_gpu &&
-           (dtype_is_half(node->operands[0]->type->dtype) || matmul_is_scores(node));
+           (dtype_is_half(node->operands[0]->type->dtype) || matmul_is_scores(node) ||
+            matmul_takes_bf16x6(layouts->ctx, layouts->target, node));
 }
 
 static void provide_for_matmul(Layouts *layouts, const Node *node)

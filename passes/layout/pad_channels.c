@@ -54,7 +54,8 @@ static int64_t channels_for_tall(Rewriter *r, const Node *matmul, int64_t channe
 static int64_t padded_channels(Rewriter *r, const Node *matmul, const Node *gather)
 {
     const Tensor *a = matmul->operands[0];
-    bool needs_vectors = dtype_is_half(a->type->dtype) || matmul_takes_tf32_wgmma(r->data, matmul);
+    bool needs_vectors = dtype_is_half(a->type->dtype) || matmul_takes_tf32_wgmma(r->data, matmul) ||
+                         matmul_takes_bf16x6(r->ctx, r->data, matmul);
     if (!needs_vectors || a->type->shape.rank != 2 || matmul_is_gemv(r->data, matmul) ||
         matmul_is_scores(matmul) || !keeps_channels(r->ctx, gather))
         return 0;

@@ -7,6 +7,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "ir/plan/matmul_limits.h"
 #include "passes/layout/operand.h"
 #include "passes/passes.h"
 #include "passes/simplify/fold.h"
@@ -29,11 +30,29 @@ MatmulUse matmul_use(const Node *matmul)
                                         : MATMUL_PLAIN;
 }
 
+static bool is_f32_gemm(const Target *target, const Node *matmul)
+{
+    return node_is_matmul(matmul) && matmul->operands[0]->type->dtype == DTYPE_F32 &&
+           !matmul_is_scores(matmul) && !matmul_is_gemv(target, matmul) &&
+           !tensor_is_dequantized(matmul->operands[1]);
+}
+
 bool matmul_takes_tf32_wgmma(const Target *target, const Node *matmul)
 {
-    return target->wgmma && node_is_matmul(matmul) && matmul->operands[0]->type->dtype == DTYPE_F32 &&
-           target_allows_tf32(target, matmul_use(matmul)) && !matmul_is_scores(matmul) &&
-           !matmul_is_gemv(target, matmul) && !tensor_is_dequantized(matmul->operands[1]);
+    return target->wgmma && is_f32_gemm(target, matmul) && target_allows_tf32(target, matmul_use(matmul));
+}
+
+bool matmul_takes_bf16x6(Context *ctx, const Target *target, const Node *matmul)
+{
+    if (!is_f32_gemm(target, matmul))
+        return false;
+    const Tensor *result = matmul->results[0];
+    Expr sizes[ROLE_COUNT] = {[ROLE_BATCH] =
+                                  result->type->shape.rank > 2 ? result->type->shape.at[0] : expr_int(ctx, 1),
+                              [ROLE_ROW] = size_from_end(result, 2),
+                              [ROLE_COLUMN] = size_from_end(result, 1),
+                              [ROLE_K] = size_from_end(matmul->operands[0], 1)};
+    return matmul_suits_bf16x6(target, matmul_use(matmul), sizes);
 }
 
 /* Rounds to the nearest, with ties away from zero, as mma.sync's operands are. */

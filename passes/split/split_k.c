@@ -35,9 +35,9 @@ static double count_tiles(const Tensor *result)
 static int64_t choose_splits(Context *ctx, const Target *target, const Node *node)
 {
     DType dtype = node->operands[0]->type->dtype;
-    const Limits *limits = dtype_is_half(dtype)                    ? &HALF_LIMITS
-                           : matmul_takes_tf32_wgmma(target, node) ? &TF32_LIMITS
-                                                                   : &WIDE_LIMITS;
+    const Limits *limits = dtype_is_half(dtype) || matmul_takes_bf16x6(ctx, target, node) ? &HALF_LIMITS
+                           : matmul_takes_tf32_wgmma(target, node)                        ? &TF32_LIMITS
+                                                                                          : &WIDE_LIMITS;
     Expr k = size_from_end(node->operands[0], 1);
     int64_t tiles = (int64_t)fmin(count_tiles(node->results[0]), INT32_MAX);
     if (!dtype_is_float(dtype) || !tiles || tiles >= limits->few_tiles || k->max < limits->long_k ||

@@ -29,7 +29,7 @@ def element_type(b):
     return (
         "f32"
         if b.build.tf32
-        else b.choice(*["bf16"] * 5, *["f16"] * 3, *["f32"] * (0 if b.build.draws_schedules else 2))
+        else b.choice(*["bf16"] * 5, *["f16"] * 3, *["f32"] * (1 if b.build.draws_schedules else 2))
     )
 
 

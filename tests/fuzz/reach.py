@@ -19,7 +19,7 @@ def rows(*counts):
 
 # What a long run must reach: each subject, with each of its traits.
 WANTED = {
-    "wgmma GEMM": [*HOPPER_TILES, *SHARING, "gathered rows", "convolution", "at load", "TF32"],
+    "wgmma GEMM": [*HOPPER_TILES, *SHARING, "gathered rows", "convolution", "at load", "TF32", "BF16x6"],
     "mma.sync GEMM": [*SQUARES, "convolution", "tf32", "sm_80", "sm_90a", "at load"],
     "FMA GEMM": [*SQUARES, "convolution", "at load"],
     "skinny GEMM": ["8 rows", "16 rows", "64 rows"],

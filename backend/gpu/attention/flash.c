@@ -137,6 +137,16 @@ Flash flash_plan(Context *ctx, const Kernel *kernel, bool takes_key_mask)
     return flash;
 }
 
+const Kernel *flash_epilogue_kernel(Context *ctx, const Kernel *kernel)
+{
+    Kernel *copy = arena_copy(&ctx->arena, kernel, sizeof *kernel);
+    copy->stores.count = copy->stores.capacity = 0;
+    VEC_EACH (store, kernel->stores)
+        if (!store->is_by_row)
+            VEC_PUSH(&ctx->arena, copy->stores, *store);
+    return copy;
+}
+
 KeyRange visible_keys(Emitter *e, Point origin, int rows)
 {
     Gen *g = e->g;
@@ -234,11 +244,32 @@ void flash_apply_score_mods(const Flash *flash, int vector, const Point *point)
     }
 }
 
-void flash_hide_scores(const Flash *flash, int vector, Value is_visible)
+static void hide_scores(const Flash *flash, int vector, Value is_visible)
 {
     Gen *g = flash->e->g;
     Value scores = reg_tile_get(g, flash->scores, vector);
     reg_tile_set(g, flash->scores, vector, gen_select(g, is_visible, scores, gen_f32(g, -INFINITY)));
+}
+
+void flash_apply_key_bits(const Flash *flash, Value words)
+{
+    Context *ctx = flash->e->ctx;
+    Gen *g = flash->e->g;
+    const RegTile *scores = flash->scores;
+    int lanes = warp_size(g);
+    Value all = gen_element(g, words, 0);
+    for (int i = 1; i * lanes < layout_columns(&scores->layout); i++)
+        all = gen_op(g, OP_AND, all, gen_element(g, words, i));
+    GEN_IF (g, gen_opi(g, OP_NE, gpu_uniform(g, all), -1)) {
+        Value first_key = emit_index(flash->e, reg_tile_position(ctx, scores, 0).column);
+        for (int vector = 0; vector < scores->count; vector++) {
+            int key = (int)modes_at(ctx, scores->layout.vectors, expr_int(ctx, vector)).column->constant;
+            Value own = gen_op(g, OP_USHR, gen_element(g, words, key / lanes), first_key);
+            Value bits[] = {gen_int(g, 1 << key % lanes), gen_int(g, 2 << key % lanes)};
+            hide_scores(flash, vector, gen_opi(g, OP_NE, gen_op(g, OP_AND, own, gen_join(g, bits, 2)), 0));
+        }
+        reg_tile_pin(g, scores);
+    }
 }
 
 /* A pair of 16-bit probs is masked as one word. */
@@ -290,7 +321,7 @@ void flash_apply_masks(const Flash *flash, Point origin)
             for (int i = 0; i < flash->results.count; i++) {
                 Value is_visible = emit_is_on(e, &point, flash->masks[i], ROLE_BIT(ROLE_KEY));
                 if (flash->has_softmax)
-                    flash_hide_scores(flash, vector, is_visible);
+                    hide_scores(flash, vector, is_visible);
                 else
                     hide_probs(g, &flash->probs[i], vector, is_visible);
             }

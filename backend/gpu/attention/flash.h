@@ -33,7 +33,7 @@ typedef struct {
     Softmax softmax;
 } Flash;
 
-/* With `takes_key_mask`, the caller applies any key mask, by flash_hide_scores. */
+/* With `takes_key_mask`, the caller applies any key mask, by flash_apply_key_bits. */
 Flash flash_plan(Context *ctx, const Kernel *kernel, bool takes_key_mask);
 
 /* Whether `s` depends on the role, and on nothing else but the batch. */
@@ -43,6 +43,9 @@ bool is_function_of(Context *ctx, Scalar s, Role role);
  */
 void flash_place_values(const Flash *flash, const Lowering *lowering, TileSource *values,
                         const TileSource *rights, const int *sizes, int *stage_bytes);
+
+/* Gives the kernel as its epilogue sees it, without the stores by row. */
+const Kernel *flash_epilogue_kernel(Context *ctx, const Kernel *kernel);
 
 /* Gives the keys that any of `rows` rows from the origin may see, as i32s. A whole warp calls it. */
 KeyRange visible_keys(Emitter *e, Point origin, int rows);
@@ -59,7 +62,8 @@ void flash_end_tile(const Flash *flash, Point origin);
 bool flash_has_score_mod(const Flash *flash);
 void flash_apply_score_mods(const Flash *flash, int vector, const Point *point);
 void flash_apply_masks(const Flash *flash, Point origin);
-void flash_hide_scores(const Flash *flash, int vector, Value is_visible);
+/* Each word has the key mask of a warp's worth of keys. A block whose keys all show costs only the test. */
+void flash_apply_key_bits(const Flash *flash, Value words);
 void flash_make_probs(const Flash *flash, Point origin, Value is_first);
 
 #endif

@@ -343,30 +343,6 @@ static void apply_score_mods(const Cta *b, Point origin, Value stage)
     }
 }
 
-/* Each word of the bits covers a warp's worth of keys. A block whose keys all show costs only the test. */
-static void apply_key_bits(const Cta *b, Value stage)
-{
-    Context *ctx = b->e->ctx;
-    Gen *g = b->e->g;
-    const RegTile *scores = b->flash->scores;
-    int lanes = warp_size(g);
-    Value words = gpu_shared_load(g, (VectorType){ELEMENT_I32, VECTOR_WORDS}, stage, b->values->tile_bytes),
-          all = gen_element(g, words, 0);
-    for (int i = 1; i * lanes < b->plan->sizes[ROLE_KEY]; i++)
-        all = gen_op(g, OP_AND, all, gen_element(g, words, i));
-    GEN_IF (g, gen_opi(g, OP_NE, gpu_uniform(g, all), -1)) {
-        Value first_key = emit_index(b->e, reg_tile_position(ctx, scores, 0).column);
-        for (int vector = 0; vector < scores->count; vector++) {
-            int key = (int)modes_at(ctx, scores->layout.vectors, expr_int(ctx, vector)).column->constant;
-            Value own = gen_op(g, OP_USHR, gen_element(g, words, key / lanes), first_key);
-            Value bits[] = {gen_int(g, 1 << key % lanes), gen_int(g, 2 << key % lanes)};
-            flash_hide_scores(b->flash, vector,
-                              gen_opi(g, OP_NE, gen_op(g, OP_AND, own, gen_join(g, bits, 2)), 0));
-        }
-        reg_tile_pin(g, scores);
-    }
-}
-
 /* Says where the operands of the Q * K^T lie that follows a block. */
 typedef struct {
     Value row_iteration, iteration;
@@ -396,7 +372,8 @@ static void consume_block(const Cta *b, const RowTile *tile, Value block, const 
         apply_score_mods(b, origin, stage);
     flash_apply_masks(flash, origin);
     if (flash->key_mask)
-        apply_key_bits(b, stage);
+        flash_apply_key_bits(
+            flash, gpu_shared_load(g, (VectorType){ELEMENT_I32, VECTOR_WORDS}, stage, b->values->tile_bytes));
     flash_make_probs(flash, origin, is_first);
 
     take_tensor_cores(b);

@@ -69,17 +69,6 @@ static void find_vectors(Context *ctx, const Flash *flash, Feed *feed, Role role
         collect_vectors(ctx, feed, flash->mods[i], &seen);
 }
 
-/* Gives the kernel as its epilogue sees it. */
-static const Kernel *without_row_stores(Context *ctx, const Kernel *kernel)
-{
-    Kernel *copy = arena_copy(&ctx->arena, kernel, sizeof *kernel);
-    copy->stores.count = copy->stores.capacity = 0;
-    VEC_EACH (store, kernel->stores)
-        if (!store->is_by_row)
-            VEC_PUSH(&ctx->arena, copy->stores, *store);
-    return copy;
-}
-
 static bool is_row_max(Scalar s)
 {
     return s->kind == SCALAR_STATISTIC && s->number == 1;
@@ -114,7 +103,7 @@ static bool describe(const Lowering *lowering, AttentionPlan *plan)
     *plan = (AttentionPlan){.flash = flash_plan(ctx, kernel, true)};
     flash->softmax.is_lazy = !shows_row_max(kernel);
     plan->feed_count = flash->has_softmax ? FEED_COUNT : FEED_VALUES;
-    plan->epilogue = warp_epilogue_plan(ctx, without_row_stores(ctx, kernel), flash->results);
+    plan->epilogue = warp_epilogue_plan(ctx, flash_epilogue_kernel(ctx, kernel), flash->results);
     Feed *last = &plan->feeds[plan->feed_count - 1];
     bool fits = flash->matmuls.count;
     VEC_EACH (matmul, flash->matmuls)

@@ -1,4 +1,4 @@
-/* Hopper's GEMM of 16-bit floats, fp8 and TF32: persistent and warp-specialized, as CUTLASS's are.
+/* Hopper's GEMM of 16-bit floats, fp8 and f32: persistent and warp-specialized, as CUTLASS's are.
  *
  *   producer                                    consumer (one or two warpgroups)
  *   for each work tile:                         for each work tile:
@@ -9,14 +9,16 @@
  *                                                   combine acc with any other splits of K
  *                                                   run each warp's epilogue
  *
- * The producer is one thread that drives TMA, or a warpgroup where it gathers a convolution's patches or
- * dequantizes weights. Two consumers either share each tile (cooperative), or have tiles of their own, so
- * that one runs its epilogue while the other multiplies (ping-pong). sm90_cost.h describes the schedules and
- * chooses among them. A matmul that promotes has the mainloop of tile/promotion.h. */
+ * The producer is one thread that drives TMA, or a warpgroup where it gathers a convolution's patches,
+ * dequantizes weights or splits f32s. Two consumers either share each tile (cooperative), or have tiles of
+ * their own, so that one runs its epilogue while the other multiplies (ping-pong). sm90_cost.h describes the
+ * schedules and chooses among them. A matmul that promotes has the mainloop of tile/promotion.h, and one of
+ * f32 that may not round to TF32 that of tile/bf16x6.h. */
 #include "backend/emit/reindex.h"
 #include "backend/emit/split.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/matmul/sm90_choice.h"
+#include "backend/gpu/tile/bf16x6.h"
 #include "backend/gpu/tile/pipeline.h"
 #include "backend/gpu/tile/promotion.h"
 #include "backend/gpu/tile/source.h"
@@ -57,11 +59,12 @@ typedef struct {
     ScalarList matmuls;
     TileSource sources[2 * MAX_MATMULS]; /* each once, though two matmuls may share one */
     int source_count, a[MAX_MATMULS], b[MAX_MATMULS];
-    bool gathers, dequantizes;
+    bool gathers, dequantizes, is_bf16x6;
     Expr serves; /* the condition on the dims under which it runs at all */
     MatmulShape shape;
     Scheduler scheduler;
     Pipeline pipeline;
+    Pipeline planes; /* in BF16x6 */
     SplitK parts;
     WarpEpilogue epilogue;
     Value warp, warpgroup; /* of a consumer */
@@ -87,7 +90,7 @@ static int consumer_warps(const Gemm *m)
 
 static bool has_producing_warpgroup(const Gemm *m)
 {
-    return m->gathers || m->dequantizes;
+    return m->gathers || m->dequantizes || m->is_bf16x6;
 }
 
 static Point k_tile_origin(const Gemm *m, Point origin, Value k_tile)
@@ -162,6 +165,18 @@ static void produce_stage(const Gemm *m, Point origin, Value iteration, Value ea
         pipeline_commit(g, &m->pipeline, iteration);
 }
 
+static void split_stage_before(const Gemm *m, Value next, Expr thread)
+{
+    Gen *g = m->e->g;
+    GEN_IF (g, gen_opi(g, OP_GT, next, 0)) {
+        Value iteration = gen_opi(g, OP_SUB, next, 1), stage = pipeline_stage(g, &m->pipeline, iteration);
+        pipeline_wait(m->e, &m->pipeline, iteration);
+        bf16x6_split_right(m->e, source_operand(g, &m->sources[m->b[0]], stage), ROLE_K,
+                           &m->sources[m->a[0]].tile, thread);
+        bf16x6_publish(g, &m->planes, iteration);
+    }
+}
+
 static void produce(const Gemm *m)
 {
     Emitter *e = m->e;
@@ -192,8 +207,12 @@ static void produce(const Gemm *m)
                 weight_streams_advance(&streams, k_tile);
                 produce_stage(m, k_tile_origin(m, tile, k_tile), iteration, early, thread);
                 weight_streams_store(&streams, &m->pipeline, iteration);
+                if (m->is_bf16x6)
+                    split_stage_before(m, iteration, thread);
             }
         }
+        if (m->is_bf16x6)
+            split_stage_before(m, gen_get(g, iterations), thread);
         pipeline_drain(e, &m->pipeline, gen_get(g, iterations));
     }
 }
@@ -231,18 +250,24 @@ static void clear_acc(const Gemm *m)
         wgmma_clear(m->e->g, &m->acc[i]);
 }
 
-/* Gives the first point of this warp's accumulators. */
-static Point acc_origin(const Gemm *m, Value job)
+/* Gives this warp's first row in a tile. */
+static Expr warp_row(const Gemm *m)
 {
     Emitter *e = m->e;
     Context *ctx = e->ctx;
     int warps = warpgroup_warps(&e->g->target);
     Expr warp = emit_leaf(e, gen_opi(e->g, OP_UREM, m->warp, warps), expr_int(ctx, warps));
     Expr group = emit_leaf(e, m->warpgroup, expr_int(ctx, is_cooperative(m) ? m->shape.consumers : 1));
-    Expr row = expr_add(ctx, expr_scale(ctx, warp, WGMMA.m / warps),
-                        expr_scale(ctx, group, m->shape.m_tiles * WGMMA.m));
+    return expr_add(ctx, expr_scale(ctx, warp, WGMMA.m / warps),
+                    expr_scale(ctx, group, m->shape.m_tiles * WGMMA.m));
+}
+
+/* Gives the first point of this warp's accumulators. */
+static Point acc_origin(const Gemm *m, Value job)
+{
+    Expr row = warp_row(m);
     Point origin = scheduler_origin(&m->scheduler, job);
-    origin.at[ROLE_ROW] = expr_add(ctx, origin.at[ROLE_ROW], row);
+    origin.at[ROLE_ROW] = expr_add(m->e->ctx, origin.at[ROLE_ROW], row);
     return origin;
 }
 
@@ -270,6 +295,15 @@ static void promote_stage(const Gemm *m, const PromotedTile *tile, Value iterati
     promotion_step(tile, a, b, iteration, k_tile);
 }
 
+static void accumulate_bf16x6(const Gemm *m, Value iteration)
+{
+    Gen *g = m->e->g;
+    Value stage = pipeline_stage(g, &m->pipeline, iteration);
+    MmaOperand a = source_operand(g, &m->sources[m->a[0]], stage),
+               b = source_operand(g, &m->sources[m->b[0]], stage);
+    bf16x6_accumulate(m->e, m->acc, &m->pipeline, &m->planes, iteration, a, warp_row(m), b);
+}
+
 /* `first` is an iteration of the pipeline. In ping-pong, named barriers hand the tensor cores from tile to
  * tile. `epilogue_origin` is the origin of the epilogue that follows at once, or NULL. */
 static void mainloop(const Gemm *m, Value number, Value first, WorkTile work, const Point *epilogue_origin)
@@ -287,6 +321,8 @@ static void mainloop(const Gemm *m, Value number, Value first, WorkTile work, co
     GEN_FOR (g, iteration, first, end, gen_int(g, 1)) {
         if (promotes)
             promote_stage(m, &promoted, iteration, gen_add(g, work.first_k, gen_sub(g, iteration, first)));
+        else if (m->is_bf16x6)
+            accumulate_bf16x6(m, iteration);
         else
             accumulate_stage(m, iteration, first);
         if (epilogue_origin)
@@ -297,7 +333,9 @@ static void mainloop(const Gemm *m, Value number, Value first, WorkTile work, co
         GEN_IF (g, gen_op(g, OP_LT, gen_opi(g, OP_ADD, number, 1), m->scheduler.job_count))
             gpu_barrier_arrive(g, gen_sub(g, gen_int(g, FIRST_PINGPONG_BARRIER + 1), m->warpgroup),
                                2 * WGMMA.threads);
-    if (promotes)
+    if (m->is_bf16x6)
+        bf16x6_finish(m->e, m->acc, acc_origin(m, work.job), m->matmuls.items[0], work.first_k, work.k_count);
+    if (promotes || m->is_bf16x6)
         return;
     wgmma_wait(g, 0);
     for (int i = 0; i < m->matmuls.count; i++)
@@ -453,7 +491,7 @@ static void consume(Gemm *m)
 
 static int acc_registers(const Gemm *m)
 {
-    return m->matmuls.count * m->shape.m_tiles * m->shape.columns * WGMMA.m / WGMMA.threads;
+    return (m->matmuls.count + m->is_bf16x6) * m->shape.m_tiles * m->shape.columns * WGMMA.m / WGMMA.threads;
 }
 
 static bool moves_registers(const Gemm *m)
@@ -493,10 +531,13 @@ static void allocate(Gemm *m)
                              .consumers = shape->pingpong ? warps / 2 : warps, .multicast = shape->multicast};
     EACH_SOURCE (source, m) {
         source_place(source, m->scheduler.sizes, &m->pipeline.stage_bytes);
+        if (m->is_bf16x6 && !is_left(source))
+            m->pipeline.stage_bytes = source->offset + bf16x6_bytes(shape->columns);
         if (!source->uses_tma)
             continue;
         source->multicast = is_left(source) ? 1 : shape->multicast;
         source->is_streamed = is_streamed(e->kernel, source);
+        source->keeps_bits = m->is_bf16x6;
         source_map(e, source, warps * warp_size(e->g));
     }
     m->pipeline.memory = gpu_shared(e, shape->stages * m->pipeline.stage_bytes, SWIZZLE_PERIOD);
@@ -505,7 +546,9 @@ static void allocate(Gemm *m)
     if (shape->split_k > 1)
         m->parts =
             split_k_by_mailbox(e, shape->split_k, matmul_acc_bytes(shape, m->matmuls.count) / shape->split_k);
-    pipelines_start(e, (Pipeline *[]){&m->pipeline}, 1);
+    if (m->is_bf16x6)
+        m->planes = bf16x6_pipeline(&e->g->target, &m->pipeline);
+    pipelines_start(e, (Pipeline *[]){&m->pipeline, &m->planes}, 1 + m->is_bf16x6);
 }
 
 static Scheduler scheduler_for(const Gemm *m, const MatmulProblem *problem)
@@ -534,7 +577,7 @@ static void describe_schedule(const Gemm *m)
     launch_describe(m->e, "wgmma GEMM, %dx%d tiles, %s", matmul_tile_rows(shape), shape->columns,
                     shape->consumers > 1 ? sharing : "one consumer");
     if (m->sources->tile.dtype == DTYPE_F32)
-        launch_describe(m->e, "TF32");
+        launch_describe(m->e, m->is_bf16x6 ? "BF16x6" : "TF32");
     if (dtype_is_storage(m->sources->tile.dtype))
         launch_describe(m->e, "fp8");
     if (m->promotion.columns)
@@ -613,6 +656,7 @@ static Gemm describe(const Lowering *lowering)
         m.a[i] = add_source(lowering, &m, m.matmuls.items[i], ROLE_ROW);
         m.b[i] = add_source(lowering, &m, m.matmuls.items[i], ROLE_COLUMN);
     }
+    m.is_bf16x6 = kernel_is_bf16x6(&lowering->target, lowering->kernel);
     m.epilogue = warp_epilogue_plan(lowering->ctx, lowering->kernel, m.matmuls);
     return m;
 }

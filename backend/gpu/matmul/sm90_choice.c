@@ -168,6 +168,7 @@ static void print_problem(FILE *stream, const char *launch, const char *key, con
     PRINT_FIELD(stream, p, is_static);
     PRINT_FIELD(stream, p, partial_columns);
     PRINT_FIELD(stream, p, gathers);
+    PRINT_FIELD(stream, p, is_bf16x6);
     PRINT_FIELD(stream, p, code_bits);
     PRINT_FIELD(stream, p, promotes);
     PRINT_FIELD(stream, p, has_n_major_b);
@@ -205,9 +206,10 @@ static int ask_tuner(const Chooser *c, int sample)
                                    " products=%d gathers=%d panels=%d operations=%d bytes=%d%s%s",
                                    p->batches, p->rows, p->columns, p->k, p->matmuls, p->gathers,
                                    p->has_n_major_b, p->epilogue_operations, p->epilogue_bytes,
-                                   p->element_bytes == sizeof(float) ? " tf32"
-                                   : p->element_bytes == 1           ? " fp8"
-                                                                     : "",
+                                   p->is_bf16x6                        ? " bf16x6"
+                                   : p->element_bytes == sizeof(float) ? " tf32"
+                                   : p->element_bytes == 1             ? " fp8"
+                                                                       : "",
                                    p->promotes ? " promotes" : "");
     key = p->code_bits ? arena_printf(arena, "%s codes=%d", key, p->code_bits) : key;
     int count = c->candidates.count;
@@ -272,6 +274,7 @@ MatmulProblem matmul_problem(const Lowering *lowering, const TileSource *sources
                              .element_bytes = dtype_bytes(sources->tile.dtype),
                              .may_split = expr_is_constant(kernel->extents[ROLE_K]),
                              .is_static = expr_is_constant(kernel_flops(lowering->ctx, kernel)),
+                             .is_bf16x6 = kernel_is_bf16x6(&lowering->target, kernel),
                              .matmuls = epilogue->results.count,
                              .promotes = epilogue->results.items[0]->flag,
                              .partial_columns = warp_epilogue_partial_columns(epilogue),

@@ -2,14 +2,15 @@
 
 #include <math.h>
 
+#include "backend/gpu/tile/bf16x6.h"
 #include "backend/gpu/vectors.h"
 #include "ir/plan/matmul_limits.h"
 
 enum {
     MAX_STAGES = 12,
     LEAST_STAGES = 3,
-    /* Each stage has a full and an empty barrier, and split-K has one more. */
-    BARRIER_BYTES = (2 * MAX_STAGES + 1) * MBARRIER_BYTES,
+    /* Each stage has a full and an empty barrier, or two of each in BF16x6, and split-K has one more. */
+    BARRIER_BYTES = (4 * MAX_STAGES + 1) * MBARRIER_BYTES,
 
     /* These count the accumulator registers of a consumer's thread. The first leaves enough registers for a
      * producer that gathers, or for an epilogue that prefetches its loads. */
@@ -23,6 +24,7 @@ enum {
     DEQUANTIZED_COLUMNS = 64,    /* that the producer's warps take at a time */
     DEQUANTIZING_CLOCKS = 200,   /* for those, in one k-tile */
     DRAIN_CLOCKS = 130,          /* that it takes to start and to wait for a group of MMAs */
+    SPLITTING_CLOCKS = 300,      /* that a k-tile of BF16x6 takes beyond its MMAs */
     HANDOVER_K_TILES = 3,        /* the time in which a stream-K peer hands over a partial tile */
     MAX_STREAM_K_TILES = 1 << 20 /* keeps the counts of a StreamKPlan within an int */
 };
@@ -65,7 +67,7 @@ static int64_t k_tiles_per_split(const MatmulProblem *p, const MatmulShape *shap
 
 static int accumulators_per_thread(const MatmulProblem *p, const MatmulShape *shape)
 {
-    return p->matmuls * shape->m_tiles * WGMMA.m * shape->columns / WGMMA.threads;
+    return (p->matmuls + p->is_bf16x6) * shape->m_tiles * WGMMA.m * shape->columns / WGMMA.threads;
 }
 
 static int scratch_registers(int columns)
@@ -99,7 +101,8 @@ StreamKPlan matmul_stream_k(const MatmulProblem *problem, const MatmulShape *sha
 
 static int stage_bytes(const MatmulProblem *p, const MatmulShape *shape)
 {
-    return (p->lefts * matmul_tile_rows(shape) + p->rights * shape->columns) * K_TILE_BYTES;
+    int right = p->is_bf16x6 ? bf16x6_bytes(shape->columns) : shape->columns * K_TILE_BYTES;
+    return p->lefts * matmul_tile_rows(shape) * K_TILE_BYTES + p->rights * right;
 }
 
 /* Returns the shared memory that a block may take if a second block is to fit on its SM. The driver reserves
@@ -128,7 +131,7 @@ static int count_stages(const MatmulProblem *p, const MatmulShape *shape)
  * ping-pong hides the epilogue or a long K outweighs it. */
 static int most_accumulators(const MatmulProblem *p, const MatmulShape *shape)
 {
-    if (p->gathers || p->code_bits)
+    if (p->gathers || p->code_bits || p->is_bf16x6)
         return ROOMY_ACCUMULATORS;
     if (p->promotes)
         return MAX_ACCUMULATORS - scratch_registers(matmul_scratch_columns(p, shape));
@@ -158,13 +161,18 @@ static bool allows_stream_k(const MatmulProblem *p, const MatmulShape *shape)
            matmul_stream_k(p, shape).peers > 0;
 }
 
+static bool allows_bf16x6(const MatmulShape *shape)
+{
+    return shape->m_tiles == 1 && !shape->pingpong && shape->multicast == 1 && shape->columns % BF16X6_K == 0;
+}
+
 static bool is_possible(const MatmulProblem *p, const MatmulShape *shape)
 {
     if (p->code_bits && (shape->multicast > 1 || shape->columns % DEQUANTIZED_COLUMNS))
         return false;
     return accumulators_per_thread(p, shape) <= most_accumulators(p, shape) &&
            shape->stages >= LEAST_STAGES && columns_divide(p, shape) &&
-           (shape->split_k == 1 || allows_split_k(p, shape)) &&
+           (!p->is_bf16x6 || allows_bf16x6(shape)) && (shape->split_k == 1 || allows_split_k(p, shape)) &&
            (!shape->stream_k || allows_stream_k(p, shape));
 }
 
@@ -189,6 +197,13 @@ static double promotion_clocks(const MatmulProblem *p, const MatmulShape *shape,
     return shape->consumers > 1 && !shape->pingpong ? fmax(0, own - mma / 2) : own;
 }
 
+/* Prices a k-tile of BF16x6, of which `mma` is the time in TF32. A lone consumer has nothing to hide its
+ * split of A and its promotion behind. */
+static double bf16x6_clocks(const MatmulShape *shape, double mma)
+{
+    return mma * BF16X6_PRODUCTS / 2 + (shape->consumers > 1 ? 1 : 1.5) * SPLITTING_CLOCKS;
+}
+
 /* Prices one k-tile of the mainloop, while `blocks` blocks compete for the L2 cache. Each MMA atom along M
  * reads its own rows of A and all of B from shared memory, and writing the stage counts half. */
 static double k_tile_clocks(const MatmulProblem *p, const MatmulShape *shape, double blocks)
@@ -201,6 +216,8 @@ static double k_tile_clocks(const MatmulProblem *p, const MatmulShape *shape, do
     double shared =
         (atoms * (parts * WGMMA.m + shape->columns) * K_TILE_BYTES + stage_bytes(p, shape) / 2.0) /
         rates->shared_bytes_per_clock;
+    if (p->is_bf16x6)
+        mma = bf16x6_clocks(shape, mma);
     double a_bytes = p->lefts * fmin(rows, (double)p->rows) * K_TILE_BYTES,
            b_bytes = p->rights * shape->columns * K_TILE_BYTES * packed_share(p);
     double load = fmax((a_bytes + b_bytes) / rates->load_bytes_per_clock,

@@ -32,6 +32,7 @@ typedef struct {
     int code_bits;                     /* unless 0, a producer warpgroup dequantizes B from such codes */
     int64_t least_rows;                /* where M is dynamic, another kernel takes fewer */
     bool promotes;                     /* each k-tile is summed in a scratch accumulator first */
+    bool is_bf16x6;                    /* f32s are split into planes of bf16 */
     bool has_n_major_b;                /* some B operand is N-major */
     int staging_bytes;                 /* of shared memory that the epilogue takes for each warp */
     int epilogue_operations;           /* of arithmetic, for each element of the result */

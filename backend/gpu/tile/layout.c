@@ -118,6 +118,14 @@ void reg_tile_fill(Gen *g, const RegTile *tile, Value element)
         gen_set(g, tile->registers[i], element);
 }
 
+void reg_tile_add(Gen *g, const RegTile *tile, const RegTile *addend)
+{
+    for (int vector = 0; vector < tile->count; vector++) {
+        Value before = reg_tile_get(g, tile, vector);
+        reg_tile_set(g, tile, vector, gen_add(g, before, reg_tile_get(g, addend, vector)));
+    }
+}
+
 RegTile reg_tile_flat(RegTile tile)
 {
     ASSERT(tile.dtype == DTYPE_F32 && register_count(&tile) % VECTOR_WORDS == 0);

@@ -43,6 +43,7 @@ RegTile reg_tile_new(Gen *g, RegLayout layout, Expr thread, Role rows, Role colu
 Value reg_tile_get(Gen *g, const RegTile *tile, int vector);
 void reg_tile_set(Gen *g, const RegTile *tile, int vector, Value value);
 void reg_tile_fill(Gen *g, const RegTile *tile, Value element);
+void reg_tile_add(Gen *g, const RegTile *tile, const RegTile *addend);
 
 /* The same registers as vectors of 16 bytes, for moving them without regard to their positions. */
 RegTile reg_tile_flat(RegTile tile);

@@ -123,6 +123,7 @@ void source_map(Emitter *e, TileSource *source, int thread)
     Expr lines = view->page_lines ? expr_int(ctx, view->page_lines) : e->kernel->extents[tile->across];
     TensorMap map = {.rank = 2 + view->batch_axes,
                      .swizzle_bytes = shared_tile_panel_bytes(tile),
+                     .keeps_bits = source->keeps_bits,
                      .start = view->start,
                      .sizes = {e->kernel->extents[tile->along], lines},
                      .strides = {expr_int(ctx, 1), view->pitch},

@@ -26,11 +26,12 @@ typedef struct {
     MatrixStack stack; /* has no matrices unless the operand is one */
     int multicast;     /* blocks that want the same tile, and each fetch a part of it for all */
     bool is_streamed;  /* no block wants it much later than the first that does */
+    bool keeps_bits;   /* else TMA rounds an f32 to TF32 */
     Value maps[MAX_STACKED];
 } TileSource;
 
-/* Returns false unless TMA can read the operand. A tile of a paged operand must lie within one page. TMA
- * rounds an f32 to TF32. The launch must run only where kernel_counts_fit. */
+/* Returns false unless TMA can read the operand. A tile of a paged operand must lie within one page. The
+ * launch must run only where kernel_counts_fit. */
 bool source_by_tma(const Lowering *lowering, Scalar operand, Role outer, Role k, TileSource *source);
 
 /* The tile need not have its size yet. */

@@ -18,6 +18,7 @@
 
 /* Attention of so few rows reads each key once, straight into registers. */
 enum { DECODE_ROWS = 8 };
+enum { TERMS_WORTH_A_COPY = 1 << 25 };
 enum { MAX_MATMUL_OPERANDS = 4, SMALL_ELEMENTS = 1 << 18, MOST_GROWTH = 3, USES_WORTH_A_COPY = 256 };
 
 typedef struct {
@@ -107,14 +108,26 @@ static void provide_for_matmul(Layouts *layouts, const Node *node)
     }
 }
 
+/* Live weights are copied in each call, which only a large user repays. */
+static bool repays_a_copy(const Layouts *layouts, const Node *broadcast)
+{
+    const Tensor *tensor = broadcast->operands[0];
+    if (layouts->is_fixed[tensor->id])
+        return true;
+    while (node_is(tensor->node, FAMILY_VIEW) || tensor->node->prim == PRIM_CONVERT)
+        tensor = tensor->node->operands[0];
+    return tensor->node->kind == NODE_INPUT &&
+           most_elements(layouts->ctx, broadcast->results[0]) >= TERMS_WORTH_A_COPY;
+}
+
 /* Small weights that are read over and over, as a depthwise filter is, lie in the order of their axes. */
 static void straighten(Layouts *layouts, const Node *broadcast)
 {
     Context *ctx = layouts->ctx;
     const Tensor *tensor = broadcast->operands[0];
     const Type *type = tensor->type;
-    if (layouts->is_fixed[tensor->id] && !layouts->pinned[tensor->id] && tensor->node->prim != PRIM_LAYOUT &&
-        dtype_is_float(type->dtype) && !type_is_contiguous(ctx, type) &&
+    if (repays_a_copy(layouts, broadcast) && !layouts->pinned[tensor->id] &&
+        tensor->node->prim != PRIM_LAYOUT && dtype_is_float(type->dtype) && !type_is_contiguous(ctx, type) &&
         shape_elements(ctx, &type->shape)->max <= SMALL_ELEMENTS && only_user(broadcast->results[0]) &&
         only_user(broadcast->results[0])->prim == PRIM_MUL)
         layouts->pinned[tensor->id] = type_contiguous(ctx, type->dtype, &type->shape);

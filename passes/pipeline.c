@@ -19,6 +19,7 @@ const Pass PIPELINE[] = {
     {"cse", pass_cse, "prims"},
 
     /* A recurrent layer is matched while its body is one step. */
+    {"recurrences", pass_recurrences, NULL},
     {"unroll-scans", pass_unroll_scans, NULL},
     {"dce", pass_dce, NULL},
     {"cse", pass_cse, NULL},

@@ -70,6 +70,7 @@ void gpu_lower(Lowering *lowering)
     static void (*const SKELETONS[])(Lowering *) = {[KERNEL_POINTWISE] = lower_pointwise,
                                                     [KERNEL_REDUCE] = lower_reduce,
                                                     [KERNEL_SCAN] = gpu_scan,
+                                                    [KERNEL_RECURRENCE] = gpu_recurrence,
                                                     [KERNEL_SORT] = gpu_sort,
                                                     [KERNEL_MATMUL] = lower_matmul,
                                                     [KERNEL_ATTENTION] = lower_attention,

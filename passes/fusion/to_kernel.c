@@ -168,6 +168,29 @@ static Scalar define_along_rows(KernelWriter *writer, const Domain *domain, cons
                                                   .roles = ROLE_BIT(ROLE_ROW) | ROLE_BIT(ROLE_COLUMN)});
 }
 
+static Scalar define_recurrence(KernelWriter *writer, const Tensor *tensor, const Index *index)
+{
+    Context *ctx = writer->inliner.ctx;
+    const Node *node = tensor->node;
+    Index state = {2, {index->at[1], index->at[2]}};
+    Index weight = {3, {role_var(writer, ROLE_KEY), index->at[2], role_var(writer, ROLE_K)}};
+    Scalar *operands = NEW_ARRAY(&ctx->arena, Scalar, node->operand_count);
+    for (int i = 0; i < node->operand_count; i++)
+        operands[i] = everywhere(writer, node->operands[i],
+                                 i < node->args[1].count       ? index
+                                 : i + 1 < node->operand_count ? &state
+                                                               : &weight);
+    inline_note_source(&writer->inliner, node);
+    return scalar_intern(
+        ctx, (struct ScalarNode){.kind = SCALAR_SCAN,
+                                 .dtype = tensor->type->dtype,
+                                 .number = tensor->id - node->results[0]->id,
+                                 .combine = node->args[0].graph,
+                                 .operands = operands,
+                                 .count = node->operand_count,
+                                 .roles = ROLE_BIT(ROLE_BATCH) | ROLE_BIT(ROLE_ROW) | ROLE_BIT(ROLE_COLUMN)});
+}
+
 /* Fails the kernel, which does not have this element at the point that needs it. */
 static Scalar refuse(KernelWriter *writer, const Tensor *tensor)
 {
@@ -207,6 +230,8 @@ static Scalar fetch_member(KernelWriter *writer, const Tensor *tensor, const Ind
             return everywhere(writer, tensor, index);
         if (!node_is_root(node))
             return NULL;
+        if (node->prim == PRIM_RECUR)
+            return define_recurrence(writer, tensor, index);
         if (node->prim == PRIM_ATTEND && tensor != node->results[0])
             return define_statistic(writer, domain, tensor);
         if (node_is(node, FAMILY_REDUCE) && domain->kind == KERNEL_MATMUL)

@@ -67,10 +67,11 @@ Deviations match_deviations(const Node *node)
     Tensor *x = square->operands[0]->node->operands[0];
     const Node *center = square->operands[0]->node->operands[1]->node;
     Axes reduced = axes_of_arg(node->args[1]);
-    bool matches = x->type->dtype == DTYPE_F32 && x->node->prim == PRIM_CONVERT &&
-                   dtype_is_half(x->node->operands[0]->type->dtype) && center->prim == PRIM_BROADCAST &&
-                   stretches(center, &reduced);
-    return matches ? (Deviations){x, center->operands[0]} : (Deviations){0};
+    if (!dtype_is_float(x->type->dtype) || center->prim != PRIM_BROADCAST || !stretches(center, &reduced))
+        return (Deviations){0};
+    bool is_widened = x->type->dtype == DTYPE_F32 && x->node->prim == PRIM_CONVERT &&
+                      dtype_is_half(x->node->operands[0]->type->dtype);
+    return (Deviations){x, center->operands[0], is_widened};
 }
 
 /* The raw sums cancel where the mean is large, so they must be nearly exact. In f32, the square of a 16-bit

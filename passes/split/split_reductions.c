@@ -14,7 +14,8 @@ enum {
     WANTED_BLOCKS = 8,       /* for each SM */
     LONG_WORK = 1 << 16,     /* the elements of a block that take longer than another launch */
     LEAST_WORK = 1 << 13,
-    SHORT_RUN = 32, /* neighbours in memory that are too few to fill a cache line */
+    LARGE_IMAGE = 3 << 19, /* in elements */
+    SHORT_RUN = 32,        /* neighbours in memory that are too few to fill a cache line */
     SPAN_ALIGNMENT = 8,
     ROWS_ALIGNMENT = 8,
     DYNAMIC_PARTIAL_ROWS = 16
@@ -177,12 +178,98 @@ static bool keep_short_runs(Context *ctx, const Type *type, Reduction *reduction
     return true;
 }
 
-static Tensor *split_across_runs(Rewriter *r, const Node *node, Reduction reduction)
+/* Sums a group norm's x or squares, [batch, groups, run, pixels], starting in the matmul that makes the
+ * image. The stages after the first are in `dtype`. */
+static Tensor *sum_groups_from_matmul(Rewriter *r, Tensor *x, DType dtype)
 {
-    if (count_partials(r->data, &reduction) == 1 ||
-        !keep_short_runs(r->ctx, node->operands[0]->type, &reduction))
+    Context *ctx = r->ctx;
+    const Expr *sizes = x->type->shape.at;
+    Expr channels = expr_mul(ctx, sizes[1], sizes[2]),
+         each = expr_div(ctx, sizes[3], expr_int(ctx, COLUMN_PARTIAL_ROWS));
+    Tensor *rows = reshape_to(
+        r->to, permute_to(r->to, x, (int[]){1, 2, 0, 3}),
+        &(Shape){3, {channels, expr_mul(ctx, sizes[0], each), expr_int(ctx, COLUMN_PARTIAL_ROWS)}});
+    Tensor *partials = convert_to(r->to, reduce_last(r->to, PRIM_SUM, rows), dtype);
+    partials = reshape_to(r->to, partials, &(Shape){4, {sizes[1], sizes[2], sizes[0], each}});
+    Reduction rest = {axes_all(3), {1, {3}}, expr_mul(ctx, channels, sizes[0]), each, true};
+    bool is_long = expr_mul(ctx, each, sizes[2])->max > LEAST_WORK;
+    Tensor *fewer = is_long ? reduce_to_partials(r, PRIM_SUM, partials, &rest, 0) : NULL;
+    return transposed(r->to, SIMPLE(r->to, PRIM_SUM, arg_tensor(fewer ? fewer : partials),
+                                    arg_axes(ctx, (int[]){1, 3}, 2)));
+}
+
+/* Returns NULL unless the node is a sum or the deviations of a group norm whose image a matmul makes. */
+static Tensor *split_groups_in_matmul(Rewriter *r, const Node *node, const Reduction *whole)
+{
+    Deviations deviations = match_deviations(node);
+    const Tensor *old = deviations.x ? deviations.x : node->operands[0];
+    const Origin *origins = find_hosts(r)->origins;
+    if (node->prim != PRIM_SUM || (deviations.x && !deviations.is_widened) || old->type->shape.rank != 4 ||
+        whole->kept.count != 2 || whole->kept.at[1] != 1 ||
+        !expr_is_multiple(size_from_end(old, 1), COLUMN_PARTIAL_ROWS) || !origins ||
+        !runs_down_columns(r->ctx, origins, old, &(Axes){2, {0, 3}}))
         return NULL;
-    Tensor *partials = reduce_to_partials(r, node->prim, rewrite_get(r, node->operands[0]), &reduction, 0);
+    Tensor *x = rewrite_get(r, old);
+    if (!deviations.x)
+        return sum_groups_from_matmul(r, x, x->type->dtype);
+    Tensor *sums = sum_groups_from_matmul(r, x, DTYPE_F64);
+    Tensor *squares = sum_groups_from_matmul(r, apply_to(r->to, PRIM_MUL, x, x), DTYPE_F64);
+    return deviations_from_sums(r->to, sums, squares, rewrite_get(r, deviations.center), whole->length);
+}
+
+static Tensor *with_unit_axes(Graph *graph, Tensor *x, int rank)
+{
+    Shape shape = x->type->shape;
+    while (shape.rank < rank)
+        shape.at[shape.rank++] = expr_int(graph->ctx, 1);
+    return reshape_to(graph, x, &shape);
+}
+
+/* Gives each span's share of sum((x - center)^2), from its deviations about its own mean (Chan and others,
+ * 1979). The first stage then needs no center, and shares its pass with that of the mean. The last term
+ * corrects for the rounding of the span's mean. Returns NULL unless all spans are equally long. */
+static Tensor *deviations_by_spans(Rewriter *r, Deviations deviations, const Reduction *reduction)
+{
+    Graph *graph = r->to;
+    Tensor *sums = reduce_to_partials(r, PRIM_SUM, rewrite_get(r, deviations.x), reduction, 0);
+    if (!sums || sums->node->prim != PRIM_SUM)
+        return NULL;
+    Tensor *spans = sums->node->operands[0];
+    Expr span = size_from_end(spans, 1);
+    if (expr_mul(r->ctx, span, size_from_end(sums, 1)) != reduction->length)
+        return NULL;
+    Tensor *count = BUILD(graph, PRIM_SCALAR, arg_size(span), arg_dtype(sums->type->dtype));
+    Tensor *means = apply_to(graph, PRIM_DIV, sums, count);
+    Tensor *own = apply_to(graph, PRIM_SUB, spans, with_unit_axes(graph, means, spans->type->shape.rank));
+    Tensor *squares = reduce_last(graph, PRIM_SUM, apply_to(graph, PRIM_MUL, own, own));
+    Tensor *left_over = reduce_last(graph, PRIM_SUM, own);
+    Shape kept = sums->type->shape;
+    kept.at[kept.rank - 1] = kept.at[kept.rank - 2] = expr_int(r->ctx, 1);
+    Tensor *gaps =
+        apply_to(graph, PRIM_SUB, means, reshape_to(graph, rewrite_get(r, deviations.center), &kept));
+    Tensor *weight = apply_to(graph, PRIM_MUL, gaps, count);
+    weight = apply_to(graph, PRIM_ADD, weight, apply_to(graph, PRIM_ADD, left_over, left_over));
+    return apply_to(graph, PRIM_ADD, squares, apply_to(graph, PRIM_MUL, gaps, weight));
+}
+
+/* Even where one block could take a whole result, short runs make its accesses too narrow for a large image.
+ */
+static Tensor *split_across_runs(Rewriter *r, const Node *node, const Reduction *whole)
+{
+    const Target *target = r->data;
+    const Type *type = node->operands[0]->type;
+    bool is_large = target->is_gpu && whole->length->max >= LEAST_WORK &&
+                    shape_elements(r->ctx, &type->shape)->max >= LARGE_IMAGE;
+    Reduction reduction = *whole;
+    if ((count_partials(target, whole) == 1 && !is_large) || !keep_short_runs(r->ctx, type, &reduction))
+        return NULL;
+    Tensor *result = split_groups_in_matmul(r, node, whole);
+    if (result)
+        return result;
+    Deviations deviations = match_deviations(node);
+    Tensor *partials = deviations.x ? deviations_by_spans(r, deviations, &reduction) : NULL;
+    if (!partials)
+        partials = reduce_to_partials(r, node->prim, rewrite_get(r, node->operands[0]), &reduction, 0);
     int run = reduction.kept.count - 1;
     return partials
                ? SIMPLE(r->to, node->prim, arg_tensor(partials), arg_axes(r->ctx, (int[]){run, run + 1}, 2))
@@ -203,7 +290,7 @@ static Tensor *finish_column_partials(Rewriter *r, Prim prim, Tensor *partials, 
 static Tensor *split_deviations(Rewriter *r, const Node *node, Reduction reduction)
 {
     Deviations deviations = match_deviations(node);
-    if (!deviations.x || !starts_in_matmul(r, deviations.x, &reduction))
+    if (!deviations.is_widened || !starts_in_matmul(r, deviations.x, &reduction))
         return NULL;
     Tensor *x = rewrite_get(r, deviations.x), *sums[] = {x, apply_to(r->to, PRIM_MUL, x, x)};
     for (int i = 0; i < COUNT_OF(sums); i++) {
@@ -220,7 +307,7 @@ static Tensor *split(Rewriter *r, const Node *node)
 {
     Reduction reduction = describe(r->ctx, node);
     Tensor *result = split_deviations(r, node, reduction);
-    result = result ? result : split_across_runs(r, node, reduction);
+    result = result ? result : split_across_runs(r, node, &reduction);
     if (result)
         return result;
     int64_t partial_rows = choose_partial_rows(r, node->operands[0], &reduction);

@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 
 from numeric.batch import Batch
-from numeric.case import Dim, rounded, small, tensor
+from numeric.case import Dim, close, rounded, small, tensor
 from numeric.program import command
 from numeric.test_table import report
 
@@ -99,3 +99,14 @@ def test_few_outputs_are_summed_by_taps(target, arch, tmp_path):
     explained = run(cases, target, arch, tmp_path)
     assert explained.count("GEMM") >= len(cases)
     assert "gathered rows" not in explained
+
+
+def test_group_norms_of_large_images(target, arch, tmp_path):
+    """The mean is far from 0, where a variance from raw sums would cancel."""
+    batch = Dim(1, 16, (2, 1))
+    far = (60, 62)
+    cases = [close(f"group_norm({NHWC}, 4)", x=tensor(dtype, batch, 40, 64, 40, data=far)) for dtype in ("f32", "bf16")]
+    x, w = small("bf16", batch, 40, 64, 8), tensor("bf16", 40, 8, 1, 1, data=range(-1, 2))
+    cases.append(close(f"group_norm(conv2d({NHWC}, w) + 200, 4)", x=x, w=w))
+    explained = run(cases, target, arch, tmp_path)
+    assert ("fuses      conv2d, add, group_norm" in explained) == (arch == "sm_90a")

@@ -6,13 +6,13 @@
  *       compute all of K of those rows of A, straight into fragments
  *       for each group of columns:  acc = A * B;  run the epilogue from acc
  *
- * A is never in shared memory, so it may be any scalar, at any alignment. An MMA does not care which k lies
- * in which lane, or which column, if the operands agree. So a lane takes neighbours along K, which is one
- * load, and B's columns are ordered so that it ends with neighbours along the row, which is one store:
+ * A is never in shared memory, so it may be any scalar, at any alignment. The MMAs compute the transpose,
+ * since their second operand takes a run along K just as it is loaded. B's columns are ordered so that a lane
+ * ends with neighbours along a row, which is one store. With m atoms to a group,
  *
- *   lane 4 g + q holds   A[g and g + 8, run q .. run (q + 1)] of each slice of K,
- *                        B[the same, 2 n (g / 2) + 2 j + g % 2] for atom j of a group's n,
- *                        and results [g and g + 8, 2 n q .. 2 n (q + 1)] of the group. */
+ *   lane 4 g + q holds   A[g, run q .. run (q + 1)] of each slice of K, for every 8 rows,
+ *                        B[the same, 2 m g + 2 j .. + 2] for atom j,
+ *                        and the results [2 q .. 2 q + 2, 2 m g .. 2 m (g + 1)]. */
 #include "backend/emit/roots.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/tile/direct.h"
@@ -22,16 +22,16 @@
 
 enum {
     WARPS = 4,
-    HALVES = 2,    /* the rows of an atom in which a lane has elements */
-    SHORT_RUN = 4, /* the elements that a lane gives to one MMA, from each row */
+    SHORT_RUN = 4, /* the elements that a lane gives to one MMA */
     LONG_RUN = 8,
     ELEMENT_BYTES = 2,
-    MAX_M_TILES = 4,
-    MAX_N_TILES = 4,
+    NARROW_SIDE = 64,
+    MAX_ROW_ATOMS = 4,
+    MAX_COLUMN_ATOMS = 4,
     MAX_SLICES = TALL_MOST_K / (QUAD * SHORT_RUN),
     BUSY_WARPS = 16,         /* for each SM */
     WORKING_REGISTERS = 40,  /* besides A and acc */
-    GATHER_REGISTERS = 2,    /* that hold where a lane's load lies in a patch */
+    GATHER_REGISTERS = 1,    /* that hold where a lane's load lies in a patch */
     FRAGMENT_REGISTERS = 112 /* that A may take */
 };
 
@@ -44,21 +44,22 @@ typedef struct {
     Scalar matmul;
     int width; /* of A's loads */
     Slice slices[MAX_SLICES];
-    int slice_count, k; /* K, rounded up to whole slices */
-    int m_tiles, n_tiles, groups;
-    Expr row, quad_lane; /* g and q */
-    Value fragments;     /* this lane's first of B */
+    int slice_count, k;          /* K, rounded up to whole slices */
+    int row_atoms, column_atoms; /* of a tile, and of a group */
+    int groups;
+    Expr quad, quad_lane; /* g and q */
+    Value fragments;      /* this lane's first of B */
 } Tall;
 
 static int group_columns(const Tall *t)
 {
-    return t->n_tiles * MMA_SYNC.n;
+    return t->column_atoms * MMA_SYNC.m;
 }
 
-/* The bytes of B's fragments for one atom's columns. */
-static int n_tile_bytes(const Tall *t)
+/* The bytes of B's fragments for one atom's columns, as far as `k`. */
+static int fragment_bytes(int k)
 {
-    return t->k * MMA_SYNC.n * ELEMENT_BYTES;
+    return k * MMA_SYNC.m * ELEMENT_BYTES;
 }
 
 static Value compute_run(const Tall *t, Scalar operand, Point point, Slice slice, int width)
@@ -68,12 +69,11 @@ static Value compute_run(const Tall *t, Scalar operand, Point point, Slice slice
     return direct_run(t->e, operand, point, first, slice.run, width);
 }
 
-static SharedPlace fragment_place(const Tall *t, Value n_tile, Slice slice)
+/* `step` counts the MMAs of the slice. */
+static SharedPlace fragment_place(const Tall *t, Value atom, Slice slice, int step)
 {
-    Gen *g = t->e->g;
-    Value lane = gen_mad(g, gpu_lane(g), (int64_t)slice.run * ELEMENT_BYTES, t->fragments);
-    return (SharedPlace){gen_mad(g, n_tile, n_tile_bytes(t), lane), slice.first * MMA_SYNC.n * ELEMENT_BYTES,
-                         NULL};
+    return (SharedPlace){gen_mad(t->e->g, atom, fragment_bytes(t->k), t->fragments),
+                         fragment_bytes(slice.first + step * QUAD * SHORT_RUN), NULL};
 }
 
 static void store_fragments(const Tall *t, Point origin, Value warp)
@@ -81,42 +81,46 @@ static void store_fragments(const Tall *t, Point origin, Value warp)
     Emitter *e = t->e;
     Context *ctx = e->ctx;
     Gen *g = e->g;
-    int count = t->groups * t->n_tiles, width = dividing_width(e->kernel, ROLE_K, LONG_RUN);
-    Mode lanes[MAX_MODES] = {{2, 0, 1}, {QUAD, 0, 2 * t->n_tiles}};
-    Mode n_tiles[MAX_MODES] = {{t->n_tiles, 0, 2}, {t->groups, 0, group_columns(t)}};
-    GEN_FOR (g, n_tile, warp, gen_int(g, count), gen_int(g, WARPS)) {
-        Expr first = modes_at(ctx, n_tiles, emit_leaf(e, n_tile, expr_int(ctx, count))).column;
-        Point point =
-            tile_point(e, origin, ROLE_COLUMN, expr_add(ctx, first, modes_at(ctx, lanes, t->row).column), 1);
-        Value runs[MAX_SLICES];
-        for (int i = 0; i < t->slice_count; i++)
-            runs[i] = compute_run(t, t->matmul->operands[1], point, t->slices[i], width);
-        for (int i = 0; i < t->slice_count; i++)
-            shared_store(g, fragment_place(t, n_tile, t->slices[i]), runs[i]);
+    int count = t->groups * t->column_atoms, width = dividing_width(e->kernel, ROLE_K, LONG_RUN);
+    Mode atoms[MAX_MODES] = {{t->column_atoms, 0, 2}, {t->groups, 0, group_columns(t)}};
+    GEN_FOR (g, atom, warp, gen_int(g, count), gen_int(g, WARPS)) {
+        Expr first = modes_at(ctx, atoms, emit_leaf(e, atom, expr_int(ctx, count))).column;
+        first = expr_add(ctx, first, expr_scale(ctx, t->quad, 2 * (int64_t)t->column_atoms));
+        Value runs[2][MAX_SLICES];
+        for (int half = 0; half < 2; half++) {
+            Point point = tile_point(e, origin, ROLE_COLUMN, expr_offset(ctx, first, half), 1);
+            for (int i = 0; i < t->slice_count; i++)
+                runs[half][i] = compute_run(t, t->matmul->operands[1], point, t->slices[i], width);
+        }
+        for (int i = 0; i < t->slice_count; i++) {
+            for (int step = 0; step < t->slices[i].run / SHORT_RUN; step++) {
+                Value fragment = direct_fragment(g, runs[0][i], runs[1][i], step);
+                shared_store(g, fragment_place(t, atom, t->slices[i], step), fragment);
+            }
+        }
     }
 }
 
-/* A lane's rows of a tile, and its part of A in them. */
+/* A lane's part of A, and the rows of its results. */
 typedef struct {
-    Point rows[MAX_M_TILES * HALVES];
-    Value runs[MAX_M_TILES * HALVES][MAX_SLICES];
+    Value runs[MAX_ROW_ATOMS][MAX_SLICES];
+    Point rows[2 * MAX_ROW_ATOMS];
 } Tile;
 
-/* Gives each m-tile's accumulators for one atom's columns. */
-static void multiply_n_tile(const Tall *t, const Tile *tile, Value n_tile, Value *acc)
+static void multiply_group(const Tall *t, const Tile *tile, Value group, Value acc[][MAX_ROW_ATOMS])
 {
     Gen *g = t->e->g;
-    for (int m = 0; m < t->m_tiles; m++)
-        acc[m] = gen_zero(g, (VectorType){ELEMENT_F32, 2 * HALVES});
+    for (int i = 0; i < t->column_atoms * t->row_atoms; i++)
+        acc[i / t->row_atoms][i % t->row_atoms] = gen_zero(g, (VectorType){ELEMENT_F32, VECTOR_WORDS});
     for (int i = 0; i < t->slice_count; i++) {
-        int words = t->slices[i].run / 2;
-        Value b = shared_load(g, (VectorType){ELEMENT_I32, words}, fragment_place(t, n_tile, t->slices[i]));
-        for (int word = 0; word < words; word += 2) {
-            Value pair = gen_elements(g, b, word, 2);
-            for (int m = 0; m < t->m_tiles; m++) {
-                Value a =
-                    direct_fragment(g, tile->runs[HALVES * m][i], tile->runs[HALVES * m + 1][i], word / 2);
-                acc[m] = device_ops(g)->mma(g, t->matmul->operands[0]->dtype, a, pair, acc[m]);
+        for (int step = 0; step < t->slices[i].run / SHORT_RUN; step++) {
+            for (int m = 0; m < t->column_atoms; m++) {
+                Value atom = gen_mad(g, group, t->column_atoms, gen_int(g, m));
+                Value b = shared_load(g, (VectorType){ELEMENT_I32, VECTOR_WORDS},
+                                      fragment_place(t, atom, t->slices[i], step));
+                for (int n = 0; n < t->row_atoms; n++)
+                    acc[m][n] = device_ops(g)->mma(g, t->matmul->operands[0]->dtype, b,
+                                                   gen_elements(g, tile->runs[n][i], 2 * step, 2), acc[m][n]);
             }
         }
     }
@@ -127,37 +131,39 @@ static void finish_group(const Tall *t, const Tile *tile, Value group)
     Emitter *e = t->e;
     Context *ctx = e->ctx;
     Gen *g = e->g;
-    int count = HALVES * t->m_tiles, width = 2 * t->n_tiles;
+    int count = 2 * t->row_atoms, width = 2 * t->column_atoms;
     Expr first = expr_scale(ctx, emit_leaf(e, group, expr_int(ctx, t->groups)), group_columns(t));
-    Expr column = expr_add(ctx, first, expr_scale(ctx, t->quad_lane, width));
-    Point points[MAX_M_TILES * HALVES];
+    Expr column = expr_add(ctx, first, expr_scale(ctx, t->quad, width));
+    Point points[2 * MAX_ROW_ATOMS];
     for (int i = 0; i < count; i++)
         points[i] = tile_point(e, tile->rows[i], ROLE_COLUMN, column, width);
     VEC_EACH (store, e->kernel->stores)
         emit_loads(e, points, count, store->value, false);
-    Value acc[MAX_N_TILES][MAX_M_TILES];
-    for (int n = 0; n < t->n_tiles; n++)
-        multiply_n_tile(t, tile, gen_mad(g, group, t->n_tiles, gen_int(g, n)), acc[n]);
+    Value acc[MAX_COLUMN_ATOMS][MAX_ROW_ATOMS];
+    multiply_group(t, tile, group, acc);
     for (int i = 0; i < count; i++) {
-        Value pairs[MAX_N_TILES];
-        for (int n = 0; n < t->n_tiles; n++)
-            pairs[n] = gen_elements(g, acc[n][i / HALVES], i % HALVES * 2, 2);
-        emit_define(e, &points[i], t->matmul, gen_join(g, pairs, t->n_tiles));
-        emit_stores(e, &points[i], 1, STORES_BY_POINT);
+        Value elements[2 * MAX_COLUMN_ATOMS];
+        for (int j = 0; j < width; j++)
+            elements[j] = gen_element(g, acc[j / 2][i / 2], j % 2 * 2 + i % 2);
+        emit_define(e, &points[i], t->matmul, gen_join(g, elements, width));
     }
+    emit_stores(e, points, count, STORES_BY_POINT);
 }
 
 static void run_tile(const Tall *t, Point origin)
 {
     Emitter *e = t->e;
+    Context *ctx = e->ctx;
     Gen *g = e->g;
     Tile tile;
-    for (int i = 0; i < HALVES * t->m_tiles; i++) {
-        tile.rows[i] =
-            tile_point(e, origin, ROLE_ROW, expr_offset(e->ctx, t->row, i * MMA_SYNC.m / HALVES), 1);
-        for (int slice = 0; slice < t->slice_count; slice++)
-            tile.runs[i][slice] =
-                compute_run(t, t->matmul->operands[0], tile.rows[i], t->slices[slice], t->width);
+    for (int n = 0; n < t->row_atoms; n++) {
+        Point row = tile_point(e, origin, ROLE_ROW, expr_offset(ctx, t->quad, (int64_t)n * MMA_SYNC.n), 1);
+        for (int i = 0; i < t->slice_count; i++)
+            tile.runs[n][i] = compute_run(t, t->matmul->operands[0], row, t->slices[i], t->width);
+    }
+    for (int i = 0; i < 2 * t->row_atoms; i++) {
+        Expr row = expr_offset(ctx, expr_scale(ctx, t->quad_lane, 2), i / 2 * MMA_SYNC.n + i % 2);
+        tile.rows[i] = tile_point(e, origin, ROLE_ROW, row, 1);
     }
     GEN_FOR (g, group, gen_int(g, 0), gen_int(g, t->groups), gen_int(g, 1))
         finish_group(t, &tile, group);
@@ -184,11 +190,14 @@ static Tall plan_tiles(const Lowering *lowering, Scalar matmul)
         bool is_long = t.width == LONG_RUN && k - t.k > QUAD * SHORT_RUN;
         t.slices[t.slice_count] = (Slice){t.k, is_long ? LONG_RUN : SHORT_RUN};
     }
-    t.n_tiles = power_of_2_within(ceil_div(extents[ROLE_COLUMN]->constant, MMA_SYNC.n), 1, MAX_N_TILES);
-    t.groups = (int)ceil_div(extents[ROLE_COLUMN]->constant, group_columns(&t));
+    int64_t columns = extents[ROLE_COLUMN]->constant;
+    bool is_wide = columns % ((int64_t)MAX_COLUMN_ATOMS * MMA_SYNC.m) == 0 && t.k <= NARROW_SIDE;
+    t.column_atoms = power_of_2_within(ceil_div(columns, MMA_SYNC.m), 1, is_wide ? MAX_COLUMN_ATOMS : 2);
+    t.groups = (int)ceil_div(columns, group_columns(&t));
     double rows = (double)extents[ROLE_BATCH]->max * (double)extents[ROLE_ROW]->max;
-    bool is_busy = rows >= 2.0 * MMA_SYNC.m * BUSY_WARPS * lowering->target.sm_count;
-    t.m_tiles = is_busy && 2 * t.k / QUAD <= FRAGMENT_REGISTERS ? 2 : 1;
+    bool is_busy = rows >= (double)MAX_ROW_ATOMS * MMA_SYNC.n * BUSY_WARPS * lowering->target.sm_count;
+    bool has_room = MAX_ROW_ATOMS * t.k / (2 * QUAD) <= FRAGMENT_REGISTERS;
+    t.row_atoms = is_busy && t.k > NARROW_SIDE && has_room ? MAX_ROW_ATOMS : 2;
     return t;
 }
 
@@ -197,11 +206,11 @@ static int resident_blocks(const Target *target, const Tall *t)
 {
     enum { MOST_BLOCKS = 8 };
     Scalar a = t->matmul->operands[0];
-    int registers = WORKING_REGISTERS + t->m_tiles * (t->k / QUAD + 2 * HALVES * t->n_tiles) +
+    int registers = WORKING_REGISTERS + t->row_atoms * (t->k / (2 * QUAD) + VECTOR_WORDS * t->column_atoms) +
                     (a->kind == SCALAR_LOAD ? 0 : GATHER_REGISTERS * t->k / (QUAD * t->width));
     int blocks = target->sm_registers / (WARPS * target->warp_size * registers);
-    int by_shared =
-        target->sm_shared_bytes / (t->groups * t->n_tiles * n_tile_bytes(t) + target->reserved_shared_bytes);
+    int by_shared = target->sm_shared_bytes /
+                    (t->groups * t->column_atoms * fragment_bytes(t->k) + target->reserved_shared_bytes);
     blocks = blocks < by_shared ? blocks : by_shared;
     return blocks < 1 ? 1 : blocks < MOST_BLOCKS ? blocks : MOST_BLOCKS;
 }
@@ -211,7 +220,7 @@ static void lower_tall(Lowering *lowering, Tall t)
 {
     Context *ctx = lowering->ctx;
     const Kernel *kernel = lowering->kernel;
-    int resident = resident_blocks(&lowering->target, &t), rows = t.m_tiles * MMA_SYNC.m;
+    int resident = resident_blocks(&lowering->target, &t), rows = t.row_atoms * MMA_SYNC.n;
     Expr batches = kernel->extents[ROLE_BATCH], one = expr_int(ctx, 1),
          tiles = tile_count(ctx, kernel, ROLE_ROW, rows);
     Expr room = expr_int(ctx, (int64_t)resident * lowering->target.sm_count);
@@ -222,9 +231,10 @@ static void lower_tall(Lowering *lowering, Tall t)
     Gen *g = e->g;
     e->launch->resident_blocks = resident;
     launch_describe(e, "mma.sync tall GEMM, %d-row tiles", rows);
-    t.fragments = gpu_shared(e, t.groups * t.n_tiles * n_tile_bytes(&t), VECTOR_BYTES);
+    Value fragments = gpu_shared(e, t.groups * t.column_atoms * fragment_bytes(t.k), VECTOR_BYTES);
+    t.fragments = gen_mad(g, gpu_lane(g), VECTOR_BYTES, fragments);
     Expr lane = emit_leaf(e, gpu_lane(g), expr_int(ctx, warp_size(g)));
-    t.row = expr_div(ctx, lane, expr_int(ctx, QUAD));
+    t.quad = expr_div(ctx, lane, expr_int(ctx, QUAD));
     t.quad_lane = expr_mod(ctx, lane, expr_int(ctx, QUAD));
     Value block = gpu_block(g), warp = gpu_uniform_warp(g);
     Point origin =
@@ -243,6 +253,19 @@ static void lower_tall(Lowering *lowering, Tall t)
     launch_end(e, expr_mul(ctx, each, batches));
 }
 
+/* The other GEMMs copy an aligned operand into wide, deep tiles, which a narrow side leaves mostly empty. */
+static bool is_better_pipelined(Context *ctx, const Kernel *kernel, Scalar a)
+{
+    Expr k = kernel_var(ctx, kernel, ROLE_K);
+    MatrixView view;
+    bool is_matrix = matrix_view(ctx, a, kernel_var(ctx, kernel, ROLE_ROW), k, &view);
+    bool is_narrow = kernel->extents[ROLE_K]->constant < NARROW_SIDE ||
+                     kernel->extents[ROLE_COLUMN]->constant < NARROW_SIDE;
+    if (is_matrix && (view.is_transposed || kernel_find(ctx, kernel, SCALAR_ROW_TOTAL).count))
+        return true;
+    return !is_narrow && (is_matrix || matrix_gather(ctx, a, k));
+}
+
 bool gpu_tall_matmul(Lowering *lowering)
 {
     Context *ctx = lowering->ctx;
@@ -255,7 +278,7 @@ bool gpu_tall_matmul(Lowering *lowering)
     VEC_EACH (store, kernel->stores)
         if (store->partial_rows || store->is_by_row)
             return false;
-    if (expr_is(kernel_takes_wgmma(ctx, &lowering->target, kernel), 1))
+    if (is_better_pipelined(ctx, kernel, matmuls.items[0]->operands[0]))
         return false;
     lower_tall(lowering, plan_tiles(lowering, matmuls.items[0]));
     return true;

@@ -120,6 +120,7 @@ static void copy_or_replace(Rewriter *r, const Node *node)
         result = convolve_before_upsampling(r, r->data, &c);
         result = result ? result : convolve_by_taps(r, r->data, &c);
     }
+    result = result ? result : correlate_few_channels(r, r->data, node);
     if (result)
         rewrite_set(r, node->results[0], result);
     else

@@ -38,4 +38,7 @@ Tensor *gather_or_zero(Graph *graph, Tensor *x, const Shape *shape, const Index 
 Tensor *convolve_before_upsampling(Rewriter *r, const Target *target, const Convolution *convolution);
 Tensor *convolve_by_taps(Rewriter *r, const Target *target, const Convolution *convolution);
 
+/* This is likewise for the gradient of the filters, a matmul whose right operand is the patches. */
+Tensor *correlate_few_channels(Rewriter *r, const Target *target, const Node *node);
+
 #endif

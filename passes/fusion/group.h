@@ -13,12 +13,13 @@ typedef struct Group Group;
 /* A group that is computed along with the rows of another's kernel. Point p of a group without a root goes
  * with row `start` + p. With `partial_rows` the group holds column partials, each of that many rows of the
  * kernel. With `columns` it is a slice epilogue: its points go with that many columns of a matmul from
- * `start` on, row after row. */
+ * `start` on, row after row. Side work has a point for each key. */
 typedef struct {
     const Group *group;
     int64_t start;
     int partial_rows;
     int64_t columns;
+    bool is_side_work;
 } RowEpilogue;
 
 struct Group {

@@ -56,6 +56,9 @@ void grouper_fuse_column_partials(Grouper *grouper);
 /* Has each matmul whose epilogue needs the totals of row partials join those itself. */
 void grouper_fuse_row_totals(Grouper *grouper);
 
+/* Moves light pointwise groups into unrelated matmuls, as their side work. */
+void grouper_fuse_side_work(Grouper *grouper);
+
 /* Puts unrelated groups that are too short to be worth a launch each side by side. */
 void grouper_fuse_horizontally(Grouper *grouper);
 

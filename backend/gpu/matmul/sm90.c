@@ -17,6 +17,7 @@
 #include "backend/emit/reindex.h"
 #include "backend/emit/split.h"
 #include "backend/gpu/gpu.h"
+#include "backend/gpu/matmul/side_work.h"
 #include "backend/gpu/matmul/sm90_choice.h"
 #include "backend/gpu/tile/bf16x6.h"
 #include "backend/gpu/tile/pipeline.h"
@@ -34,8 +35,7 @@ enum {
     PLAIN_ACC_REGISTERS = 64, /* past which consumers need the producer's registers */
     PRODUCER_REGISTERS = 24,
     CONSUMER_REGISTERS = 240,
-    GATHERER_REGISTERS = 88,
-    GATHER_CONSUMER_REGISTERS = 208
+    GATHERER_REGISTERS = 88
 };
 
 /* These arrange for operands to meet in the L2 cache. */
@@ -69,7 +69,8 @@ typedef struct {
     WarpEpilogue epilogue;
     Value warp, warpgroup; /* of a consumer */
     RegTile acc[MAX_MATMULS];
-    Promotion promotion; /* it has no columns unless the matmuls promote */
+    Promotion promotion;     /* it has no columns unless the matmuls promote */
+    const Kernel *side_work; /* or NULL */
 } Gemm;
 
 #define EACH_SOURCE(source, m)                                                                          \
@@ -215,6 +216,17 @@ static void produce(const Gemm *m)
             split_stage_before(m, gen_get(g, iterations), thread);
         pipeline_drain(e, &m->pipeline, gen_get(g, iterations));
     }
+}
+
+/* The producer takes one warp of its warpgroup, and the others are free. */
+static void work_beside(const Gemm *m)
+{
+    Gen *g = m->e->g;
+    ASSERT(!has_producing_warpgroup(m));
+    Value thread = gen_opi(g, OP_SUB, gpu_thread(g), (consumer_warps(m) + 1) * warp_size(g));
+    GEN_IF (g, gen_opi(g, OP_GT, m->warp, consumer_warps(m)))
+        side_work_run(m->e, m->side_work,
+                      emit_leaf(m->e, thread, expr_int(m->e->ctx, WGMMA.threads - warp_size(g))));
 }
 
 /* The consumers */
@@ -500,11 +512,18 @@ static bool moves_registers(const Gemm *m)
            acc_registers(m) + promotion_registers(&m->promotion) > PLAIN_ACC_REGISTERS;
 }
 
+static int producer_registers(const Gemm *m)
+{
+    return has_producing_warpgroup(m) ? GATHERER_REGISTERS
+           : m->side_work             ? side_work_registers(m->side_work)
+                                      : PRODUCER_REGISTERS;
+}
+
 static int consumer_registers(const Gemm *m)
 {
     if (m->shape.consumers > 1 && !moves_registers(m))
         return EVEN_REGISTERS;
-    return has_producing_warpgroup(m) ? GATHER_CONSUMER_REGISTERS : CONSUMER_REGISTERS;
+    return CONSUMER_REGISTERS - (producer_registers(m) - PRODUCER_REGISTERS) / 2;
 }
 
 /* Whether the few blocks that want a tile want it together, and the matrix is not worth a place in the L2
@@ -592,6 +611,8 @@ static void describe_schedule(const Gemm *m)
         launch_describe(m->e, "dequantized weights");
     if (m->gathers)
         launch_describe(m->e, "gathered rows");
+    if (m->side_work)
+        launch_describe(m->e, "side work");
     if (kernel_ranged_matmul(m->e->kernel))
         launch_describe(m->e, "K from memory");
 }
@@ -603,8 +624,9 @@ static void lower_shape(Lowering *lowering, const void *described, const MatmulP
     Gemm m = *(const Gemm *)described;
     m.shape = shape;
     m.promotion.columns = matmul_scratch_columns(problem, &shape);
-    int producers =
-        moves_registers(&m) || has_producing_warpgroup(&m) ? WGMMA.threads : lowering->target.warp_size;
+    int producers = moves_registers(&m) || has_producing_warpgroup(&m) || m.side_work
+                        ? WGMMA.threads
+                        : lowering->target.warp_size;
     Emitter *e = m.e = launch_begin(lowering, shape.consumers * WGMMA.threads + producers);
     Gen *g = e->g;
     e->launch->cluster = shape.multicast * shape.split_k;
@@ -614,13 +636,14 @@ static void lower_shape(Lowering *lowering, const void *described, const MatmulP
     allocate(&m);
     Expr blocks = scheduler_begin(&m.scheduler);
     m.warp = gpu_uniform_warp(g);
-    int producer_registers = has_producing_warpgroup(&m) ? GATHERER_REGISTERS : PRODUCER_REGISTERS;
-    ASSERT((shape.consumers * consumer_registers(&m) + producer_registers) * WGMMA.threads <=
+    ASSERT((shape.consumers * consumer_registers(&m) + producer_registers(&m)) * WGMMA.threads <=
            g->target.sm_registers);
     GEN_IF (g, gen_opi(g, OP_GE, m.warp, consumer_warps(&m))) {
         if (moves_registers(&m))
-            gpu_do(g, GPU_YIELD_REGISTERS, VALUES(gen_int(g, producer_registers)));
+            gpu_do(g, GPU_YIELD_REGISTERS, VALUES(gen_int(g, producer_registers(&m))));
         produce(&m);
+        if (m.side_work)
+            work_beside(&m);
         gen_else(g);
         if (moves_registers(&m))
             gpu_do(g, GPU_TAKE_REGISTERS, VALUES(gen_int(g, consumer_registers(&m))));
@@ -665,6 +688,7 @@ static Gemm describe(const Lowering *lowering)
 void gpu_sm90_matmul(Lowering *lowering, Expr serves)
 {
     Context *ctx = lowering->ctx;
+    const Kernel *side_work = lowering_take_side_work(lowering);
     Gemm m = describe(lowering);
     m.epilogue.column_partials = lowering_take_column_partials(lowering);
     if (!m.epilogue.row_partials.count && !m.epilogue.column_partials.count && !m.epilogue.has_totals &&
@@ -676,6 +700,7 @@ void gpu_sm90_matmul(Lowering *lowering, Expr serves)
         }
     }
     m.serves = serves;
+    m.side_work = side_work;
     matmul_choose(lowering, matmul_problem(lowering, m.sources, m.source_count, &m.epilogue), lower_shape,
                   &m);
 }

@@ -206,21 +206,25 @@ static void lower_merge(const Sorter *s, int64_t run, int from, Expr serves)
     Value item = load_item(e, s, source, spot.row, spot.column, spot.inside);
     Value column = gen_cast(g, spot.column, ELEMENT_I64),
           length = launch_size(e, e->kernel->extents[ROLE_COLUMN]);
-    Value own_start = gen_opi(g, OP_AND, column, -run), starts[MOST_MERGED_RUNS];
+    Value zero = gen_integer(g, ELEMENT_I64, 0), own_start = gen_opi(g, OP_AND, column, -run),
+          starts[MOST_MERGED_RUNS];
     Variable earlier[MOST_MERGED_RUNS], step = gen_variable(g, "step", gen_integer(g, ELEMENT_I64, run));
     for (int i = 1; i < s->merged; i++) {
         starts[i] = gen_opi(g, OP_XOR, own_start, i * run);
-        earlier[i] = gen_variable(g, "earlier", gen_integer(g, ELEMENT_I64, 0));
+        earlier[i] = gen_variable(g, "earlier", zero);
     }
     GEN_WHILE (g, gen_opi(g, OP_GT, gen_get(g, step), 0)) {
-        Value size = gen_get(g, step);
+        Value size = gen_get(g, step), exists[MOST_MERGED_RUNS], others[MOST_MERGED_RUNS];
         for (int i = 1; i < s->merged; i++) {
-            Value known = gen_get(g, earlier[i]), tried = gen_add(g, known, size);
+            Value tried = gen_add(g, gen_get(g, earlier[i]), size), is_in_run = gen_opi(g, OP_LE, tried, run);
             Value at = gen_opi(g, OP_SUB, gen_add(g, starts[i], tried), 1);
-            Value is_in_run = gen_opi(g, OP_LE, tried, run),
-                  exists = gen_both(g, is_in_run, gen_op(g, OP_LT, at, length));
-            Value is_before = comes_before(g, load_item(e, s, source, spot.row, at, exists), item);
-            gen_set(g, earlier[i], gen_select(g, gen_both(g, exists, is_before), tried, known));
+            exists[i] = gen_both(g, gen_both(g, is_in_run, spot.inside), gen_op(g, OP_LT, at, length));
+            others[i] = load_item(e, s, source, spot.row, gen_select(g, exists[i], at, zero), NULL);
+        }
+        for (int i = 1; i < s->merged; i++) {
+            Value known = gen_get(g, earlier[i]),
+                  is_before = gen_both(g, exists[i], comes_before(g, others[i], item));
+            gen_set(g, earlier[i], gen_select(g, is_before, gen_add(g, known, size), known));
         }
         gen_set(g, step, gen_opi(g, OP_USHR, size, 1));
     }

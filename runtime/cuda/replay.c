@@ -1,8 +1,8 @@
 /* Launches the steps of a call, one by one at first and from a CUDA graph once the same call comes again.
  * A call with control flow is a graph from the start, since only then does the host not wait for each
  * decision. No conditional node may hold NCCL's work, so with collectives inside, the host does decide, and
- * each body is a graph. A call that measures a dim is never a graph, since its launches change with its data.
- */
+ * each body is a graph. So it is with a call that measures a dim, whose launches change with its data: only
+ * the bodies without a measure are graphs, once they come again at the same sizes. */
 #include "runtime/cuda/gpu.h"
 
 #include "runtime/base/error.h"
@@ -56,7 +56,7 @@ static TgStatus make_launcher(TgContext *context, TgError *error)
 }
 
 /* Writes the key of the current call's steps from `first` on, and returns its length in bytes. The key begins
- * with the entry, which decides that length. */
+ * with the entry, which decides that length. Its dims include those measured so far. */
 static size_t make_key(const TgContext *context, int first, uint64_t *key)
 {
     const TgImage *image = context->image;
@@ -65,8 +65,8 @@ static size_t make_key(const TgContext *context, int first, uint64_t *key)
     key[length++] = (uintptr_t)entry;
     key[length++] = (uint64_t)first;
     key[length++] = (uintptr_t)context->workspace.address;
-    for (uint32_t i = 0; i < entry->dims.count; i++)
-        key[length++] = (uint64_t)tg_context_dim(context, tg_index_at(image, entry->dims, i));
+    for (uint32_t i = 0; i < image->dims.count; i++)
+        key[length++] = (uint64_t)context->layout->dims[i];
     for (uint32_t i = 0; i < tg_call_tensors(entry); i++)
         key[length++] = (uintptr_t)tg_context_address(context, tg_call_buffer(image, entry, i));
     for (uint32_t i = 0; i < context->state_count; i++)
@@ -161,7 +161,8 @@ static TgStatus find_graph(TgContext *context, int first, int count, TgSurvey su
     TgReplay *replay = recall(context, first, &is_new);
     if (world)
         TG_TRY(recall_together(context, replay, &is_new, error));
-    if (!replay->executable && !replay->is_refused && (!is_new || survey.has_control)) {
+    bool is_urgent = survey.has_control && !context->layout->survey.has_measures;
+    if (!replay->executable && !replay->is_refused && (!is_new || is_urgent)) {
         TgStatus status = prepare_capture(context, survey, error);
         if (status == TG_OK)
             status = capture(context, first, count, replay, error);
@@ -183,7 +184,7 @@ TgStatus tg_gpu_replay(TgContext *context, int first, int count, void *stream, T
     TgSurvey survey = first ? tg_survey(context->image, layout->entry, first, count) : layout->survey;
     TgCuHandle executable = NULL;
     if (((const TgGpu *)context->device)->graphs != TG_GRAPHS_NEVER && count >= LEAST_STEPS_IN_A_GRAPH &&
-        !layout->survey.has_measures && !(survey.has_governed_collectives && context->device->world))
+        !survey.has_measures && !(survey.has_governed_collectives && context->device->world))
         TG_TRY(find_graph(context, first, count, survey, &executable, error));
     TgStreamSet *streams = streams_from(&((TgGpuLauncher *)context->launcher)->own, stream, false);
     return executable ? TG_CUDA(tg_driver_of(context), error, cuGraphLaunch, executable, stream)

@@ -1,17 +1,19 @@
-/* Runs a call that measures a dim through the mock driver. Its second kernel has a block, and an element of a
- * temporary, for each of the MOST - n items that the measure leaves. */
+/* Runs a call that measures a dim through the mock driver. Its later kernels have a block, and an element of
+ * a temporary, for each of the MOST - n items that the measure leaves. Two of them are the body of a choice.
+ */
 #include "tests/runtime/fixture.h"
 #include "tests/runtime/mock_cuda.h"
 
 #include <dlfcn.h>
 
-enum { GIVEN, COUNT, REST, TOTAL, BUFFERS, MOST = 1000, REPEATS = 3 };
+enum { GIVEN, COUNT, REST, TOTAL, FLAG, BUFFERS, MOST = 1000, REPEATS = 3 };
 
 static void begin(const uint64_t *arguments, int64_t block)
 {
     (void)block;
     *(int64_t *)argument(arguments, COUNT) = *(const int64_t *)argument(arguments, GIVEN);
     *(int64_t *)argument(arguments, TOTAL) = 0;
+    *(bool *)argument(arguments, FLAG) = true;
 }
 
 static void count_block(const uint64_t *arguments, int64_t block)
@@ -30,15 +32,20 @@ static const TgProgram *make_program(Fixture *fixture)
     fixture_buffer(fixture, TG_BUFFER_TEMPORARY, "count", TG_DTYPE_I64, one);
     fixture_buffer(fixture, TG_BUFFER_TEMPORARY, "rest", TG_DTYPE_I64, rest);
     fixture_buffer(fixture, TG_BUFFER_OUTPUT, "total", TG_DTYPE_I64, one);
+    fixture_buffer(fixture, TG_BUFFER_TEMPORARY, "flag", TG_DTYPE_BOOL, one);
     TgSizeRef dependents[] = {n, negated, rest};
     fixture->dims[0].is_measured = true;
     fixture->dims[0].dependents = fixture_put(fixture, dependents, COUNT_OF(dependents), sizeof *dependents);
-    TgArgument arguments[BUFFERS] = {reads(GIVEN), writes(COUNT), writes(REST), writes(TOTAL)};
+    TgArgument arguments[BUFFERS] = {reads(GIVEN), writes(COUNT), writes(REST), writes(TOTAL), writes(FLAG)};
     TgKernel kernel = {.threads = 1};
     fixture_step(fixture, "begin", kernel, begin, one, arguments, BUFFERS);
     TgSpan count = fixture_put(fixture, &arguments[COUNT], 1, sizeof *arguments);
     fixture->steps[fixture->step_count++] = (TgStep){.kind = TG_STEP_MEASURE, .arguments = count};
     fixture_step(fixture, "count_block", kernel, count_block, rest, arguments, BUFFERS);
+    TgSpan flag = fixture_put(fixture, &arguments[FLAG], 1, sizeof *arguments);
+    fixture->steps[fixture->step_count++] = (TgStep){.kind = TG_STEP_IF, .length = 2, .arguments = flag};
+    for (int i = 0; i < 2; i++)
+        fixture_step(fixture, "count_block", kernel, count_block, rest, arguments, BUFFERS);
     return fixture_finish(fixture, TG_TARGET_CUDA, "sm_90a");
 }
 
@@ -85,8 +92,9 @@ int main(void)
     for (int i = 0; i < REPEATS * COUNT_OF(SIZES); i++) {
         given = SIZES[i / REPEATS];
         CHECK(tg_run(context, 0, &input, 1, &output, 1, NULL, NULL) == TG_OK);
-        CHECK(tg_wait(context, NULL, NULL) == TG_OK && total == MOST - given);
+        CHECK(tg_wait(context, NULL, NULL) == TG_OK && total == 3 * (MOST - given));
     }
+    CHECK(mock->graph_launches == (REPEATS - 1) * COUNT_OF(SIZES));
     check_capture_is_refused(mock, context, input, output);
     tg_context_free(context);
     tg_model_free(model);

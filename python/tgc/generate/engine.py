@@ -14,6 +14,8 @@ from ..errors import Error
 from ..library import TG_INPUT, Context, array_of, describe, view_of
 from .settings import Settings
 
+TILE_ROWS = 64
+
 
 @dataclasses.dataclass(eq=False)
 class Text:
@@ -34,6 +36,13 @@ class Text:
         return [self.prompt + self.made, *self.settings._replace(max_new_tokens=most, min_new_tokens=least)]
 
 
+def _rounded(rows: int) -> int:
+    """Up to a tile of rows it is a power of two. Beyond, each doubling has at most four sizes."""
+    power = 1 << (rows - 1).bit_length()
+    grain = max(min(power, TILE_ROWS), power // 8)
+    return -(-rows // grain) * grain
+
+
 class _Results:
     """The outputs of a step. Their addresses never change, so the step is one CUDA graph."""
 
@@ -42,24 +51,31 @@ class _Results:
         self._tensor = torch.zeros(3, self._pitch, dtype=torch.int64, device=device)
         self._is_cuda = device.type == "cuda"
         self._host = self._tensor.cpu().pin_memory() if self._is_cuda else self._tensor
-        self._event = torch.cuda.Event() if self._is_cuda else None
+        self._copier = torch.cuda.Stream(device) if self._is_cuda else None
         self.outputs = array_of([*map(view_of, self._tensor[:2, :texts]), view_of(self._tensor[2, 0])])
 
     def fetch(self, stream: torch.cuda.Stream | None) -> None:
-        if self._event and stream:
-            with torch.cuda.stream(stream):
+        """The copy has a stream of its own, so that the next step need not wait for it."""
+        if self._copier and stream:
+            self._copier.wait_stream(stream)
+            with torch.cuda.stream(self._copier):
                 self._host.copy_(self._tensor, non_blocking=True)
-            self._event.record(stream)
+
+    def wait(self) -> None:
+        if self._copier:
+            self._copier.synchronize()
 
     def read(self) -> tuple[list[int], list[int], int]:
-        if self._event:
-            self._event.synchronize()
+        self.wait()
         tokens, ended, (wanted, *_) = self._host.tolist()
         return tokens, ended, wanted
 
 
 class Engine:
-    """With `runs_ahead`, a step of decoding starts before the last one's tokens are read, so the GPU never waits."""
+    """With `runs_ahead`, a step of decoding starts before the last one's tokens are read, so the GPU never waits.
+
+    The rows are then also rounded up, since each number of them takes a CUDA graph of its own.
+    """
 
     def __init__(self, context: Context, device: torch.device, texts: int, step_tokens: int, runs_ahead: bool) -> None:
         self._context, self._device, self._texts, self._step_tokens = context, device, texts, step_tokens
@@ -67,11 +83,14 @@ class Engine:
         self._dtypes = [info.torch_dtype for info in context.library.tensors(TG_INPUT, self._entries["add"])]
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._handle = self._stream.cuda_stream if self._stream else 0
+        self._rounds_rows = runs_ahead
         self._all_results = [_Results(texts, device) for _ in range(1 + runs_ahead)]
         self._idle = list(self._all_results)
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream(device))
             weakref.finalize(self, self._stream.synchronize)  # a step that ran ahead still writes to its results
+            for results in self._all_results:
+                weakref.finalize(self, results.wait)
         self._in_flight: collections.deque[_Results] = collections.deque()
         self._waiting: collections.deque[Text] = collections.deque()
         self._running: dict[int, Text] = {}
@@ -117,6 +136,8 @@ class Engine:
         """After an interrupt or a fault, the texts that were running queue again with the tokens that they have."""
         with contextlib.suppress(Error):  # the call that met the fault has reported it
             self._context.wait(self._handle)
+        for results in self._all_results:
+            results.wait()
         self._idle, self._in_flight = list(self._all_results), collections.deque()
         for place in range(self._texts):
             self._call("cancel", [torch.tensor(place)])
@@ -158,6 +179,8 @@ class Engine:
 
     def _launch(self, rows: int) -> None:
         name = "step_one" if rows == 1 else "step_few" if rows <= self._texts else "step"
+        if self._rounds_rows:
+            rows = min(_rounded(rows), self._step_tokens if name == "step" else self._texts)
         results = self._idle.pop()
         self._in_flight.append(results)
         length = array_of([describe([0, rows], torch.uint8, self._device)])

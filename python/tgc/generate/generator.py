@@ -90,7 +90,7 @@ class Generator:
             self.tokenizer = tokenizer
         self.max_tokens = min(max_tokens, network.most_positions(model) or max_tokens, cache_tokens or max_tokens)
         self.generation_config = model.generation_config
-        step_tokens = source.step_tokens(model, max_texts)
+        step_tokens = source.step_tokens(model, max_texts, device)
         sizes = source.Sizes(max_texts, self.max_tokens, cache_tokens, _memory_bytes(device, model), step_tokens)
         flags = options.flags(device, BuildSettings(*options.settings(device.type == "cuda")), None)
         self._program = functools.cache(functools.partial(source.assemble, model, published, sizes))
@@ -112,14 +112,12 @@ class Generator:
 
     def _ids(self, index: int, prompt: Prompt) -> list[int]:
         try:
-            ids = (
-                self.tokenizer.encode(prompt) if isinstance(prompt, str) else [operator.index(each) for each in prompt]
-            )
+            ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else list(map(operator.index, prompt))
         except TypeError:
             raise ArgumentError(f"prompt {index} must be a string or a list of token ids, not {prompt!r:.80}") from None
         if not ids:
             raise ArgumentError(f"prompt {index} has no tokens")
-        if (bad := next((each for each in ids if not 0 <= each < self._vocabulary), None)) is not None:
+        if (bad := min(ids)) < 0 or (bad := max(ids)) >= self._vocabulary:
             raise ArgumentError(f"prompt {index} has the token {bad}, and the vocabulary has {self._vocabulary}")
         return ids
 

@@ -23,6 +23,7 @@ from .settings import Settings
 
 PAGE = 128
 PROMPT_ROWS = 512  # of a step, beside a row for each text that decodes
+GPU_STEP_ROWS = 2048  # at which a GPU's matmuls reach their full rate
 PADDED_PROMPT_ROWS = 64  # where each row may need a copy of its keys
 CACHE_SHARE = 0.8  # of the memory that the weights leave
 COMMON_WORLD_SIZE = 8  # a vocabulary that it does not divide stays whole
@@ -83,8 +84,10 @@ class Sizes(NamedTuple):
         return max(wanted, text_pages)
 
 
-def step_tokens(model: transformers.PreTrainedModel, max_texts: int) -> int:
-    return max_texts + (PADDED_PROMPT_ROWS if network.has_own_attention(model) else PROMPT_ROWS)
+def step_tokens(model: transformers.PreTrainedModel, max_texts: int, device: torch.device) -> int:
+    if network.has_own_attention(model):
+        return max_texts + PADDED_PROMPT_ROWS
+    return max(max_texts + PROMPT_ROWS, GPU_STEP_ROWS if device.type == "cuda" else 0)
 
 
 def assemble(model: transformers.PreTrainedModel, checkpoint: Checkpoint | None, sizes: Sizes) -> Program:

@@ -3,7 +3,6 @@
 #include "ir/target/cost.h"
 #include "passes/layout/tall.h"
 #include "passes/weights/stack.h"
-
 enum {
     CHEAP_WORK = 8,          /* operations that cost less to repeat than to store and load */
     LEAST_WORK_PER_BYTE = 8, /* on any target, since storing a tensor may also cost a launch */
@@ -13,6 +12,7 @@ enum {
     SPARSE_SHARE = 64,
     MAX_MIXES = 3,
     BLOCK_ELEMENTS = 128,
+    LARGE_TABLE_SHARE = 8,
     MAX_SOURCE_BITS = 48
 };
 
@@ -27,6 +27,7 @@ typedef struct {
     int mixes;
     bool is_rearranged;
     uint64_t sources; /* a bit for each materialized tensor that it reads, by a hash */
+    bool is_shuffled; /* data picks each element from a tensor that is about as large */
     bool is_index;    /* arithmetic on positions alone */
 } Cost;
 
@@ -183,6 +184,14 @@ static bool picks_blocks(Context *ctx, const Tensor *positions)
                shape_elements(ctx, &positions->type->shape)->max / BLOCK_ELEMENTS;
 }
 
+static bool shuffles(Context *ctx, const Node *gather, const Tensor *positions)
+{
+    const Type *type = positions->type;
+    return type->shape.rank && !expr_is(type->strides.at[type->shape.rank - 1], 0) &&
+           shape_elements(ctx, &gather->operands[0]->type->shape)->max >=
+               shape_elements(ctx, &type->shape)->max / LARGE_TABLE_SHARE;
+}
+
 static void add_cost(Chooser *chooser, const Node *node, int position)
 {
     const Tensor *result = node->results[0], *operand = node->operands[position];
@@ -193,6 +202,9 @@ static void add_cost(Chooser *chooser, const Node *node, int position)
     if (node->prim == PRIM_GATHER && position && picks_blocks(chooser->materialized.ctx, operand))
         source.mixes = 0;
     cost->is_index &= source.is_index;
+    cost->is_shuffled |= node->prim == PRIM_GATHER && position
+                             ? !source.is_index && shuffles(chooser->materialized.ctx, node, operand)
+                             : source.is_shuffled && node->prim != PRIM_BROADCAST;
     cost->depth = source.depth >= cost->depth ? source.depth + 1 : cost->depth;
     cost->sources |= source.sources;
     bool mixes = node->prim == PRIM_RESHAPE ? source.is_rearranged && !keeps_sizes(node)
@@ -259,11 +271,19 @@ static bool deserves_memory(const Chooser *chooser, const Node *node, bool every
     if (facts->is_by_score && !facts->cost.full_read && (dtype == DTYPE_BOOL || dtype == DTYPE_I32))
         return false;
     bool widens = node->prim == PRIM_CONVERT && element_bytes(result) > element_bytes(node->operands[0]);
+    /* Attention has too few warps to hide a scattered load for each score. */
+    if (chooser->target->is_gpu && facts->is_by_score && facts->cost.is_shuffled && !facts->repetition &&
+        !widens)
+        return true;
     if (widens || node->prim == PRIM_PAD || node->prim == PRIM_GATHER)
         return false;
     if (facts->repetition == REPEATED_BY_MATMUL)
         return facts->cost.work > 0 || node->prim == PRIM_CONVERT;
     if (facts->repetition && facts->cost.work > (facts->repetition == REPEATED_BY_WINDOWS ? 1 : CHEAP_WORK))
+        return true;
+    /* A live batch norm's shift joins the kernel that makes its scale, and is then one load for its users. */
+    if (facts->is_optional && !facts->latest && facts->repetition == REPEATED_BY_BROADCAST &&
+        facts->cost.reads_more)
         return true;
     return facts->is_shared &&
            (facts->cost.work > chooser->work_per_byte * element_bytes(result) || facts->cost.reads_more);

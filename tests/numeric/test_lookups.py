@@ -147,3 +147,13 @@ def test_weights_and_bad_indices(target, arch, tmp_path):
                 program.run({"x": x, "e": torch.tensor([1, wrong - 1])}, entry, *weights)
             assert failure.value.status == 1
             assert f"program.tg:{5 * number + 7}:" in failure.value.message
+
+
+def test_biases_that_data_gathers(target, arch, tmp_path):
+    """As in DeBERTa, one is gathered along the keys, and the other along the queries."""
+    bias = "(a.gather(-1, i.expand(3, 70, 72)) + b.gather(-1, j.expand(3, 72, 70)).mT)"
+    operands = {"a": small("f16", 3, 70, 40), "b": small("f16", 3, 72, 40)}
+    operands |= {"i": tensor("i64", 70, 72, data=range(40)), "j": tensor("i64", 72, 70, data=range(40))}
+    q, k = tensor("f16", 3, 70, 32, data=range(-1, 2)), tensor("f16", 3, 72, 32, data=range(-1, 2))
+    case = close_by_row(f"(q @ k.mT + {bias}).softmax(-1) @ v", q=q, k=k, v=tensor("f16", 3, 72, 32), **operands)
+    report(Batch([case]).faults(tmp_path, target, "--arch", arch))

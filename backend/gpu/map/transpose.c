@@ -35,14 +35,28 @@ typedef struct {
     int steps; /* the patches that each thread loads */
 } Tile;
 
+static bool runs_down(Context *ctx, const Kernel *kernel, Expr index)
+{
+    return expr_uses(index, ROLE_ROW) && !index_runs_along(ctx, kernel, index, ROLE_ROW) &&
+           index_runs_along(ctx, kernel, index, ROLE_BATCH);
+}
+
+/* A gather is transposed if its positions are. */
+static bool is_transposed(Context *ctx, const Kernel *kernel, Scalar load)
+{
+    ScalarList parts = scalar_parts(ctx, load, true);
+    VEC_EACH (part, parts)
+        if ((*part)->kind == SCALAR_LOAD && runs_down(ctx, kernel, (*part)->index))
+            return !index_runs_along(ctx, kernel, load->index, ROLE_ROW);
+    return false;
+}
+
 static ScalarList transposed_loads(Context *ctx, const Kernel *kernel)
 {
     ScalarList loads = {0};
     TrafficList accesses = main_traffic(ctx, kernel);
     VEC_EACH (access, accesses)
-        if (access->load && expr_uses(access->index, ROLE_ROW) &&
-            !index_runs_along(ctx, kernel, access->index, ROLE_ROW) &&
-            index_runs_along(ctx, kernel, access->index, ROLE_BATCH))
+        if (access->load && is_transposed(ctx, kernel, access->load))
             VEC_PUSH(&ctx->arena, loads, access->load);
     return loads;
 }

@@ -1,6 +1,7 @@
 #include "backend/gpu/gpu.h"
 
 #include "backend/emit/reindex.h"
+#include "backend/gpu/matmul/side_work.h"
 #include "ir/plan/matmul_limits.h"
 
 static void lower_pointwise(Lowering *lowering)
@@ -36,6 +37,10 @@ static void lower_wgmma_matmul(Lowering *lowering, Expr serves)
 
 static void lower_matmul(Lowering *lowering)
 {
+    if (kernel_has_side_work(lowering->kernel)) {
+        gpu_sm90_matmul(lowering, expr_int(lowering->ctx, 1));
+        return;
+    }
     if (target_has_mma_sync(&lowering->target) && gpu_quantized_matmul(lowering))
         return;
     if (gpu_tall_matmul(lowering))

@@ -178,6 +178,7 @@ GroupList groups_form(const Materialized *materialized, const Graph *graph, cons
         if (unit->target.is_gpu)
             grouper_fuse_column_partials(&grouper);
         grouper_fuse_row_totals(&grouper);
+        grouper_fuse_side_work(&grouper);
         grouper_fuse_horizontally(&grouper);
     }
     GroupList groups = in_running_order(&grouper);

@@ -372,6 +372,21 @@ static void add_column_partials(KernelWriter *writer, const RowEpilogue *epilogu
             add_column_partial(writer, *member, epilogue->partial_rows);
 }
 
+static void add_side_work(KernelWriter *writer, const Group *work, const bool *is_stored)
+{
+    Context *ctx = writer->inliner.ctx;
+    Expr elements = shape_elements(ctx, &work->members.items[0]->type->shape);
+    Domain domain;
+    writer->has_failed |=
+        !group_domain(writer->materialized, work, expr_var(ctx, ROLE_KEY, elements), &domain);
+    VEC_EACH (member, work->members) {
+        if (writer->has_failed || (is_stored && !is_stored[(*member)->id]))
+            continue;
+        writer->candidate->kernel.extents[ROLE_KEY] = elements;
+        add_store(writer, *member, *place_in(&domain, *member), expr_int(ctx, 1));
+    }
+}
+
 static void add_stores(KernelWriter *writer, int side, const bool *is_stored)
 {
     const Group *group = writer->group;
@@ -384,6 +399,8 @@ static void add_stores(KernelWriter *writer, int side, const bool *is_stored)
     VEC_EACH (epilogue, group->epilogues) {
         if (epilogue->partial_rows)
             add_column_partials(writer, epilogue, is_stored);
+        else if (epilogue->is_side_work)
+            add_side_work(writer, epilogue->group, is_stored);
         else if (epilogue->columns)
             add_slice_epilogue(writer, epilogue, side, is_stored);
         else

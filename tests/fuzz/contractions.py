@@ -100,6 +100,23 @@ def next_matmul(b, x):
     multiply(b, small(b, x), columns)
 
 
+def recurrence(b, x):
+    """A recurrent layer of up to three gates on a corner of x. Its remainders keep the states exact."""
+    steps, rows, units, gates = (
+        b.random.randint(1, 6),
+        b.choice(1, 3, 8, 19),
+        extent(b, 8, 160, False),
+        b.choice(1, 2, 3),
+    )
+    require(len(x.shape) == 2 and x.dtype in ROW_ERRORS and not b.build.quantize)
+    require(x.shape[0].low >= steps * rows and x.shape[1].low >= units.low)
+    first, weight = b.leaf(x.dtype, (Size.of(rows), units)), b.leaf(x.dtype, (units * gates, units))
+    parts = " + ".join(f"linear(h, {{2}}).chunk({gates}, 1)[{i}] % {5 + i}" for i in range(gates))
+    step = f"lambda h, row: (lambda new: (new, new - h))(({parts} + row) % 7 - 3)"
+    template = f"scan({step}, {{1}}, {{0}}[:{steps * rows}, :{units}].reshape({steps}, {rows}, {units}))[1]"
+    b.compute(template, [small(b, x), first, weight], (Size.of(steps), Size.of(rows), units), bound=4 + LEAF_BOUND)
+
+
 def scale_channels(b, x):
     """By powers of two, which give the same result if they are folded into the weights."""
     require(len(x.shape) >= 2 and x.dtype in ROW_ERRORS)

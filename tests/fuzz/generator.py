@@ -3,7 +3,7 @@
 import compounds  # noqa: F401 (it adds to OPERATIONS)
 import operations
 from builder import Builder, Unfit
-from contractions import draw_contraction, next_matmul, scale_channels
+from contractions import draw_contraction, next_matmul, recurrence, scale_channels
 from operations import OPERATIONS
 from programs import LEAF_BOUND, Program
 
@@ -15,7 +15,7 @@ FOLLOWERS = [
     *[operations.arithmetic, operations.reduce, next_matmul] * 3,
     *(operations.unary, operations.select, operations.convert, operations.add_positions, operations.permute),
     *(operations.reshape, operations.slice_axis, operations.concatenate, operations.assign_slice),
-    *(operations.find_extreme, operations.scan, operations.normalize, scale_channels),
+    *(operations.find_extreme, operations.scan, operations.normalize, scale_channels, recurrence),
 ]
 
 

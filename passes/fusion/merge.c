@@ -257,7 +257,7 @@ static bool transposes_in_reduction(Context *ctx, const Kernel *kernel)
 static const char *find_drawback(const Grouper *grouper, const Group *group, const Kernel *kernel)
 {
     if (kernel->kind == KERNEL_MATMUL && kernel_find(grouper->ctx, kernel, SCALAR_REDUCE).count &&
-        !expr_is(kernel_takes_wgmma(grouper->ctx, &grouper->unit->target, kernel), 1))
+        !grouper_can_work_on_rows(grouper, group, kernel))
         return "what uses it needs another kind of kernel";
     if (grouper_overloads_epilogue(grouper, group, kernel))
         return "what uses it is too much work for a matmul's epilogue";

@@ -53,6 +53,9 @@ bool grouper_has_matmul_partials(const Grouper *grouper, const Group *group);
 /* Moves each group of column partials into a kernel that has their elements at hand. */
 void grouper_fuse_column_partials(Grouper *grouper);
 
+/* Whether the group's kernel, a matmul, can make and join the row partials that it has. */
+bool grouper_can_work_on_rows(const Grouper *grouper, const Group *group, const Kernel *kernel);
+
 /* Has each matmul whose epilogue needs the totals of row partials join those itself. */
 void grouper_fuse_row_totals(Grouper *grouper);
 

@@ -4,6 +4,25 @@
 #include "passes/fusion/merge.h"
 #include "passes/fusion/partials.h"
 
+enum { VECTOR_COLUMNS = 4 };
+
+/* A tile of the quantized GEMM has the columns for a partial, unless two matmuls share them. */
+bool grouper_can_work_on_rows(const Grouper *grouper, const Group *group, const Kernel *kernel)
+{
+    Context *ctx = grouper->ctx;
+    const Target *target = &grouper->unit->target;
+    const Node *matmul = group_root(group);
+    if (!tensor_is_dequantized(matmul->operands[1]))
+        return expr_is(kernel_takes_wgmma(ctx, target, kernel), 1);
+    ScalarList partials = kernel_find(ctx, kernel, SCALAR_REDUCE);
+    return matmul_makes_partials(target) && dtype_is_half(matmul->operands[0]->type->dtype) &&
+           expr_is(kernel->extents[ROLE_BATCH], 1) &&
+           kernel->extents[ROLE_COLUMN]->min >= ROW_PARTIAL_COLUMNS &&
+           expr_is_multiple(kernel->extents[ROLE_COLUMN], VECTOR_COLUMNS) &&
+           (!partials.count || (partials.items[0]->number <= ROW_PARTIAL_COLUMNS &&
+                                kernel_find(ctx, kernel, SCALAR_MATMUL).count == 1));
+}
+
 static bool joins_row_partials(const Grouper *grouper, const Group *group)
 {
     const Node *root = group_root(group);
@@ -25,7 +44,7 @@ static void repeat_join(const Grouper *grouper, Group *host, const Group *join)
         VEC_PUSH(&ctx->arena, trial.repeated, *member);
     KernelCandidate candidate;
     if (group_to_kernel(grouper->materialized, &trial, NULL, &candidate) &&
-        expr_is(kernel_takes_wgmma(ctx, &grouper->unit->target, &candidate.kernel), 1))
+        grouper_can_work_on_rows(grouper, &trial, &candidate.kernel))
         *host = trial;
 }
 

@@ -65,7 +65,7 @@ static bool can_scale_weights(const Surveyor *s, const Node *matmul, const Norma
         if (!is_fixed[operand->gains[i]->id])
             return false;
     return operand->norm.x->type->dtype == weights->type->dtype && is_fixed[weights->id] &&
-           (!operand->shift || is_fixed[operand->shift->id]) &&
+           !tensor_is_dequantized(weights) && (!operand->shift || is_fixed[operand->shift->id]) &&
            (!operand->gain_count || is_replaceable(s, weights));
 }
 
@@ -89,7 +89,6 @@ static const Node *find_producer(const Surveyor *s, const Tensor *x)
 {
     const Tensor *product = s->origins[x->id].matmul;
     return product && is_on_tensor_cores(s, product->node) &&
-                   !tensor_is_dequantized(product->node->operands[1]) &&
                    size_from_end(product, 1) == size_from_end(x, 1) && expr_is_constant(size_from_end(x, 1))
                ? product->node
                : NULL;
@@ -99,7 +98,7 @@ static const Fold *plan_fold(const Surveyor *s, const Node *matmul)
 {
     Fold fold;
     if (!is_on_tensor_cores(s, matmul) || matmul->results[0]->type->shape.rank != 2 ||
-        tensor_is_dequantized(matmul->operands[1]) || s->found.is_fixed[matmul->operands[0]->id] ||
+        s->found.is_fixed[matmul->operands[0]->id] ||
         !match_normalized(s->ctx, matmul->operands[0], &fold.operand) ||
         !find_producer(s, fold.operand.norm.x))
         return NULL;
@@ -140,7 +139,8 @@ static int choose_partial_columns(const Surveyor *s, const Norm *norm)
                                                                   : all_rows->min > TYPICAL_ROWS
                                                                       ? all_rows->min
                                                                       : TYPICAL_ROWS;
-    bool splits_k = matmul_is_skinny(&s->unit->target, all_rows, size_from_end(product, 1),
+    bool splits_k = tensor_is_dequantized(product->node->operands[1]) ||
+                    matmul_is_skinny(&s->unit->target, all_rows, size_from_end(product, 1),
                                      size_from_end(product->node->operands[0], 1));
     int chosen = 0;
     for (int width = LEAST_PARTIAL_COLUMNS; width <= ROW_PARTIAL_COLUMNS && columns % width == 0;

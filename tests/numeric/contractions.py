@@ -109,6 +109,7 @@ def attention_variants():
         q, k = tensor(dtype, 2, 4, 65, 64), tensor(dtype, 2, 2, 65, 64)
         yield close("scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)", q=q, k=k, v=k)
         yield close("scaled_dot_product_attention(k, k, v)", k=k, v=tensor(dtype, 2, 2, 65, 32))
+        yield close("scaled_dot_product_attention(q * 0.3, k * 0.25, v, scale=1.0, enable_gqa=True)", q=q, k=k, v=k)
         parts = ", ".join(f"x[:, :, {i}].transpose(1, 2)" for i in range(3))
         packed = tensor(dtype, 2, 77, 3, 2, 64)
         yield close(f"scaled_dot_product_attention({parts}, is_causal=True).transpose(1, 2)", x=packed)

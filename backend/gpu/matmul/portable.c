@@ -241,8 +241,9 @@ void gpu_portable_matmul(Lowering *lowering, Expr serves)
     if (target_is_short_of_shared(&lowering->target))
         shapes = m.atom ? COMPACT_MMA_SHAPES : is_wide ? WIDE_COMPACT_SHAPES : COMPACT_SHAPES;
     Expr open = serves;
-    for (int i = m.matmuls.count == 1 && !is_wide ? SHAPE_LARGE : SHAPE_MEDIUM; i < SHAPE_COUNT; i++) {
-        Expr own = expr_is(serves, 1) ? expr_mul(ctx, open, suits(lowering, shapes, i)) : open;
+    int last = block_epilogue_works_on_rows(ctx, lowering->kernel) ? SHAPE_MEDIUM : SHAPE_COUNT - 1;
+    for (int i = m.matmuls.count == 1 && !is_wide ? SHAPE_LARGE : SHAPE_MEDIUM; i <= last; i++) {
+        Expr own = expr_is(serves, 1) && i < last ? expr_mul(ctx, open, suits(lowering, shapes, i)) : open;
         if (!expr_is(own, 0))
             lower_shape(lowering, m, shapes[i], own);
         open = expr_sub(ctx, open, own);

@@ -14,6 +14,10 @@ typedef struct {
     SplitK parts;
 } BlockEpilogue;
 
+/* Whether a matmul's epilogue makes row partials or joins them. A tile must then have the columns of a
+ * partial, and a vector for each thread. */
+bool block_epilogue_works_on_rows(Context *ctx, const Kernel *kernel);
+
 /* The tile for accumulators, whose lines run along the role that the kernel's stores favour. */
 SharedTile block_epilogue_tile(const Lowering *lowering, DType dtype, const int *sizes);
 

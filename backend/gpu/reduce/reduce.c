@@ -85,12 +85,27 @@ static void rescale(Gen *g, const Accumulator *sum, Value maximum)
     gen_set(g, sum->previous, maximum);
 }
 
+/* Follows a chain of lookups one link at a time for all the points, whose loads are then in flight together.
+ */
+static void look_up(Emitter *e, const Point *points, int count, Scalar s)
+{
+    ScalarList parts = scalar_parts(e->ctx, s, true);
+    VEC_EACH (part, parts) {
+        bool is_link = (*part)->kind == SCALAR_CHECK_INDEX ||
+                       ((*part)->kind == SCALAR_LOAD && (*part)->index->has_value);
+        for (int i = 0; i < count && is_link && !scalar_uses_root(e->ctx, *part); i++)
+            emit_scalar(e, &points[i], *part);
+    }
+}
+
 static void accumulate(void *data, const Point *points, int count)
 {
     Pass *pass = data;
     Gen *g = pass->e->g;
     for (const Accumulator *a = pass->accumulators; a < pass->accumulators + pass->count; a++)
         emit_loads(pass->e, points + a->row * count, count, a->reduce->operands[0], false);
+    for (const Accumulator *a = pass->accumulators; a < pass->accumulators + pass->count; a++)
+        look_up(pass->e, points + a->row * count, count, a->reduce->operands[0]);
     for (const Accumulator *a = pass->accumulators; a < pass->accumulators + pass->count; a++) {
         if (a->maximum) {
             Value maximum = gen_get(g, a->maximum->total);

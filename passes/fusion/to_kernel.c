@@ -333,6 +333,9 @@ static void add_slice_epilogue(KernelWriter *writer, const RowEpilogue *epilogue
         return;
     Expr has_started = expr_nonnegative(ctx, pair),
          mask = expr_mul(ctx, has_started, expr_less(ctx, pair, pairs));
+    /* What is inlined here holds only within this slice, so nothing else may reuse it. */
+    Map done = writer->inliner.done;
+    writer->inliner.done = (Map){0};
     writer->wrapped = wrapped;
     VEC_EACH (member, epilogue->group->members) {
         if (is_stored && !is_stored[(*member)->id])
@@ -342,6 +345,7 @@ static void add_slice_epilogue(KernelWriter *writer, const RowEpilogue *epilogue
         store->mask = expr_mul(ctx, store->mask, mask);
     }
     writer->wrapped = NULL;
+    writer->inliner.done = done;
 }
 
 /* The reduction's operand has the axes [columns..., partials, rows of a partial]. */

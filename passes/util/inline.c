@@ -18,14 +18,14 @@ static Scalar add_check(Inliner *inliner, const Node *node, struct ScalarNode ch
 {
     Context *ctx = inliner->ctx;
     Scalar unnumbered = scalar_intern(ctx, check);
-    Scalar known = map_get(&inliner->done, unnumbered);
+    Scalar known = map_get(&inliner->numbered, unnumbered);
     if (known)
         return known;
     check.number = inliner->checks.count;
     Scalar numbered = scalar_intern(ctx, check);
     VEC_PUSH(&ctx->arena, inliner->checks, numbered);
     VEC_PUSH(&ctx->arena, inliner->checkers, node);
-    map_put(&ctx->arena, &inliner->done, unnumbered, numbered);
+    map_put(&ctx->arena, &inliner->numbered, unnumbered, numbered);
     return numbered;
 }
 

@@ -16,7 +16,8 @@ struct Inliner {
     SourceList checkers; /* the node that asks for each check */
     SourceList nodes;    /* that compute something, perhaps more than once each */
     Map origins;         /* becomes Kernel.origins */
-    Map done;
+    Map numbered;        /* from a check without a number to the one in `checks` */
+    Map done;            /* the elements that it has inlined */
 };
 
 /* The index need be in range only where `mask` is 1. */

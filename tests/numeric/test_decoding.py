@@ -62,6 +62,17 @@ def test_flash_decoding_on_the_tensor_cores(target, tmp_path):
     assert {f"mma.sync flash-decoding{split}" for split in splits} <= schedules(tmp_path)
 
 
+def test_work_on_slices_reads_its_own_columns(target, tmp_path):
+    """Some of these can join the GEMM, and some only seem to."""
+    parts = [
+        "y[:, :64] * 2, y[:, :128] + y[:, :64].repeat(1, 2), y[:, 131:136] * 3, y[1:, 192:] + 1",
+        "y[:, 16:24] - y[:, 24:32], y, y[:, 40:48] - y[:, 48:56], y[:, 64:96].flip(1) * 2",
+        "600 // (y[:, 8:16].abs().int() + 1), y[:, 100:] * 2",
+    ]
+    operands = {"x": signs("bf16", Dim(2, 90, (9, 70)), 64), "w": signs("bf16", 256, 64)}
+    report(Batch([rounded(f"(lambda y: ({each}))(x @ w.t())", **operands) for each in parts]).faults(tmp_path, target))
+
+
 PROJECTS = """
 dim T in 1..300
 weight w: bf16[8 * D, 520]

@@ -49,13 +49,15 @@ def test_flash_decoding_on_the_tensor_cores(target, tmp_path):
     texts = Dim(1, 80, (2, 34))
     masked = f"{SDPA}(q, k, v, attn_mask=arange(270) <= at[:, None, None, None], enable_gqa=True)"
     keys, values = tensor("bf16", texts, 2, 270, 16), tensor("bf16", texts, 2, 270, 32)
-    long, wide = tensor("f16", 1, 2, Dim(1, 4000, (600, 1)), 128), tensor("bf16", 2, 3, 150, 80)
+    long, wide = tensor("f16", 1, 2, Dim(1, 4000, (600, 1)), 128), tensor("bf16", 2, 10, 150, 80)
     cases = [
         close(
             masked, q=tensor("bf16", texts, 6, 1, 16), k=keys, v=values, at=tensor("i64", texts, data=range(-9, 270))
         ),
         close(f"{SDPA}(q, k, v, enable_gqa=True)", q=tensor("f16", 1, 38, 1, 128), k=long, v=long),
-        close(f"{SDPA}(q, k, v, attn_mask=m)", q=tensor("bf16", 2, 3, 7, 80), k=wide, v=wide, m=tensor("bf16", 7, 150)),
+        close(
+            f"{SDPA}(q, k, v, attn_mask=m)", q=tensor("bf16", 2, 10, 7, 80), k=wide, v=wide, m=tensor("bf16", 7, 150)
+        ),
     ]
     report(Batch(cases).faults(tmp_path, target))
     splits = ["", *(f", split-KV by {count}" for count in (2, 8))]

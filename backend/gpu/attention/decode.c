@@ -360,28 +360,42 @@ static Expr lower_clustered(Cta *b, Lowering *lowering, int cluster)
     return blocks;
 }
 
-static void lower_rows(Lowering *lowering, Expr serves)
+static int team_lanes(const Kernel *kernel)
 {
-    Context *ctx = lowering->ctx;
+    const Expr *extents = kernel->extents;
+    int lanes = 1;
+    while (lanes * WIDTH < extents[ROLE_COLUMN]->constant || lanes * WIDTH < extents[ROLE_K]->constant)
+        lanes *= 2;
+    return lanes;
+}
+
+/* Gives the blocks of each row's cluster, or 1 where there is too much work for that. */
+static int brief_cluster(const Lowering *lowering)
+{
     const Target *target = &lowering->target;
-    const Expr *extents = lowering->kernel->extents;
-    Cta b = {.attention = attention_of(ctx, lowering->kernel),
-             .rows = 1,
-             .lanes = 1,
-             .columns = (int)extents[ROLE_COLUMN]->constant};
-    while (b.lanes * WIDTH < b.columns || b.lanes * WIDTH < extents[ROLE_K]->constant)
-        b.lanes *= 2;
-    ASSERT(b.lanes <= target->warp_size);
-    b.step_keys = KEYS_IN_FLIGHT * THREADS / b.lanes;
-    int64_t rows = expr_mul(ctx, extents[ROLE_BATCH], extents[ROLE_ROW])->max,
-            steps = tile_count(ctx, lowering->kernel, ROLE_KEY, b.step_keys)->max;
+    const Kernel *kernel = lowering->kernel;
+    int64_t rows = expr_mul(lowering->ctx, kernel->extents[ROLE_BATCH], kernel->extents[ROLE_ROW])->max,
+            steps = tile_count(lowering->ctx, kernel, ROLE_KEY, KEYS_IN_FLIGHT * THREADS / team_lanes(kernel))
+                        ->max;
     int cluster = 1;
     while (cluster < target->max_cluster && cluster < PARTS_TOGETHER && cluster < steps &&
            rows <= target->sm_count / cluster)
         cluster *= 2;
-    bool is_brief = cluster > 1 && steps <= cluster * MAX_CLUSTER_STEPS;
-    Expr blocks = is_brief ? lower_clustered(&b, lowering, cluster) : lower_streaming(&b, lowering);
-    launch_describe(b.e, "flash-decoding, merged %s", is_brief ? "in a cluster" : "through memory");
+    return steps <= cluster * MAX_CLUSTER_STEPS ? cluster : 1;
+}
+
+static void lower_rows(Lowering *lowering, Expr serves)
+{
+    Context *ctx = lowering->ctx;
+    Cta b = {.attention = attention_of(ctx, lowering->kernel),
+             .rows = 1,
+             .lanes = team_lanes(lowering->kernel),
+             .columns = (int)lowering->kernel->extents[ROLE_COLUMN]->constant};
+    ASSERT(b.lanes <= lowering->target.warp_size);
+    b.step_keys = KEYS_IN_FLIGHT * THREADS / b.lanes;
+    int cluster = brief_cluster(lowering);
+    Expr blocks = cluster > 1 ? lower_clustered(&b, lowering, cluster) : lower_streaming(&b, lowering);
+    launch_describe(b.e, "flash-decoding, merged %s", cluster > 1 ? "in a cluster" : "through memory");
     launch_end(b.e, expr_mul(ctx, serves, blocks));
 }
 
@@ -395,14 +409,17 @@ static const Kernel *group_heads(Context *ctx, const Kernel *kernel)
     return (attention.key->roles | attention.value->roles) & ROLE_BIT(ROLE_ROW) ? kernel : grouped;
 }
 
-/* Without the tensor cores, heads are grouped only once there is enough to read. */
+/* Brief work ends soonest without the tensor cores. Heads are then grouped only once there is enough to read.
+ */
 void gpu_decode_attention(Lowering *lowering, Expr serves)
 {
     enum { MANY_KEYS = 1 << 17 };
     Context *ctx = lowering->ctx;
     const Kernel *given = lowering->kernel;
+    bool is_brief = brief_cluster(lowering) > 1;
     lowering->kernel = group_heads(ctx, given);
-    serves = expr_mul(ctx, serves, expr_not(ctx, gpu_sm90_decode_attention(lowering, serves)));
+    if (!is_brief)
+        serves = expr_mul(ctx, serves, expr_not(ctx, gpu_sm90_decode_attention(lowering, serves)));
     if (expr_mul(ctx, given->extents[ROLE_BATCH], given->extents[ROLE_KEY])->max < MANY_KEYS)
         lowering->kernel = given;
     if (!expr_is(serves, 0))

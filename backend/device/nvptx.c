@@ -325,8 +325,10 @@ static void copy_async(Gen *g, Value target, Memory memory, Value index, int byt
 
 static void tma_copy(Gen *g, TmaCopy copy)
 {
-    enum { FIXED_INPUTS = 4 };
+    enum { FIXED_INPUTS = 4, PTX_WITH_CTA_COPIES = 86 };
     int rank = copy.coordinates.count, blocks = copy.multicast > 1 ? (1 << copy.multicast) - 1 : 0;
+    /* On sm_120, a copy that names the cluster compiles to a call besides the instruction. */
+    bool is_own = !blocks && g->target.ptx_version >= PTX_WITH_CTA_COPIES;
     int fixed = copy.barrier ? FIXED_INPUTS : 1;
     Value inputs[FIXED_INPUTS + TG_MAX_MAP_RANK] = {copy.map, copy.target, copy.barrier,
                                                     gen_integer(g, ELEMENT_I16, blocks)};
@@ -336,10 +338,11 @@ static void tma_copy(Gen *g, TmaCopy copy)
     if (copy.barrier)
         text_printf(
             &text,
-            "%scp.async.bulk.tensor.%dd.shared::cluster.global.mbarrier::complete_tx::bytes%s%s [$1], [$0, ",
+            "%scp.async.bulk.tensor.%dd.shared::%s.global.mbarrier::complete_tx::bytes%s%s [$1], [$0, ",
             copy.evicts_first ? "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; "
                               : "",
-            rank, blocks ? ".multicast::cluster" : "", copy.evicts_first ? ".L2::cache_hint" : "");
+            rank, is_own ? "cta" : "cluster", blocks ? ".multicast::cluster" : "",
+            copy.evicts_first ? ".L2::cache_hint" : "");
     else
         text_printf(&text, "cp.async.bulk.prefetch.tensor.%dd.L2.global [$0, ", rank);
     put_list(&text, fixed, rank);

@@ -49,7 +49,8 @@ static void lower_matmul(Lowering *lowering)
     if (!expr_is(on_wgmma, 1)) {
         const Kernel *kernel = lowering->kernel;
         lowering->kernel = kernel_without_fp8(lowering->ctx, kernel);
-        gpu_portable_matmul(lowering, expr_not(lowering->ctx, on_wgmma));
+        if (!expr_is(on_wgmma, 0) || !gpu_sm80_matmul(lowering))
+            gpu_portable_matmul(lowering, expr_not(lowering->ctx, on_wgmma));
         lowering->kernel = kernel;
     }
     if (!expr_is(on_wgmma, 0))

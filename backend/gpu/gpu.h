@@ -43,6 +43,9 @@ void gpu_portable_matmul(Lowering *lowering, Expr serves);
  * 0 if it has added none. */
 int gpu_skinny_matmul(Lowering *lowering, Expr serves);
 
+/* The mma.sync GEMM. It returns false, and adds nothing, if the operands or the target don't allow it. */
+bool gpu_sm80_matmul(Lowering *lowering);
+
 /* These take attention, and the last two also back-to-back matmuls. Their launches run where `serves` is 1.
  * Hopper's returns false, and adds nothing, if the operands or the target don't allow it. */
 Expr attention_is_decode(const Lowering *lowering);

@@ -66,7 +66,7 @@ static Tensor *stored_bias(Rewriter *r, const Node *attend, Tensor *bias)
     const Target *target = r->data;
     const Tensor *scores = attend->operands[0];
     DType dtype = bias->type->dtype, half = attend->operands[2]->type->dtype;
-    bool has_tiles = target->has_tma && dtype_is_half(half);
+    bool has_tiles = target->wgmma && dtype_is_half(half);
     if (bias->type->shape.rank < 2 || size_from_end(bias, 2) != size_from_end(scores, 2) ||
         size_from_end(bias, 1) != size_from_end(scores, 1) ||
         !(is_attention_type(dtype) || dtype == DTYPE_BOOL) ||

@@ -20,7 +20,8 @@ def rows(*counts):
 # What a long run must reach: each subject, with each of its traits.
 WANTED = {
     "wgmma GEMM": [*HOPPER_TILES, *SHARING, "gathered rows", "convolution", "at load", "TF32", "BF16x6"],
-    "mma.sync GEMM": [*SQUARES, "convolution", "tf32", "sm_80", "sm_90a", "at load"],
+    "multistage GEMM": [*SQUARES, "sliced-K by 2", "sliced-K by 4", "TMA", "convolution", "tf32", "sm_80", "sm_90a"],
+    "mma.sync GEMM": ["16x16 tiles", "64x64 tiles", "sm_80"],
     "FMA GEMM": [*SQUARES, "convolution", "at load"],
     "skinny GEMM": ["8 rows", "16 rows", "64 rows"],
     "mma.sync tall GEMM": [*rows(16), "convolution"],
@@ -29,8 +30,8 @@ WANTED = {
     "GEMV": ["sm_80", "sm_90a", "at load"],
     "wgmma attention": [*rows(64, 128, 256), "two to a job"],
     "wgmma b2b matmul": [*rows(64, 128), "two to a job"],
-    "mma.sync attention": [*rows(64, 128), "tf32", "sm_80"],
-    "mma.sync b2b matmul": [*rows(64), "tf32", "sm_80"],
+    "mma.sync attention": [*rows(64, 128), "2 stages", "tf32", "sm_80"],
+    "mma.sync b2b matmul": [*rows(64), "2 stages", "tf32", "sm_80"],
     "FMA attention": ["sm_90a"],
     "FMA b2b matmul": ["sm_90a"],
     "mma.sync flash-decoding": ["split-KV by 2"],

@@ -29,9 +29,10 @@ class Suite:
 
 
 AMPERE, DRAWN = Build("sm_80"), Build(draws_schedules=True)
+WITH_TMA = Build("sm_90", draws_schedules=True)
 TENSOR_BUILDS = (
     *(DRAWN, Build(), AMPERE, DRAWN, Build(quantize="int4"), Build("sm_80", tf32=True), DRAWN),
-    *(Build(quantize="int8"), Build(), Build("sm_80", quantize="int4"), DRAWN, Build(quantize="f8e4m3"), AMPERE),
+    *(Build(quantize="int8"), Build(), Build("sm_80", quantize="int4"), DRAWN, Build(quantize="f8e4m3"), WITH_TMA),
     *(DRAWN, Build(tf32=True), Build("sm_80", quantize="int8"), DRAWN, Build(), Build()),
 )
 SUITES = {

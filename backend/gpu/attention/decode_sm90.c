@@ -18,7 +18,9 @@
 enum {
     WARPS = 4,
     THREADS = WARPS * 32,
-    STAGES = 3,
+    LEAST_STAGES = 2,
+    MOST_STAGES = 3,
+    BARRIER_ROOM = 128,
     TILE_ROWS = 16,
     MMA_GRAIN = 16, /* of the heads and of a warp's keys, for ldmatrix */
     SMALL_HEAD = 64,
@@ -251,6 +253,18 @@ static void consume(Cta *b, Value warp)
     merge(b, warp);
 }
 
+static int stages_that_fit(const Lowering *lowering, Cta b, int splits)
+{
+    int stage_bytes = 0;
+    b.splits = splits;
+    source_place(&b.query, b.sizes, &(int){0});
+    source_place(&b.keys, b.sizes, &stage_bytes);
+    source_place(&b.values, b.sizes, &stage_bytes);
+    int room = lowering->target.block_shared_bytes - source_bytes(&b.query) -
+               b.rows * WARPS * splits * part_bytes(&b) - BARRIER_ROOM;
+    return room / stage_bytes < MOST_STAGES ? room / stage_bytes : MOST_STAGES;
+}
+
 static void lower_splits(Lowering *lowering, Cta b, int splits, Expr serves)
 {
     Context *ctx = lowering->ctx;
@@ -263,14 +277,15 @@ static void lower_splits(Lowering *lowering, Cta b, int splits, Expr serves)
         launch_describe(e, "split-KV by %d", splits);
     b.scheduler =
         (Scheduler){e, {[ROLE_ROW] = b.rows}, ROLE_ROW, ROLE_COLUMN, .splits = expr_int(ctx, splits)};
-    b.pipeline = (Pipeline){STAGES, .producers = 1, .consumers = WARPS, .multicast = 1};
+    b.pipeline = (Pipeline){0, .producers = 1, .consumers = WARPS, .multicast = 1};
     source_place(&b.query, b.sizes, &(int){0});
     source_place(&b.keys, b.sizes, &b.pipeline.stage_bytes);
     source_place(&b.values, b.sizes, &b.pipeline.stage_bytes);
     b.keys.is_streamed = b.values.is_streamed = true;
     source_map(e, &b.keys, THREADS);
     source_map(e, &b.values, THREADS);
-    b.pipeline.memory = gpu_shared(e, STAGES * b.pipeline.stage_bytes, SWIZZLE_PERIOD);
+    b.pipeline.stages = stages_that_fit(lowering, b, splits);
+    b.pipeline.memory = gpu_shared(e, b.pipeline.stages * b.pipeline.stage_bytes, SWIZZLE_PERIOD);
     int inbox_bytes = b.rows * WARPS * splits * part_bytes(&b);
     b.inbox = gpu_shared(e, inbox_bytes, VECTOR_BYTES);
     if (splits > 1)
@@ -329,6 +344,8 @@ Expr gpu_sm90_decode_attention(Lowering *lowering, Expr serves)
            b.sizes[ROLE_COLUMN] % (2 * most * MMA_SYNC.n) == 0 &&
            most * b.sizes[ROLE_KEY] < kernel->extents[ROLE_KEY]->max)
         most *= 2;
+    if (stages_that_fit(lowering, b, most) < LEAST_STAGES)
+        return expr_int(ctx, 0);
     Expr tiles = expr_mul(ctx, tile_count(ctx, kernel, ROLE_ROW, b.rows), kernel->extents[ROLE_BATCH]);
     Expr takes = kernel_counts_fit(ctx, kernel), served = expr_int(ctx, 0);
     if (kernel->extents[ROLE_KEY]->max > LONG_KEYS)

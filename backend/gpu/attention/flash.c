@@ -147,6 +147,30 @@ const Kernel *flash_epilogue_kernel(Context *ctx, const Kernel *kernel)
     return copy;
 }
 
+static bool is_row_max(Scalar s)
+{
+    return s->kind == SCALAR_STATISTIC && s->number == 1;
+}
+
+bool flash_shows_row_max(const Kernel *kernel)
+{
+    VEC_EACH (store, kernel->stores)
+        if (is_row_max(store->value))
+            return true;
+    VEC_EACH (item, kernel->scalars) {
+        Scalar s = *item;
+        for (int i = 0; i < s->count; i++) {
+            Scalar other = s->operands[s->count - 1 - i];
+            bool is_blind = s->kind == SCALAR_APPLY &&
+                            ((s->prim == PRIM_ADD && other->kind == SCALAR_STATISTIC && !is_row_max(other)) ||
+                             (s->prim == PRIM_EQ && other->kind == SCALAR_CONSTANT && isinf(other->value.f)));
+            if (is_row_max(s->operands[i]) && !is_blind)
+                return true;
+        }
+    }
+    return false;
+}
+
 KeyRange visible_keys(Emitter *e, Point origin, int rows)
 {
     Gen *g = e->g;

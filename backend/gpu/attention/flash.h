@@ -47,6 +47,10 @@ void flash_place_values(const Flash *flash, const Lowering *lowering, TileSource
 /* Gives the kernel as its epilogue sees it, without the stores by row. */
 const Kernel *flash_epilogue_kernel(Context *ctx, const Kernel *kernel);
 
+/* Whether the kernel needs a row's true max. Its sum with the other statistic is the same for any number near
+ * it, and so is whether it is -inf. */
+bool flash_shows_row_max(const Kernel *kernel);
+
 /* Gives the keys that any of `rows` rows from the origin may see, as i32s. A whole warp calls it. */
 KeyRange visible_keys(Emitter *e, Point origin, int rows);
 

@@ -2,19 +2,24 @@
  * of rows, and each of its warps some whole rows. They multiply by an MMA atom or by FMAs (SIMT), which take
  * f32.
  *
- *   load Q, and K of the first visible block of keys
+ *   load Q, and K and V of the first visible blocks of keys
  *   for each visible block of keys:
- *       wait for K, and start to load V
+ *       wait for its stage
  *       scores = Q * K^T
- *       wait for V, and start to load the next K
+ *       start to refill the stage before
  *       probs = f(scores);  acc += probs * V             # flash.h
- *   store acc in shared memory, and run the block's epilogue */
+ *   run the epilogue
+ *
+ * That is for mma.sync on 16-bit floats. All else has room for only one stage, and loads V during the first
+ * matmul and the next K during the second. */
+#include <math.h>
+
 #include "backend/gpu/attention/flash.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/tile/block_epilogue.h"
-#include "backend/gpu/tile/pipeline.h"
+#include "backend/gpu/tile/loader.h"
 #include "backend/gpu/tile/scheduler.h"
-#include "backend/gpu/tile/source.h"
+#include "backend/gpu/tile/warp_epilogue.h"
 #include "backend/gpu/vectors.h"
 
 enum {
@@ -26,16 +31,21 @@ enum {
     MMA_GRAIN = 16, /* of every size, for ldmatrix */
     FMA_UNROLL = 2,
     EPILOGUE_WIDTH = 8,
+    SPARE_REGISTERS = 32, /* for the warp epilogue's loads */
+    BARRIER_BYTES = 64,
     MOST_FMA_REGISTERS = 128, /* for a thread's scores and accumulators */
     FEW_LANES = 8,
     FEW_LANES_COLUMNS = 96
 };
+
+static const double CACHED_SHARE = 2.0 / 3; /* of the L2 cache, that keys and values may take */
 
 typedef struct {
     const MmaAtom *atom; /* NULL for FMAs */
     int warps, thread_rows;
     int row_lanes; /* that share a row */
     int sizes[ROLE_COUNT];
+    int stages;
 } TileShape;
 
 typedef struct {
@@ -43,10 +53,13 @@ typedef struct {
     Flash flash;
     TileShape shape;
     TileSource lefts[MAX_B2B_MATMULS], rights[MAX_B2B_MATMULS], values[MAX_B2B_MATMULS];
-    TileSource probs;     /* without mma.sync, on their way from lane to lane */
-    SharedTile acc_tile;  /* one for each result, which take the place of all the rest */
-    bool values_are_keys; /* some values are read from the tile of a right operand */
-    Pipeline pipeline;    /* of one stage */
+    TileSource probs;       /* without mma.sync, on their way from lane to lane */
+    SharedTile acc_tile;    /* one for each result, which take the place of all the rest */
+    bool values_are_keys;   /* some values are read from the tile of a right operand */
+    int stage_bytes, bytes; /* the left operands lie after the stages */
+    Pipeline pipeline;      /* of all the memory, as one stage */
+    Loader loader;          /* with several stages */
+    WarpEpilogue epilogue;  /* with several stages, in place of the block's */
     Expr thread;
 } Cta;
 
@@ -99,14 +112,12 @@ static void load_keys(const Cta *b, Point origin, Value block, Value end)
                  origin_at(e, origin, ROLE_KEY, block, b->shape.sizes[ROLE_KEY]));
 }
 
-static void multiply(const Cta *b, const RegTile *acc, MmaOperand left, const TileSource *right, Role k)
+static void multiply(const Cta *b, const RegTile *acc, MmaOperand left, MmaOperand right, Role k)
 {
-    Emitter *e = b->flash.e;
-    MmaOperand operand = source_operand(e->g, right, b->pipeline.memory);
     if (b->shape.atom)
-        tile_mma(e, b->shape.atom, acc, left, operand, b->shape.sizes[k], NULL);
+        tile_mma(b->flash.e, b->shape.atom, acc, left, right, b->shape.sizes[k], NULL);
     else
-        tile_fma(e, acc, left, operand, b->shape.sizes[k], FMA_UNROLL);
+        tile_fma(b->flash.e, acc, left, right, b->shape.sizes[k], FMA_UNROLL);
 }
 
 /* Without mma.sync, a lane has made the probs of some keys of its rows, and needs those of all. They are
@@ -127,57 +138,93 @@ static MmaOperand probs_operand(const Cta *b, const RegTile *probs, DType dtype)
     return operand;
 }
 
-static void attend_to_block(const Cta *b, Point rows, Value block, Value end)
+static void make_scores(const Cta *b, Value stage)
 {
     const Flash *flash = &b->flash;
-    Emitter *e = flash->e;
-    Gen *g = e->g;
-    Point origin = origin_at(e, rows, ROLE_KEY, block, b->shape.sizes[ROLE_KEY]);
-    Value next = gen_opi(g, OP_ADD, block, 1);
-    pipeline_wait(e, &b->pipeline, NULL);
-    bool loads_values = load_all(b, b->values, flash->results.count, origin);
+    Gen *g = flash->e->g;
     for (int i = 0; i < flash->matmuls.count; i++) {
         reg_tile_fill(g, &flash->scores[i], gen_f32(g, 0));
-        multiply(b, &flash->scores[i], source_operand(g, &b->lefts[i], b->pipeline.memory), &b->rights[i],
-                 ROLE_K);
-    }
-    if (loads_values)
-        pipeline_wait(e, &b->pipeline, NULL);
-    if (!b->values_are_keys)
-        load_keys(b, rows, next, end);
-    for (int vector = 0; vector < flash->scores->count && flash_has_score_mod(flash); vector++) {
-        Point point = reg_tile_point(e, flash->scores, origin, vector);
-        flash_apply_score_mods(flash, vector, &point);
-    }
-    flash_apply_masks(flash, origin);
-    flash_make_probs(flash, origin, NULL);
-    for (int i = 0; i < flash->results.count; i++)
-        multiply(b, &flash->acc[i], probs_operand(b, &flash->probs[i], b->values[i].scalar->dtype),
-                 &b->values[i], ROLE_KEY);
-    if (b->values_are_keys) {
-        gpu_sync(e);
-        load_keys(b, rows, next, end);
+        MmaOperand left = source_operand(g, &b->lefts[i], b->pipeline.memory);
+        multiply(b, &flash->scores[i], left, source_operand(g, &b->rights[i], stage), ROLE_K);
     }
 }
 
-static void attend(Cta *b, Point origin)
+static void add_values(const Cta *b, Point origin, Value stage, Value is_first)
 {
-    Flash *flash = &b->flash;
-    Emitter *e = flash->e;
+    const Flash *flash = &b->flash;
+    for (int vector = 0; vector < flash->scores->count && flash_has_score_mod(flash); vector++) {
+        Point point = reg_tile_point(flash->e, flash->scores, origin, vector);
+        flash_apply_score_mods(flash, vector, &point);
+    }
+    flash_apply_masks(flash, origin);
+    flash_make_probs(flash, origin, is_first);
+    for (int i = 0; i < flash->results.count; i++) {
+        MmaOperand probs = probs_operand(b, &flash->probs[i], b->values[i].scalar->dtype);
+        multiply(b, &flash->acc[i], probs, source_operand(flash->e->g, &b->values[i], stage), ROLE_KEY);
+    }
+}
+
+static Point block_origin(const Cta *b, Point rows, Value block)
+{
+    return origin_at(b->flash.e, rows, ROLE_KEY, block, b->shape.sizes[ROLE_KEY]);
+}
+
+static void walk_in_one_stage(Cta *b, Point rows, Value first, Value end)
+{
+    Emitter *e = b->flash.e;
     Gen *g = e->g;
-    int block_keys = b->shape.sizes[ROLE_KEY], bytes = shared_tile_bytes(&b->acc_tile);
-    load_all(b, b->lefts, flash->matmuls.count, origin);
-    KeyRange keys = visible_keys(e, origin, tile_rows(b));
-    Value first = gen_opi(g, OP_UDIV, keys.first, block_keys),
-          end = gen_opi(g, OP_UDIV, gen_opi(g, OP_ADD, keys.end, block_keys - 1), block_keys);
-    load_keys(b, origin, first, end);
-    flash_begin_tile(flash, origin);
-    GEN_FOR (g, block, first, end, gen_int(g, 1))
-        attend_to_block(b, origin, block, end);
-    flash_end_tile(flash, origin);
-    pipeline_drain(e, &b->pipeline, NULL);
+    load_keys(b, rows, first, end);
+    flash_begin_tile(&b->flash, rows);
+    GEN_FOR (g, block, first, end, gen_int(g, 1)) {
+        Point origin = block_origin(b, rows, block);
+        Value next = gen_opi(g, OP_ADD, block, 1);
+        pipeline_wait(e, &b->pipeline, NULL);
+        bool loads_values = load_all(b, b->values, b->flash.results.count, origin);
+        make_scores(b, b->pipeline.memory);
+        if (loads_values)
+            pipeline_wait(e, &b->pipeline, NULL);
+        if (!b->values_are_keys)
+            load_keys(b, rows, next, end);
+        add_values(b, origin, b->pipeline.memory, NULL);
+        if (b->values_are_keys) {
+            gpu_sync(e);
+            load_keys(b, rows, next, end);
+        }
+    }
+}
+
+static void walk_in_stages(Cta *b, Point rows, Value first, Value end)
+{
+    Loader *loader = &b->loader;
+    Gen *g = b->flash.e->g;
+    int ahead = b->shape.stages - 1;
+    loader->iterations = gen_sub(g, end, first);
+    GEN_FOR (g, i, gen_int(g, 0), gen_int(g, ahead), gen_int(g, 1)) {
+        Point origin = block_origin(b, rows, gen_add(g, first, i));
+        loader_fill(loader, i, pipeline_stage(g, &loader->pipeline, i), origin, LOAD_WEIGHTS | LOAD_INPUTS);
+    }
+    flash_begin_tile(&b->flash, rows);
+    Variable last = gen_variable(g, "stage", pipeline_stage(g, &loader->pipeline, gen_int(g, ahead)));
+    GEN_FOR (g, i, gen_int(g, 0), loader->iterations, gen_int(g, 1)) {
+        Value free_stage = gen_get(g, last), stage = pipeline_next_stage(g, &loader->pipeline, free_stage);
+        Value later = gen_opi(g, OP_ADD, i, ahead);
+        gen_set(g, last, stage);
+        loader_wait(loader, i, ahead - 1);
+        make_scores(b, stage);
+        loader_fill(loader, later, free_stage, block_origin(b, rows, gen_add(g, first, later)),
+                    LOAD_WEIGHTS | LOAD_INPUTS);
+        Point origin = block_origin(b, rows, gen_add(g, first, i));
+        add_values(b, origin, stage, gen_is_zero(g, i));
+    }
+}
+
+static void finish_by_block(const Cta *b, Point origin)
+{
+    const Flash *flash = &b->flash;
+    Emitter *e = flash->e;
+    int bytes = shared_tile_bytes(&b->acc_tile);
     for (int i = 0; i < flash->results.count; i++)
-        reg_tile_store(e, &flash->acc[i], &b->acc_tile, gen_opi(g, OP_ADD, b->pipeline.memory, i * bytes));
+        reg_tile_store(e, &flash->acc[i], &b->acc_tile, gen_opi(e->g, OP_ADD, b->pipeline.memory, i * bytes));
     BlockEpilogue epilogue = {flash->results,
                               b->acc_tile,
                               bytes,
@@ -187,23 +234,96 @@ static void attend(Cta *b, Point origin)
     block_epilogue_run(&epilogue, origin, b->thread, NULL);
 }
 
-/* Under a causal mask the tiles at one end take the longest. Those come first, of some batches at a time. */
+static void finish_by_warp(Cta *b, Point origin)
+{
+    Emitter *e = b->flash.e;
+    Context *ctx = e->ctx;
+    Expr lanes = expr_int(ctx, warp_size(e->g)), warp = expr_div(ctx, b->thread, lanes);
+    b->epilogue.shape = b->flash.acc[0];
+    b->epilogue.shape.layout =
+        accumulator_layout(&MMA_SYNC, warp_rows(b) / MMA_SYNC.m, b->shape.sizes[ROLE_COLUMN]);
+    b->epilogue.shape.thread = emit_leaf(e, gpu_lane(e->g), lanes);
+    warp_epilogue_place(e, &b->epilogue, b->pipeline.memory, SPARE_REGISTERS);
+    origin.at[ROLE_ROW] = expr_add(ctx, origin.at[ROLE_ROW], expr_scale(ctx, warp, warp_rows(b)));
+    warp_epilogue_run(&b->epilogue, origin, b->flash.acc);
+}
+
+static Loader start_loader(Emitter *e, const Cta *b)
+{
+    VEC(TileSource) sources = {0};
+    for (int i = 0; i < b->flash.matmuls.count; i++)
+        VEC_PUSH(&e->ctx->arena, sources, b->rights[i]);
+    for (int i = 0; i < b->flash.results.count; i++)
+        VEC_PUSH(&e->ctx->arena, sources, b->values[i]);
+    Loader loader =
+        loader_start(e, sources.items, sources.count, b->shape.stages, b->stage_bytes, b->pipeline.memory);
+    launch_describe(e, "%d stages%s", b->shape.stages, loader.tma_bytes ? ", TMA" : "");
+    return loader;
+}
+
+static void attend(Cta *b, Point origin)
+{
+    Flash *flash = &b->flash;
+    Emitter *e = flash->e;
+    Gen *g = e->g;
+    int block_keys = b->shape.sizes[ROLE_KEY];
+    load_all(b, b->lefts, flash->matmuls.count, origin);
+    KeyRange keys = visible_keys(e, origin, tile_rows(b));
+    Value first = gen_opi(g, OP_UDIV, keys.first, block_keys),
+          end = gen_opi(g, OP_UDIV, gen_opi(g, OP_ADD, keys.end, block_keys - 1), block_keys);
+    if (b->shape.stages > 1)
+        walk_in_stages(b, origin, first, end);
+    else
+        walk_in_one_stage(b, origin, first, end);
+    flash_end_tile(flash, origin);
+    pipeline_drain(e, &b->pipeline, NULL);
+    if (b->shape.stages > 1)
+        finish_by_warp(b, origin);
+    else
+        finish_by_block(b, origin);
+}
+
+/* Jobs go through a group of batches at a time, whose keys and values stay in the L2 cache. Under a causal
+ * mask each group starts with its longest tiles, which end late unless the groups are large and equal. */
+static int batches_together(const Cta *b)
+{
+    const Target *target = &b->lowering->target;
+    const Expr *extents = b->lowering->kernel->extents;
+    double bytes = (double)extents[ROLE_KEY]->max * b->stage_bytes / b->shape.sizes[ROLE_KEY];
+    double batches = (double)extents[ROLE_BATCH]->max,
+           cached = CACHED_SHARE * target->l2_bytes / fmax(bytes, 1);
+    double most = fmax(cached, target->sm_count / 2.0);
+    return (int)ceil(batches / fmax(ceil(batches / most), 1));
+}
+
+/* More registers serve mma.sync better than a third block does, unless a warp has a small tile and little
+ * else to hold. */
+static int resident_blocks(const Cta *b)
+{
+    bool is_light = b->shape.stages > 1 && !flash_has_score_mod(&b->flash) && warp_rows(b) == MMA_SYNC.m &&
+                    b->shape.sizes[ROLE_COLUMN] <= SMALL_HEAD;
+    return is_light ? 4 : b->shape.atom ? 2 : 0;
+}
+
 static void lower_shape(Lowering *lowering, Cta b, Expr serves)
 {
     Emitter *e = launch_begin(lowering, b.shape.warps * lowering->target.warp_size);
-    /* More registers serve mma.sync better than a third block does. */
-    e->launch->resident_blocks = b.shape.atom ? 2 : 0;
+    e->launch->resident_blocks = resident_blocks(&b);
     launch_describe(e, "%s %s, %d-row tiles", b.shape.atom ? b.shape.atom->name : "FMA",
                     b.flash.has_softmax ? "attention" : "b2b matmul", tile_rows(&b));
     Scheduler scheduler = {
-        e, {[ROLE_ROW] = tile_rows(&b)}, ROLE_BATCH, ROLE_ROW, .group = lowering->target.sm_count / 2};
+        e, {[ROLE_ROW] = tile_rows(&b)}, ROLE_BATCH, ROLE_ROW, .group = batches_together(&b)};
     Expr blocks = scheduler_begin(&scheduler);
-    b.pipeline.memory = gpu_shared(e, b.pipeline.stage_bytes, VECTOR_BYTES);
+    b.pipeline = (Pipeline){
+        1, b.bytes, .memory = gpu_shared(e, b.bytes, b.shape.stages > 1 ? SWIZZLE_PERIOD : VECTOR_BYTES)};
     b.thread = thread_leaf(e);
+    if (b.shape.stages > 1)
+        b.loader = start_loader(e, &b);
     gpu_grid_dependency_wait(e);
     /* Where no mask gives the rows a first key, the last tiles are the longest. */
     Point any_row = point_origin(e);
     scheduler.is_reversed = !row_keys(e, &any_row).first;
+    b.flash.softmax.is_lazy = b.shape.stages > 1 && !flash_shows_row_max(lowering->kernel);
     flash_allocate(e, &b.flash, layout_along(&b, ROLE_KEY), layout_along(&b, ROLE_COLUMN), b.thread);
     attend(&b, scheduler_origin(&scheduler, scheduler.first_job));
     launch_end(e, expr_mul(e->ctx, serves, blocks));
@@ -223,35 +343,83 @@ static TileSource source_for(const Cta *b, Scalar operand, Role head, Role lines
     SharedTile tile = {b->shape.atom ? operand->dtype : DTYPE_F32, head, .across = lines};
     if (dtype_is_half(tile.dtype) && head_size(b) <= LARGE_HEAD)
         tile = tile_for_operand(b->lowering, operand, operand->dtype, lines, head);
-    return source_by_threads(operand, tile);
+    TileSource source = source_by_threads(operand, tile);
+    int length = b->shape.sizes[tile.along];
+    if (b->shape.stages == 1 || length & (length - 1))
+        return source;
+    if (lines == ROLE_KEY)
+        loader_prefer_tma(b->lowering, &source, head == ROLE_K ? lines : head, head == ROLE_K ? head : lines);
+    source_swizzle(&source, b->shape.sizes);
+    return source;
 }
 
-/* Places the tiles in shared memory, and tells whether that many blocks fit on an SM. */
-static bool fits(Cta *b, int blocks)
+/* Leaves the next tile a place that suits a swizzle. */
+static void align_next(const Cta *b, int *bytes)
+{
+    if (b->shape.stages > 1)
+        *bytes = (int)ceil_div(*bytes, SWIZZLE_PERIOD) * SWIZZLE_PERIOD;
+}
+
+static void place_stage(Cta *b)
 {
     const Flash *flash = &b->flash;
-    int *sizes = b->shape.sizes, bytes = 0;
-    sizes[ROLE_ROW] = tile_rows(b);
+    b->stage_bytes = 0;
     for (int i = 0; i < flash->matmuls.count; i++) {
-        b->lefts[i] = source_for(b, flash->matmuls.items[i]->operands[0], ROLE_K, ROLE_ROW);
         b->rights[i] = source_for(b, flash->matmuls.items[i]->operands[1], ROLE_K, ROLE_KEY);
-        source_place(&b->lefts[i], sizes, &bytes);
-        source_place(&b->rights[i], sizes, &bytes);
+        source_place(&b->rights[i], b->shape.sizes, &b->stage_bytes);
+        align_next(b, &b->stage_bytes);
     }
     b->values_are_keys = false;
     for (int i = 0; i < flash->results.count; i++) {
         b->values[i] = source_for(b, flash->results.items[i]->operands[1], ROLE_COLUMN, ROLE_KEY);
-        flash_place_values(flash, b->lowering, &b->values[i], b->rights, sizes, &bytes);
+        flash_place_values(flash, b->lowering, &b->values[i], b->rights, b->shape.sizes, &b->stage_bytes);
+        align_next(b, &b->stage_bytes);
         b->values_are_keys |= b->values[i].is_alias;
+    }
+}
+
+/* Places the tiles in shared memory, and tells whether that many fit into what a block may have. */
+static bool fits(Cta *b, int blocks)
+{
+    const Flash *flash = &b->flash;
+    int *sizes = b->shape.sizes;
+    sizes[ROLE_ROW] = tile_rows(b);
+    place_stage(b);
+    int bytes = b->shape.stages * b->stage_bytes;
+    for (int i = 0; i < flash->matmuls.count; i++) {
+        b->lefts[i] = source_for(b, flash->matmuls.items[i]->operands[0], ROLE_K, ROLE_ROW);
+        source_place(&b->lefts[i], sizes, &bytes);
+        align_next(b, &bytes);
     }
     b->probs = source_by_threads(NULL, (SharedTile){b->values->tile.dtype, ROLE_KEY, .across = ROLE_ROW});
     if (b->shape.atom != &MMA_SYNC)
         source_place(&b->probs, sizes, &bytes);
     b->acc_tile = block_epilogue_tile(b->lowering, DTYPE_F32, sizes);
-    int acc_bytes = flash->results.count * shared_tile_bytes(&b->acc_tile);
-    b->pipeline = (Pipeline){1, .stage_bytes = bytes > acc_bytes ? bytes : acc_bytes};
+    int acc_bytes = b->shape.stages > 1 ? warp_epilogue_bytes(&b->epilogue, b->shape.warps)
+                                        : flash->results.count * shared_tile_bytes(&b->acc_tile);
+    b->bytes = bytes > acc_bytes ? bytes : acc_bytes;
     const Target *target = &b->lowering->target;
-    return blocks * b->pipeline.stage_bytes <= shared_room(target, b->shape.warps * target->warp_size);
+    return blocks * b->bytes + (b->shape.stages > 1) * BARRIER_BYTES <=
+           shared_room(target, b->shape.warps * target->warp_size);
+}
+
+/* A second stage must leave room for a second block, if need be with fewer keys. */
+static bool fits_in_stages(Cta *b)
+{
+    const Target *target = &b->lowering->target;
+    Cta staged = *b;
+    staged.shape.stages = 2;
+    staged.epilogue = warp_epilogue_plan(
+        b->lowering->ctx, flash_epilogue_kernel(b->lowering->ctx, b->lowering->kernel), b->flash.results);
+    for (int *keys = &staged.shape.sizes[ROLE_KEY]; *keys >= KEYS / 2; *keys /= 2) {
+        if (fits(&staged, 1) &&
+            2 * (staged.bytes + target->reserved_shared_bytes + target->has_tma * BARRIER_BYTES) <=
+                target->sm_shared_bytes) {
+            *b = staged;
+            return true;
+        }
+    }
+    return false;
 }
 
 static int padded(const Cta *b, Role role, int multiple)
@@ -268,12 +436,16 @@ static bool shape_for_mma(Cta *b, int most_rows)
         WARPS,
         atom_thread_rows(atom),
         atom->threads * atom_thread_rows(atom) / atom->m,
-        {[ROLE_COLUMN] = padded(b, ROLE_COLUMN, MMA_GRAIN), [ROLE_K] = padded(b, ROLE_K, MMA_GRAIN)}};
+        {[ROLE_COLUMN] = padded(b, ROLE_COLUMN, MMA_GRAIN), [ROLE_K] = padded(b, ROLE_K, MMA_GRAIN)},
+        .stages = 1};
     if (b->flash.has_softmax && head_size(b) <= SMALL_HEAD && most_rows > tile_rows(b) &&
         b->lowering->kernel->extents[ROLE_ROW]->max > 4 * tile_rows(b))
         shape->thread_rows *= 2;
     shape->sizes[ROLE_KEY] =
         head_size(b) > (b->flash.has_softmax ? LARGE_HEAD : SMALL_HEAD) ? KEYS / 2 : KEYS;
+    if (atom == &MMA_SYNC && dtype_is_half(b->flash.results.items[0]->operands[1]->dtype) &&
+        fits_in_stages(b))
+        return true;
     while (!fits(b, 1) && shape->sizes[ROLE_KEY] > MMA_GRAIN)
         shape->sizes[ROLE_KEY] /= 2;
     while (!fits(b, 1) && atom != &MMA_SYNC && shape->warps > 1)
@@ -295,7 +467,8 @@ static void shape_for_fma(Cta *b, int most_rows)
                          lanes,
                          {[ROLE_COLUMN] = padded(b, ROLE_COLUMN, lanes * VECTOR_WORDS),
                           [ROLE_K] = padded(b, ROLE_K, FMA_UNROLL * VECTOR_WORDS),
-                          [ROLE_KEY] = KEYS}};
+                          [ROLE_KEY] = KEYS},
+                         .stages = 1};
     int row_registers =
         (b->flash.results.count * shape->sizes[ROLE_COLUMN] + b->flash.matmuls.count * KEYS) / lanes;
     while (shape->thread_rows * row_registers > MOST_FMA_REGISTERS ||

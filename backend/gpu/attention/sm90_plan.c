@@ -69,39 +69,13 @@ static void find_vectors(Context *ctx, const Flash *flash, Feed *feed, Role role
         collect_vectors(ctx, feed, flash->mods[i], &seen);
 }
 
-static bool is_row_max(Scalar s)
-{
-    return s->kind == SCALAR_STATISTIC && s->number == 1;
-}
-
-/* Whether the kernel needs a row's true max. Its sum with the other statistic is the same for any number near
- * it, and so is whether it is -inf. */
-static bool shows_row_max(const Kernel *kernel)
-{
-    VEC_EACH (store, kernel->stores)
-        if (is_row_max(store->value))
-            return true;
-    VEC_EACH (item, kernel->scalars) {
-        Scalar s = *item;
-        for (int i = 0; i < s->count; i++) {
-            Scalar other = s->operands[s->count - 1 - i];
-            bool is_blind = s->kind == SCALAR_APPLY &&
-                            ((s->prim == PRIM_ADD && other->kind == SCALAR_STATISTIC && !is_row_max(other)) ||
-                             (s->prim == PRIM_EQ && other->kind == SCALAR_CONSTANT && isinf(other->value.f)));
-            if (is_row_max(s->operands[i]) && !is_blind)
-                return true;
-        }
-    }
-    return false;
-}
-
 static bool describe(const Lowering *lowering, AttentionPlan *plan)
 {
     Context *ctx = lowering->ctx;
     const Kernel *kernel = lowering->kernel;
     Flash *flash = &plan->flash;
     *plan = (AttentionPlan){.flash = flash_plan(ctx, kernel, true)};
-    flash->softmax.is_lazy = !shows_row_max(kernel);
+    flash->softmax.is_lazy = !flash_shows_row_max(kernel);
     plan->feed_count = flash->has_softmax ? FEED_COUNT : FEED_VALUES;
     plan->epilogue = warp_epilogue_plan(ctx, flash_epilogue_kernel(ctx, kernel), flash->results);
     Feed *last = &plan->feeds[plan->feed_count - 1];

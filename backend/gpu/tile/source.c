@@ -258,7 +258,6 @@ void source_load_if(Emitter *e, const TileSource *source, Value stage, Point ori
     int width = copied_width(e->kernel, tile);
     Expr var = kernel_var(ctx, e->kernel, tile->along);
     Scalar load = source->scalar->dtype == tile->dtype ? matrix_gather(ctx, source->scalar, var) : NULL;
-    ASSERT(load || !exists);
     Cover cover = cover_tile(e, tile, width, thread);
     Point start = tile_point(e, origin, tile->along, cover.position, width);
     Value address = gen_opi(g, OP_ADD, stage, source->offset);
@@ -266,7 +265,7 @@ void source_load_if(Emitter *e, const TileSource *source, Value stage, Point ori
         SharedPlace place;
         Value guard, value;
     } *rounds = arena_alloc(&ctx->arena, tile->lines * sizeof *rounds), *round = rounds;
-    GEN_IF (g, cover.takes_part) {
+    GEN_IF (g, load ? cover.takes_part : gen_both(g, cover.takes_part, exists)) {
         for (int first = 0; first < tile->lines; first += cover.lines, round++) {
             Expr line = expr_offset(ctx, cover.line, first);
             Point point = tile_point(e, start, tile->across, line, 1);

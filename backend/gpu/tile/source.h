@@ -78,8 +78,8 @@ void source_load_by_tma(Emitter *e, const TileSource *source, Value stage, Point
 /* All the threads that `thread` counts call it. Some of the tile may still be on its way by cp.async. */
 void source_load_by_threads(Emitter *e, const TileSource *source, Value stage, Point origin, Expr thread);
 
-/* Does the same for a source that cp.async reads, without a branch. Where `exists` is false the origin may
- * lie anywhere, and the tile gets zeros. */
+/* Does the same if the tile `exists`. Else the origin may lie anywhere, and the tile may get zeros, which
+ * saves cp.async a branch. */
 void source_load_if(Emitter *e, const TileSource *source, Value stage, Point origin, Expr thread,
                     Value exists);
 

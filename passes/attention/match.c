@@ -14,12 +14,13 @@
 #include "passes/simplify/fold.h"
 #include "passes/simplify/simplify.h"
 
-enum { HEAD_MULTIPLE = 8, MAX_HEAD_SIZE = 256, LEAST_CPU_ROWS = 16 };
+enum { MAX_HEAD_SIZE = 256, LEAST_CPU_ROWS = 16 };
 
 typedef struct {
     Context *ctx;
     const Target *target;
     const bool *is_fixed;
+    bool may_be_fitted;
     const Node *last; /* the matmul with the values */
     const Node *quotient;
     RowDot dot; /* of the softmax's gradient, if there is one */
@@ -191,12 +192,21 @@ static bool ends_in(const Match *m, const Tensor *from, const Tensor *end, bool 
     return true;
 }
 
+static bool has_head(const Match *m, const Tensor *operand)
+{
+    Expr size = size_from_end(operand, 1);
+    return is_head_size(
+        m->target, m->may_be_fitted && size->min >= HEAD_MULTIPLE ? padded_head_size(m->ctx, size) : size);
+}
+
 /* A matmul of weights alone is better hoisted. */
 static bool is_query_by_key(const Match *m, const Tensor *matmul)
 {
     const Tensor *weights = m->last->operands[0];
     const Tensor *query = matmul->node->operands[0];
-    return query->type->dtype == weights->type->dtype && is_head_size(m->target, size_from_end(query, 1)) &&
+    DType dtype = weights->type->dtype;
+    bool is_widened = is_widened_from(query, dtype) && is_widened_from(matmul->node->operands[1], dtype);
+    return (query->type->dtype == dtype || (m->may_be_fitted && is_widened)) && has_head(m, query) &&
            shape_equal(&matmul->type->shape, &weights->type->shape) && !m->is_fixed[matmul->id] &&
            (m->dot.sum || ends_in(m, matmul, m->scores, true, &(Map){0}));
 }
@@ -231,7 +241,7 @@ static const Tensor *match_attention(Match *m)
 {
     const Tensor *weights = m->last->operands[0];
     const Tensor *values = m->last->operands[1];
-    if (!is_attention_type(values->type->dtype) || !is_head_size(m->target, size_from_end(values, 1)) ||
+    if (!is_attention_type(values->type->dtype) || !has_head(m, values) ||
         !has_keys(size_from_end(weights, 2), size_from_end(values, 2)) || !match_softmax(m))
         return NULL;
     RowDot dot = find_row_dot(m->ctx, m->quotient->results[0]);
@@ -241,6 +251,15 @@ static const Tensor *match_attention(Match *m)
         return NULL;
     const Tensor *matmul = find_matmul(m, m->scores);
     return matmul && m->spared && depends_on(m->ctx, m->spared, matmul, &(Map){0}) ? NULL : matmul;
+}
+
+/* The matmuls of a gradient would have to change too. */
+const Tensor *match_unfitted_attention(Context *ctx, const Target *target, const bool *is_fixed,
+                                       const Node *last)
+{
+    Match m = {.ctx = ctx, .target = target, .is_fixed = is_fixed, .may_be_fitted = true, .last = last};
+    const Tensor *matmul = last->prim == PRIM_MATMUL ? match_attention(&m) : NULL;
+    return m.dot.sum ? NULL : matmul;
 }
 
 typedef struct {
@@ -307,6 +326,10 @@ void pass_attention(Unit *unit)
 {
     if (unit->no_fusion)
         return;
+    if (unit->target.is_gpu) {
+        rewrite_module(unit->module, fit_attention, &unit->target);
+        pass_dce(unit);
+    }
     rewrite_module(unit->module, supply_last_matmul, NULL);
     rewrite_module(unit->module, copy_or_attend, &(Finder){.target = &unit->target});
     pass_dce(unit);

@@ -5,6 +5,8 @@
 #include "ir/target/target.h"
 #include "passes/util/match.h"
 
+enum { HEAD_MULTIPLE = 8 };
+
 bool is_head_size(const Target *target, Expr size);
 bool has_keys(Expr rows, Expr keys); /* whenever it has rows */
 bool is_attention_type(DType dtype);
@@ -34,6 +36,15 @@ Tensor *row_dot_of_results(Rewriter *r, const RowDot *dot);
 /* Builds the scores again, from a new `*matmul` that nothing else uses. NULL unless they are an elementwise
  * function of the old one. */
 Tensor *repeat_scores(Rewriter *r, const Tensor *scores, const Tensor *old, Tensor **matmul);
+
+/* Gives the first matmul of the attention that would end in `last` once fit_attention had run, or NULL. */
+const Tensor *match_unfitted_attention(Context *ctx, const Target *target, const bool *is_fixed,
+                                       const Node *last);
+
+/* A hook that pads heads and narrows queries and keys. Its data is the target. */
+void fit_attention(Rewriter *r, const Node *node);
+Expr padded_head_size(Context *ctx, Expr size);
+bool is_widened_from(const Tensor *tensor, DType dtype); /* past any views */
 
 /* The module must have no dead nodes. */
 void move_scales_to_scores(Module *module);

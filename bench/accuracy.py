@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 WIDER = {torch.bfloat16: torch.float32, torch.float16: torch.float32, torch.float32: torch.float64}
+WIDER |= {torch.float8_e4m3fn: torch.float32}
 
 # An error passes if it is at most this many times eager's own, or at most the floor for the result's type.
 EAGER_FACTOR = 2

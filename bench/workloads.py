@@ -73,6 +73,25 @@ def cross_entropy(rows: int, classes: int) -> Maker:
     return lambda dtype: (module, (torch.randn(rows, classes, dtype=dtype), torch.randint(classes, (rows,))))
 
 
+def scaled_mm(side: int, rows: tuple[int, ...], columns: tuple[int, ...], is_fast: bool = False) -> Maker:
+    """The scales lie in the shapes `rows` and `columns`. Operands of a wider type get the plain arithmetic."""
+
+    def times(codes: Tensor, scales: Tensor) -> Tensor:
+        height, width = torch.atleast_2d(scales).shape
+        return (codes.view(height, side // height, width, -1) * scales.reshape(height, 1, width, 1)).view(side, side)
+
+    def product(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
+        if a.dtype != torch.float8_e4m3fn:
+            return times(a, scale_a.t()) @ times(b, scale_b).t()
+        return torch._scaled_mm(a, b.t(), scale_a.t(), scale_b.t(), out_dtype=torch.bfloat16, use_fast_accum=is_fast)
+
+    def make(dtype: torch.dtype) -> tuple[nn.Module, tuple[Tensor, ...]]:
+        codes = [torch.randn(side, side).to(dtype if dtype == torch.float32 else torch.float8_e4m3fn) for _ in range(2)]
+        return Function(product), (*codes, 1 + torch.rand(rows), 1 + torch.rand(columns))
+
+    return make
+
+
 def _chain(earlier: tuple[Tensor, ...], later: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
     return earlier[0] * later[0], earlier[1] * later[0] + later[1]
 
@@ -144,6 +163,10 @@ OPERATORS = {
     "linear_skinny": Workload(on_random(F.linear, (16, 4096), (28672, 4096)), speedup=1.0),
     # Bound by the tensor cores.
     "linear_4096": Workload(on_random(F.linear, (4096, 4096), (4096, 4096)), speedup=1.0),
+    "fp8_tensor_4096": Workload(scaled_mm(4096, (), ()), speedup=1.0),
+    "fp8_row_4096": Workload(scaled_mm(4096, (1, 4096), (4096, 1)), speedup=1.0),
+    "fp8_row_fast_4096": Workload(scaled_mm(4096, (1, 4096), (4096, 1), is_fast=True), speedup=1.0),
+    "fp8_block_4096": Workload(scaled_mm(4096, (32, 4096), (32, 32)), speedup=1.0),
     "matmul_8192": Workload(on_random(torch.matmul, (8192, 8192), (8192, 8192)), speedup=1.0),
     "linear_vocab": Workload(on_random(F.linear, (8192, 768), (50257, 768)), speedup=1.05),
     "linear_gelu": Workload(on_random(linear_gelu, (8192, 768), (3072, 768), (3072,)), speedup=1.45),

@@ -42,6 +42,7 @@ static const char *const TEXTS[GPU_INSTRUCTION_COUNT] = {
     [GPU_MBARRIER_WAIT_FOR_CLUSTER] = WAIT_AT("cluster"),
     [GPU_PREFETCH_TENSOR_MAP] = "prefetch.tensormap [$0];",
     [GPU_STORE_MATRICES] = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};",
+    [GPU_STORE_TRANSPOSED] = "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {$1, $2, $3, $4};",
     [GPU_WGMMA_FENCE] = "wgmma.fence.sync.aligned;",
     [GPU_WGMMA_COMMIT] = "wgmma.commit_group.sync.aligned;",
     [GPU_WGMMA_WAIT] = "wgmma.wait_group.sync.aligned #;",

@@ -39,6 +39,7 @@
     X(MBARRIER_WAIT_FOR_CLUSTER, VOID, false) \
     X(PREFETCH_TENSOR_MAP, VOID, false)       \
     X(STORE_MATRICES, VOID, false)            \
+    X(STORE_TRANSPOSED, VOID, false)          \
     X(WGMMA_FENCE, VOID, false)               \
     X(WGMMA_COMMIT, VOID, false)              \
     X(WGMMA_WAIT, VOID, false)                \

@@ -32,6 +32,7 @@ static const char *const FUNCTIONS[GPU_INSTRUCTION_COUNT] = {
     [GPU_MBARRIER_WAIT] = "tg_sim_mbarrier_wait",
     [GPU_MBARRIER_WAIT_FOR_CLUSTER] = "tg_sim_mbarrier_wait",
     [GPU_STORE_MATRICES] = "tg_sim_store_matrices",
+    [GPU_STORE_TRANSPOSED] = "tg_sim_store_transposed",
     [GPU_WGMMA_FENCE] = "tg_sim_wgmma_fence",
     [GPU_WGMMA_COMMIT] = "tg_sim_wgmma_commit",
     [GPU_WGMMA_WAIT] = "tg_sim_wgmma_wait",

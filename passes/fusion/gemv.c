@@ -130,8 +130,8 @@ static bool become_epilogue(Grouper *grouper, const Group *epilogue)
         return false;
     const Node *root = group_root(host);
     Domain domain;
-    if (!root || !(root->prim == PRIM_MATMUL || node_is(root, FAMILY_REDUCE)) ||
-        !scatters_allow(grouper, host, epilogue) ||
+    bool is_gemm = root && (root->prim == PRIM_MATMUL || root->prim == PRIM_FP8_MATMUL);
+    if (!root || !(is_gemm || node_is(root, FAMILY_REDUCE)) || !scatters_allow(grouper, host, epilogue) ||
         !group_domain(grouper->materialized, epilogue, expr_int(grouper->ctx, 0), &domain) ||
         expr_is(domain.extents[ROLE_ROW], 0))
         return false;
@@ -142,10 +142,9 @@ static bool become_epilogue(Grouper *grouper, const Group *epilogue)
     if (!trial.pair_distance)
         trial.pair_distance = probe.last - probe.first;
     Expr points = domain.extents[ROLE_ROW];
-    if (!(root->prim == PRIM_MATMUL
-              ? grouper_fits_slice(grouper, &trial, host, (RowEpilogue){epilogue, .start = probe.first},
-                                   points)
-              : fits_gemv(grouper, &trial, epilogue, &probe, points)))
+    if (!(is_gemm ? grouper_fits_slice(grouper, &trial, host, (RowEpilogue){epilogue, .start = probe.first},
+                                       points)
+                  : fits_gemv(grouper, &trial, epilogue, &probe, points)))
         return false;
     trial.boundary = epilogue->boundary;
     *host = trial;

@@ -59,8 +59,9 @@ void tg_sim_tma_load(int32_t target, const void *map, const int32_t *coordinates
                      int32_t multicast);
 void tg_sim_async_fence(void); /* fence.proxy.async */
 
-/* stmatrix.sync.aligned.m8n8.x4.shared.b16 */
+/* stmatrix.sync.aligned.m8n8.x4.shared.b16, and the same with .trans */
 void tg_sim_store_matrices(int32_t row, int32_t r0, int32_t r1, int32_t r2, int32_t r3);
+void tg_sim_store_transposed(int32_t row, int32_t r0, int32_t r1, int32_t r2, int32_t r3);
 
 /* ldmatrix.sync.aligned.m8n8.x4.shared.b16, with .trans if `transpose` is not 0, into four `registers`. */
 void tg_sim_load_matrices(int32_t *registers, int32_t row, int32_t transpose);

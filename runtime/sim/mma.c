@@ -59,11 +59,21 @@ void tg_sim_load_matrices(int32_t *registers, int32_t row, int32_t transpose)
     memcpy(registers, own.registers, sizeof own.registers);
 }
 
-void tg_sim_store_matrices(int32_t row, int32_t r0, int32_t r1, int32_t r2, int32_t r3)
+static void store_matrices(int32_t row, Tiles own)
 {
     tg_sim_require(tg_sim_self()->block->machine, TG_SIM_HOPPER, "stmatrix");
-    Tiles own = {.row = take_row(row, TG_SIM_STORE, "stmatrix"), .registers = {r0, r1, r2, r3}};
+    own.row = take_row(row, TG_SIM_STORE, "stmatrix");
     tg_sim_converge(TG_SIM_WARP, "stmatrix", &own, store_tiles);
+}
+
+void tg_sim_store_matrices(int32_t row, int32_t r0, int32_t r1, int32_t r2, int32_t r3)
+{
+    store_matrices(row, (Tiles){.registers = {r0, r1, r2, r3}});
+}
+
+void tg_sim_store_transposed(int32_t row, int32_t r0, int32_t r1, int32_t r2, int32_t r3)
+{
+    store_matrices(row, (Tiles){.registers = {r0, r1, r2, r3}, .transposes = true});
 }
 
 static void multiply(TgSimBlock *block, int first_thread, void **operands)

@@ -37,6 +37,7 @@ WANTED = {
     "mma.sync flash-decoding": ["split-KV by 2"],
     "flash-decoding": ["merged in a cluster", "merged through memory", "sm_80"],
     "wgmma quantized GEMM": [*rows(32, 64, 128), *SPLITS[:2], "int8", "int4", "f8e4m3", "convolution"],
+    "persistent quantized GEMM": ["int8", "int4", "f8e4m3"],
     "mma.sync quantized GEMM": [*rows(16, 32, 64, 128), *SPLITS[:2], "sm_80", "sm_90a"],
     "mma.sync quantized GEMV": ["int8", "int4", "f8e4m3", "sm_80"],
     "matmul": [f"{side} {kind}" for side, kind in product(("left", "right"), KINDS)],

@@ -6,7 +6,7 @@ import math
 import pytest
 import shares
 import torch
-from numeric.program import Program, save
+from numeric.program import Program, command, save
 from torch.nn.functional import conv2d, linear, rms_norm, silu
 
 TYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
@@ -120,7 +120,7 @@ def test_products_use_the_nearest_codes(target, arch, form, dtype, tmp_path):
 
 TALL = """
 weight w: bf16[1500, 256]
-export def forward(x: bf16[1000, 256]) { return linear(x, w).float() }
+export def forward(x: bf16[1000, 256]) { return mm(x, w.t(), f32) }
 """
 
 SPECIAL = """
@@ -129,6 +129,36 @@ export def forward(one: f32[1, 64], many: f32[5, 64]) { return linear(one, w), l
 """
 
 GPUS = ["cuda-sim", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+MANY_ROWS = """
+weight gate: bf16[N, K]
+weight up: bf16[N, K]
+export def forward(x: bf16[M, K], residual: bf16[M, N]) {
+    return (silu(linear(x, gate)) * linear(x, up) if IS_GATED else linear(x, gate)) + residual
+}
+"""
+
+
+@pytest.mark.parametrize("target", GPUS)
+@pytest.mark.parametrize(
+    ("form", "sizes", "is_gated", "tile"),
+    [("int4", (1000, 1800, 160), True, "256x64"), ("int8", (1000, 1401, 352), False, "64x192")],
+)
+def test_persistent_kernel(form, sizes, is_gated, tile, target, tmp_path, monkeypatch):
+    """The sizes end inside tiles and spans, and each block of the simulation takes many tiles."""
+    monkeypatch.setenv("TG_SIM_PROCESSORS", "5")
+    torch.manual_seed(0)
+    m, n, k = sizes
+    weights = {name: (torch.randn(n, k) / k**0.5).bfloat16() for name in ("gate", "up")}
+    inputs = {"x": torch.randn(m, k).bfloat16(), "residual": torch.randn(m, n).bfloat16()}
+    text = f"const M = {m}\nconst N = {n}\nconst K = {k}\nconst IS_GATED = {is_gated}{MANY_ROWS}"
+    program = Program(tmp_path, target, text, "--quantize", form)
+    explained = command("tgc", "explain", tmp_path / "program.tg", "--target", "cuda-sim", "--quantize", form)
+    assert f"persistent quantized GEMM, {tile} tiles" in explained
+    found = program.run(inputs, "--weights", save(weights, tmp_path / "weights.safetensors"))["out0"]
+    gate, up = (linear(inputs["x"].double(), dequantized(matrix, form)) for matrix in weights.values())
+    assert worst_error(found, (silu(gate) * up if is_gated else gate) + inputs["residual"]) < TOLERANCES["bf16"]
 
 
 @pytest.mark.parametrize("target", GPUS)

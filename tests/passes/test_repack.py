@@ -129,6 +129,37 @@ def test_no_dequantized_copy_is_in_memory(kind, target, tmp_path, request):
     assert ("quantized GEMV" in entries, "quantized GEMM" in entries) == (is_fast, is_fast)
 
 
+EXPERTS = """
+const E = 4
+const ROWS = 2
+weight codes: u8[E, 1536, 96]
+weight scales: f8e8m0[E, 1536, 3]
+export def f(rows: bf16[ROWS, 96], ends: i32[E]) {
+    matrices = dequantize_blocks("f4e2m1", codes, scales, [1, 32], dtype=bf16)
+    gate, up = aten._grouped_mm(rows, matrices.mT, ends).chunk(2, -1)
+    return gate * up
+}
+"""
+
+
+@pytest.mark.parametrize("target", ["cuda-sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("ends", "kernel"), [([0, 1, 1, 2], "quantized GEMV"), ([300, 300, 370, 600], "persistent quantized GEMM")]
+)
+def test_gated_experts_take_the_quantized_kernels(ends, kernel, target, tmp_path, monkeypatch):
+    monkeypatch.setenv("TG_SIM_PROCESSORS", "5")
+    torch.manual_seed(0)
+    codes, exponents = torch.randint(16, (4, 1536, 96), dtype=torch.uint8), torch.randint(-3, 3, (4, 1536, 3))
+    exact = (torch.cat([E2M1, -E2M1])[codes.long()] * 2.0 ** exponents.repeat_interleave(32, -1)).double()
+    weights = save({"codes": codes, "scales": (2.0**exponents).to(TYPES["f8e8m0"])}, tmp_path / "weights.safetensors")
+    rows, text = torch.randn(ends[-1], 96).bfloat16(), EXPERTS.replace("ROWS = 2", f"ROWS = {ends[-1]}")
+    found = Program(tmp_path, target, text).run({"rows": rows, "ends": torch.tensor(ends).int()}, "--weights", weights)
+    groups = rows.double().tensor_split(ends[:-1])
+    gate, up = torch.cat([group @ matrix.T for group, matrix in zip(groups, exact, strict=True)]).chunk(2, -1)
+    assert_product(found["out0"], lambda _: gate * up, exact, "bf16")
+    assert explained(text, "cuda-sim", tmp_path / "model.tg")[0].count(kernel) == 1
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

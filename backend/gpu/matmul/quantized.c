@@ -9,16 +9,15 @@
  *   store acc in shared memory, and run the block's epilogue, which adds up the splits
  *
  * Data may choose each batch's matrix, as they do an expert's, and leave a batch with nothing to add. On
- * Hopper, many rows go to the GEMM of sm90.c instead, whose producer dequantizes. */
+ * Hopper, many rows go to quantized_sm90.c instead. */
 #include <string.h>
 
 #include "backend/emit/roots.h"
 #include "backend/gpu/gpu.h"
+#include "backend/gpu/matmul/quantized.h"
 #include "backend/gpu/tile/block_epilogue.h"
-#include "backend/gpu/tile/dequantize.h"
 #include "backend/gpu/tile/pipeline.h"
 #include "backend/gpu/tile/scheduler.h"
-#include "backend/gpu/tile/weight_stream.h"
 #include "backend/gpu/vectors.h"
 #include "ir/plan/matmul_limits.h"
 
@@ -39,6 +38,7 @@ enum {
 
 typedef struct {
     int rows, warps, splits, stages;
+    PersistentShape persistent; /* takes the place of the rest, unless it has no rows */
 } TileShape;
 
 typedef struct {
@@ -130,14 +130,10 @@ static void multiply_span(const Gemm *m, const PackedSpan *span, Value stage)
 static void resolve_batch(Gemm *m)
 {
     Emitter *e = m->e;
-    Gen *g = e->g;
-    Scalar ranged = kernel_ranged_matmul(e->kernel);
     gpu_grid_dependency_wait(e);
     weight_tile_resolve(e, &m->tile);
     source_resolve(e, &m->input, 1, m->origin);
-    if (ranged)
-        m->scheduler.k_count = gen_select(g, gen_is_zero(g, matmul_k_limit(e, &m->origin, ranged, 1)),
-                                          gen_int(g, 0), m->scheduler.k_count);
+    m->scheduler.k_count = quantized_spans_of(e, &m->origin, m->scheduler.k_count);
 }
 
 /* The next loads start while the wgmmas run, or else before the mma.syncs. */
@@ -169,16 +165,15 @@ static void mainloop(const Gemm *m)
     pipeline_drain(e, &m->pipeline, NULL);
 }
 
-/* With two matmuls, each has one of a thread's two rows of the accumulators. */
-static RegTile acc_of(const Gemm *m, int matmul)
+RegTile quantized_acc_of(Gen *g, const RegTile *acc, ScalarList matmuls, int matmul)
 {
-    if (m->matmuls.count == 1)
-        return m->acc;
-    RegLayout layout = m->acc.layout;
+    if (matmuls.count == 1)
+        return *acc;
+    RegLayout layout = acc->layout;
     layout.vectors[0].size = 1;
-    RegTile own = reg_tile_new(m->e->g, layout, m->thread, ROLE_COLUMN, ROLE_ROW, DTYPE_F32);
+    RegTile own = reg_tile_new(g, layout, acc->thread, ROLE_COLUMN, ROLE_ROW, DTYPE_F32);
     for (int i = 0; i < own.count; i++)
-        reg_tile_set(m->e->g, &own, i, reg_tile_get(m->e->g, &m->acc, 2 * i + matmul));
+        reg_tile_set(g, &own, i, reg_tile_get(g, acc, 2 * i + matmul));
     return own;
 }
 
@@ -208,7 +203,7 @@ static void finish(const Gemm *m, SharedTile tile)
     Gen *g = e->g;
     int bytes = shared_tile_bytes(&tile), splits = m->shape.splits;
     for (int i = 0; i < m->matmuls.count; i++) {
-        RegTile acc = acc_of(m, i);
+        RegTile acc = quantized_acc_of(g, &m->acc, m->matmuls, i);
         reg_tile_store(e, &acc, &tile, gen_opi(g, OP_ADD, m->pipeline.memory, i * bytes));
     }
     BlockEpilogue epilogue = {
@@ -223,6 +218,26 @@ static void finish(const Gemm *m, SharedTile tile)
         block_epilogue_run(&epilogue, m->origin, m->thread, m->scheduler.split);
 }
 
+WeightTile quantized_weight_tile(Emitter *e, const RegTile *acc, const QuantizedWeights *weights, int count,
+                                 Point origin)
+{
+    WeightTile tile;
+    for (int half = 0; half < 2; half++) {
+        tile.weights[half] = &weights[half % count];
+        tile.outputs[half] =
+            tile_point(e, origin, ROLE_COLUMN, reg_tile_position(e->ctx, acc, count == 1 ? half : 0).row, 1);
+    }
+    return tile;
+}
+
+Value quantized_spans_of(Emitter *e, const Point *origin, Value spans)
+{
+    Gen *g = e->g;
+    Scalar ranged = kernel_ranged_matmul(e->kernel);
+    return ranged ? gen_select(g, gen_is_zero(g, matmul_k_limit(e, origin, ranged, 1)), gen_int(g, 0), spans)
+                  : spans;
+}
+
 static void place_warp(Gemm *m)
 {
     Emitter *e = m->e;
@@ -232,17 +247,17 @@ static void place_warp(Gemm *m)
     m->origin = scheduler_origin(&m->scheduler, m->scheduler.first_job);
     m->acc = reg_tile_new(e->g, layout, m->thread, ROLE_COLUMN, ROLE_ROW, DTYPE_F32);
     reg_tile_pin(e->g, &m->acc);
-    for (int half = 0; half < 2; half++) {
-        Expr output = reg_tile_position(e->ctx, &m->acc, m->matmuls.count == 1 ? half : 0).row;
-        m->tile.weights[half] = &m->weights[half % m->matmuls.count];
-        m->tile.outputs[half] = tile_point(e, m->origin, ROLE_COLUMN, output, 1);
-    }
+    m->tile = quantized_weight_tile(e, &m->acc, m->weights, m->matmuls.count, m->origin);
 }
 
 /* Blocks that follow each other share their weights. */
 static void lower_shape(Lowering *lowering, Gemm m, TileShape shape, Expr applies)
 {
     const Target *target = &lowering->target;
+    if (shape.persistent.rows) {
+        persistent_lower(lowering, m.weights, m.depends_on_data, shape.persistent, applies);
+        return;
+    }
     Emitter *e = m.e = launch_begin(lowering, shape.warps * target->warp_size);
     m.shape = shape;
     m.atom = target->wgmma && shape.rows > LEAST_ROWS ? target->wgmma : target->mma;
@@ -337,19 +352,21 @@ static bool describe(Context *ctx, const Kernel *kernel, Gemm *m)
     return true;
 }
 
-/* Dynamic rows get a launch for each range of them, up to `most`, that wants another shape. */
-static void lower_ranges(Lowering *lowering, Gemm m, int64_t most, Expr serves)
+/* Dynamic rows get a launch for each range of them that wants another shape. */
+static void lower_ranges(Lowering *lowering, Gemm m, bool may_persist, Expr serves)
 {
-    static const int64_t ENDS[] = {LEAST_ROWS, SHORT_ROWS, TALL_ROWS, 256, 1024, INT64_MAX};
+    static const int64_t ENDS[] = {LEAST_ROWS, SHORT_ROWS, TALL_ROWS, 256, 512, 1024, INT64_MAX};
     Context *ctx = lowering->ctx;
     Expr rows = lowering->kernel->extents[ROLE_ROW], served = expr_int(ctx, 0);
     TileShape shape = {0};
-    for (int64_t i = 0, done = rows->min - 1; done < most; i++) {
+    for (int64_t i = 0, done = rows->min - 1; done < rows->max; i++) {
         if (ENDS[i] <= done)
             continue;
-        int64_t end = ENDS[i] < most ? ENDS[i] : most;
-        TileShape next = choose_shape(lowering, m, end < MANY_ROWS ? end : MANY_ROWS);
-        if (shape.rows && memcmp(&next, &shape, sizeof shape) != 0) {
+        int64_t end = ENDS[i] < rows->max ? ENDS[i] : rows->max, most = end < MANY_ROWS ? end : MANY_ROWS;
+        TileShape next = {.persistent = may_persist ? persistent_shape(lowering, m.matmuls.count, most)
+                                                    : (PersistentShape){0}};
+        next = next.persistent.rows ? next : choose_shape(lowering, m, most);
+        if (done >= rows->min && memcmp(&next, &shape, sizeof shape) != 0) {
             Expr fits = expr_less_equal(ctx, rows, expr_int(ctx, done));
             lower_shape(lowering, m, shape, expr_mul(ctx, serves, expr_sub(ctx, fits, served)));
             served = fits;
@@ -360,30 +377,16 @@ static void lower_ranges(Lowering *lowering, Gemm m, int64_t most, Expr serves)
     lower_shape(lowering, m, shape, expr_mul(ctx, serves, expr_not(ctx, served)));
 }
 
-static bool can_be_streamed(const Lowering *lowering, const Gemm *m)
-{
-    TileSource source;
-    bool can = lowering->target.wgmma &&
-               source_by_tma(lowering, m->matmuls.items[0]->operands[0], ROLE_ROW, ROLE_K, &source);
-    VEC_EACH (matmul, m->matmuls)
-        can = can && source_by_dequantizing(lowering, *matmul, &source);
-    return can;
-}
-
 bool gpu_quantized_matmul(Lowering *lowering)
 {
     Context *ctx = lowering->ctx;
-    const Kernel *kernel = lowering->kernel;
     Gemm m = {0};
-    if (!describe(ctx, kernel, &m))
+    if (!describe(ctx, lowering->kernel, &m))
         return false;
-    Expr rows = kernel->extents[ROLE_ROW],
-         may_stream = can_be_streamed(lowering, &m) ? kernel_counts_fit(ctx, kernel) : expr_int(ctx, 0);
-    Expr streams = expr_mul(ctx, may_stream, expr_less_equal(ctx, expr_int(ctx, LEAST_STREAMED_ROWS), rows));
-    bool leaves_many = expr_is(may_stream, 1) && rows->max >= LEAST_STREAMED_ROWS;
-    if (!expr_is(streams, 1))
-        lower_ranges(lowering, m, leaves_many ? LEAST_STREAMED_ROWS - 1 : rows->max, expr_not(ctx, streams));
-    if (!expr_is(streams, 0))
-        gpu_sm90_matmul(lowering, streams);
+    Expr fits = kernel_counts_fit(ctx, lowering->kernel);
+    bool may_persist = !expr_is(fits, 0) && persistent_takes(lowering, m.weights);
+    lower_ranges(lowering, m, may_persist, may_persist ? fits : expr_int(ctx, 1));
+    if (may_persist && !expr_is(fits, 1))
+        lower_shape(lowering, m, choose_shape(lowering, m, MANY_ROWS), expr_not(ctx, fits));
     return true;
 }

@@ -9,11 +9,11 @@
  *                                                   combine acc with any other splits of K
  *                                                   run each warp's epilogue
  *
- * The producer is one thread that drives TMA, or a warpgroup where it gathers a convolution's patches,
- * dequantizes weights or splits f32s. Two consumers either share each tile (cooperative), or have tiles of
- * their own, so that one runs its epilogue while the other multiplies (ping-pong). sm90_cost.h describes the
- * schedules and chooses among them. A matmul that promotes has the mainloop of tile/promotion.h, and one of
- * f32 that may not round to TF32 that of tile/bf16x6.h. */
+ * The producer is one thread that drives TMA, or a warpgroup where it gathers a convolution's patches or
+ * splits f32s. Two consumers either share each tile (cooperative), or have tiles of their own, so that one
+ * runs its epilogue while the other multiplies (ping-pong). sm90_cost.h describes the schedules and chooses
+ * among them. A matmul that promotes has the mainloop of tile/promotion.h, and one of f32 that may not round
+ * to TF32 that of tile/bf16x6.h. */
 #include "backend/emit/reindex.h"
 #include "backend/emit/split.h"
 #include "backend/gpu/gpu.h"
@@ -25,7 +25,6 @@
 #include "backend/gpu/tile/source.h"
 #include "backend/gpu/tile/stream_k.h"
 #include "backend/gpu/tile/warp_epilogue.h"
-#include "backend/gpu/tile/weight_stream.h"
 #include "ir/plan/matmul_limits.h"
 
 /* These are the registers of a thread. Two consumers and a producing warpgroup start with EVEN_REGISTERS. */
@@ -59,7 +58,7 @@ typedef struct {
     ScalarList matmuls;
     TileSource sources[2 * MAX_MATMULS]; /* each once, though two matmuls may share one */
     int source_count, a[MAX_MATMULS], b[MAX_MATMULS];
-    bool gathers, dequantizes, is_bf16x6;
+    bool gathers, is_bf16x6;
     Expr serves; /* the condition on the dims under which it runs at all */
     MatmulShape shape;
     Scheduler scheduler;
@@ -91,7 +90,7 @@ static int consumer_warps(const Gemm *m)
 
 static bool has_producing_warpgroup(const Gemm *m)
 {
-    return m->gathers || m->dequantizes || m->is_bf16x6;
+    return m->gathers || m->is_bf16x6;
 }
 
 static Point k_tile_origin(const Gemm *m, Point origin, Value k_tile)
@@ -142,11 +141,6 @@ static Value load_weights_early(const Gemm *m, Value is_leader)
     return count;
 }
 
-static WeightStreams open_weights(const Gemm *m, Point tile, Expr thread)
-{
-    return weight_streams_open(m->e, m->sources, m->source_count, tile, thread);
-}
-
 /* Fills a stage, which is known to be free if the iteration is below `early`. */
 static void produce_stage(const Gemm *m, Point origin, Value iteration, Value early, Expr thread)
 {
@@ -160,7 +154,7 @@ static void produce_stage(const Gemm *m, Point origin, Value iteration, Value ea
     GEN_IF (g, is_leader)
         load_by_tma(m, origin, iteration, LOAD_INPUTS);
     EACH_SOURCE (source, m)
-        if (!source->uses_tma && !source->weights)
+        if (!source->uses_tma)
             source_load_by_threads(m->e, source, pipeline_stage(g, &m->pipeline, iteration), origin, thread);
     if (m->gathers)
         pipeline_commit(g, &m->pipeline, iteration);
@@ -185,11 +179,6 @@ static void produce(const Gemm *m)
     Value number = gen_opi(g, OP_UREM, gpu_thread(g), WGMMA.threads), is_leader = gen_is_zero(g, number);
     Expr thread = emit_leaf(e, number, expr_int(e->ctx, WGMMA.threads));
     Value early = load_weights_early(m, is_leader);
-    if (m->dequantizes && !m->scheduler.ranged) {
-        WorkTile work = scheduler_work(&m->scheduler, gen_int(g, 0));
-        WeightStreams streams = open_weights(m, scheduler_origin(&m->scheduler, work.job), thread);
-        weight_streams_warm(&streams, work.first_k);
-    }
     GEN_IF (g, has_producing_warpgroup(m) ? ALWAYS : is_leader) {
         gpu_grid_dependency_wait(e);
         Variable iterations = gen_variable(g, "iterations", gen_int(g, 0));
@@ -198,16 +187,12 @@ static void produce(const Gemm *m)
             Point tile = scheduler_origin(&m->scheduler, work.job);
             source_resolve(e, m->sources, m->source_count, tile);
             EACH_SOURCE (source, m)
-                if (!source->uses_tma && !source->weights)
+                if (!source->uses_tma)
                     source_resolve_lines(e, source, tile, thread);
-            WeightStreams streams = open_weights(m, tile, thread);
-            weight_streams_start(&streams, work.first_k, work.k_count);
             GEN_FOR (g, k_tile, work.first_k, gen_add(g, work.first_k, work.k_count), gen_int(g, 1)) {
                 Value iteration = gen_get(g, iterations);
                 gen_set(g, iterations, gen_opi(g, OP_ADD, iteration, 1));
-                weight_streams_advance(&streams, k_tile);
                 produce_stage(m, k_tile_origin(m, tile, k_tile), iteration, early, thread);
-                weight_streams_store(&streams, &m->pipeline, iteration);
                 if (m->is_bf16x6)
                     split_stage_before(m, iteration, thread);
             }
@@ -544,10 +529,9 @@ static void allocate(Gemm *m)
     Emitter *e = m->e;
     const MatmulShape *shape = &m->shape;
     int warps = consumer_warps(m);
-    m->pipeline = (Pipeline){shape->stages, .copies_for_wgmma = m->gathers,
-                             .producers = 1 + m->gathers * WGMMA.threads +
-                                          m->dequantizes * warpgroup_warps(&e->g->target),
-                             .consumers = shape->pingpong ? warps / 2 : warps, .multicast = shape->multicast};
+    m->pipeline =
+        (Pipeline){shape->stages, .copies_for_wgmma = m->gathers, .producers = 1 + m->gathers * WGMMA.threads,
+                   .consumers = shape->pingpong ? warps / 2 : warps, .multicast = shape->multicast};
     EACH_SOURCE (source, m) {
         source_place(source, m->scheduler.sizes, &m->pipeline.stage_bytes);
         if (m->is_bf16x6 && !is_left(source))
@@ -607,8 +591,6 @@ static void describe_schedule(const Gemm *m)
         launch_describe(m->e, "split-K by %d", shape->split_k);
     if (shape->stream_k)
         launch_describe(m->e, "stream-K");
-    if (m->dequantizes)
-        launch_describe(m->e, "dequantized weights");
     if (m->gathers)
         launch_describe(m->e, "gathered rows");
     if (m->side_work)
@@ -653,16 +635,13 @@ static void lower_shape(Lowering *lowering, const void *described, const MatmulP
 }
 
 /* Returns the number of the operand's source. What TMA can't describe is gathered. */
-static int add_source(const Lowering *lowering, Gemm *m, Scalar matmul, Role outer)
+static int add_source(const Lowering *lowering, Gemm *m, Scalar operand, Role outer)
 {
-    Scalar operand = matmul->operands[outer == ROLE_COLUMN];
     EACH_SOURCE (known, m)
         if (known->scalar == operand && is_left(known) == (outer == ROLE_ROW))
             return (int)(known - m->sources);
     TileSource *source = &m->sources[m->source_count];
-    if (outer == ROLE_COLUMN && source_by_dequantizing(lowering, matmul, source)) {
-        m->dequantizes = true;
-    } else if (!source_by_tma(lowering, operand, outer, ROLE_K, source)) {
+    if (!source_by_tma(lowering, operand, outer, ROLE_K, source)) {
         bool is_k_major =
             matrix_gather(lowering->ctx, operand, kernel_var(lowering->ctx, lowering->kernel, ROLE_K));
         *source = source_by_threads(operand, (SharedTile){operand->dtype, is_k_major ? ROLE_K : outer,
@@ -676,8 +655,8 @@ static Gemm describe(const Lowering *lowering)
 {
     Gemm m = {.matmuls = kernel_find(lowering->ctx, lowering->kernel, SCALAR_MATMUL)};
     for (int i = 0; i < m.matmuls.count; i++) {
-        m.a[i] = add_source(lowering, &m, m.matmuls.items[i], ROLE_ROW);
-        m.b[i] = add_source(lowering, &m, m.matmuls.items[i], ROLE_COLUMN);
+        m.a[i] = add_source(lowering, &m, m.matmuls.items[i]->operands[0], ROLE_ROW);
+        m.b[i] = add_source(lowering, &m, m.matmuls.items[i]->operands[1], ROLE_COLUMN);
     }
     m.is_bf16x6 = kernel_is_bf16x6(&lowering->target, lowering->kernel);
     m.epilogue = warp_epilogue_plan(lowering->ctx, lowering->kernel, m.matmuls);

@@ -4,7 +4,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "backend/gpu/tile/weight_stream.h"
 #include "backend/gpu/vectors.h"
 #include "ir/plan/matmul_limits.h"
 
@@ -45,7 +44,7 @@ static void take_samples(Chooser *c, MatmulProblem problem, Expr rows)
         bool is_last = size >= rows->max || size >= LAST_SAMPLE;
         problem.rows = size > rows->max ? rows->max : size < rows->min ? rows->min : size;
         int64_t step = size < SAMPLE_GRAIN ? size : (size / SAMPLE_GROWTH / SAMPLE_GRAIN + 1) * SAMPLE_GRAIN;
-        if ((size >= rows->min && size >= problem.least_rows) || is_last) {
+        if (size >= rows->min || is_last) {
             ASSERT(c->sample_count < MAX_SAMPLES);
             c->weights[c->sample_count] = sqrt((double)step / (double)size);
             c->samples[c->sample_count++] = problem;
@@ -169,7 +168,6 @@ static void print_problem(FILE *stream, const char *launch, const char *key, con
     PRINT_FIELD(stream, p, partial_columns);
     PRINT_FIELD(stream, p, gathers);
     PRINT_FIELD(stream, p, is_bf16x6);
-    PRINT_FIELD(stream, p, code_bits);
     PRINT_FIELD(stream, p, promotes);
     PRINT_FIELD(stream, p, has_n_major_b);
     PRINT_FIELD(stream, p, staging_bytes);
@@ -211,7 +209,6 @@ static int ask_tuner(const Chooser *c, int sample)
                                    : p->element_bytes == 1             ? " fp8"
                                                                        : "",
                                    p->promotes ? " promotes" : "");
-    key = p->code_bits ? arena_printf(arena, "%s codes=%d", key, p->code_bits) : key;
     int count = c->candidates.count;
     Rank *ranks = NEW_ARRAY(arena, Rank, count);
     for (int i = 0; i < count; i++)
@@ -283,15 +280,13 @@ MatmulProblem matmul_problem(const Lowering *lowering, const TileSource *sources
     for (const TileSource *source = sources; source < sources + count; source++) {
         problem.rights += source->tile.along == ROLE_COLUMN || source->tile.across == ROLE_COLUMN;
         problem.has_n_major_b |= source->tile.along == ROLE_COLUMN;
-        problem.gathers |= !source->uses_tma && !source->weights;
-        problem.code_bits = source->weights ? source->weights->bits : problem.code_bits;
+        problem.gathers |= !source->uses_tma;
     }
     Scalar ranged = kernel_ranged_matmul(kernel);
     if (ranged) {
         problem.may_split = problem.is_static = false;
         problem.k = matmul_batches_divide_k(ranged) ? ceil_div(problem.k, problem.batches) : problem.k;
     }
-    problem.least_rows = problem.code_bits ? LEAST_STREAMED_ROWS : 0;
     problem.lefts = count - problem.rights;
     weigh_epilogue(kernel, epilogue, &problem);
     return problem;

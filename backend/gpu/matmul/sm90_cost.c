@@ -21,8 +21,6 @@ enum {
     LONG_K_BYTES = 32 * K_TILE_BYTES, /* from this K on, the epilogue is a small part of a tile's time */
     EPILOGUE_ATOMS = 2,               /* the epilogue takes this many MMA atoms along N at a time */
     MAX_MULTICAST = 2,
-    DEQUANTIZED_COLUMNS = 64,    /* that the producer's warps take at a time */
-    DEQUANTIZING_CLOCKS = 200,   /* for those, in one k-tile */
     DRAIN_CLOCKS = 130,          /* that it takes to start and to wait for a group of MMAs */
     SPLITTING_CLOCKS = 300,      /* that a k-tile of BF16x6 takes beyond its MMAs */
     HANDOVER_K_TILES = 3,        /* the time in which a stream-K peer hands over a partial tile */
@@ -131,7 +129,7 @@ static int count_stages(const MatmulProblem *p, const MatmulShape *shape)
  * ping-pong hides the epilogue or a long K outweighs it. */
 static int most_accumulators(const MatmulProblem *p, const MatmulShape *shape)
 {
-    if (p->gathers || p->code_bits || p->is_bf16x6)
+    if (p->gathers || p->is_bf16x6)
         return ROOMY_ACCUMULATORS;
     if (p->promotes)
         return MAX_ACCUMULATORS - scratch_registers(matmul_scratch_columns(p, shape));
@@ -168,18 +166,10 @@ static bool allows_bf16x6(const MatmulShape *shape)
 
 static bool is_possible(const MatmulProblem *p, const MatmulShape *shape)
 {
-    if (p->code_bits && (shape->multicast > 1 || shape->columns % DEQUANTIZED_COLUMNS))
-        return false;
     return accumulators_per_thread(p, shape) <= most_accumulators(p, shape) &&
            shape->stages >= LEAST_STAGES && columns_divide(p, shape) &&
            (!p->is_bf16x6 || allows_bf16x6(shape)) && (shape->split_k == 1 || allows_split_k(p, shape)) &&
            (!shape->stream_k || allows_stream_k(p, shape));
-}
-
-/* Gives the share of an element of B's bytes that it takes in memory. */
-static double packed_share(const MatmulProblem *p)
-{
-    return p->code_bits ? p->code_bits / (8.0 * p->element_bytes) : 1;
 }
 
 static double overlap(const GemmRates *rates, double a, double b)
@@ -219,15 +209,11 @@ static double k_tile_clocks(const MatmulProblem *p, const MatmulShape *shape, do
     if (p->is_bf16x6)
         mma = bf16x6_clocks(shape, mma);
     double a_bytes = p->lefts * fmin(rows, (double)p->rows) * K_TILE_BYTES,
-           b_bytes = p->rights * shape->columns * K_TILE_BYTES * packed_share(p);
+           b_bytes = p->rights * shape->columns * K_TILE_BYTES;
     double load = fmax((a_bytes + b_bytes) / rates->load_bytes_per_clock,
                        blocks * (a_bytes + b_bytes / shape->multicast) / rates->l2_bytes_per_clock);
     double latency = fmax(rates->load_latency_clocks / (shape->stages - 1),
                           rates->k_tile_clocks + p->gathers * rates->gathered_row_clocks * rows);
-    if (p->code_bits)
-        latency =
-            fmax(latency, rates->k_tile_clocks + (double)(p->rights * shape->columns * DEQUANTIZING_CLOCKS) /
-                                                     DEQUANTIZED_COLUMNS);
     return overlap(rates, fmax(mma, shared), fmax(load, latency));
 }
 
@@ -253,8 +239,7 @@ static double epilogue_clocks(const MatmulProblem *p, const MatmulShape *shape)
 static double dram_clocks(const MatmulProblem *p)
 {
     double m = (double)p->rows, n = (double)p->columns, k = (double)p->k;
-    double operands =
-        (p->rights * n * packed_share(p) + (p->gathers ? 0 : p->lefts * m)) * k * p->element_bytes;
+    double operands = (p->rights * n + (p->gathers ? 0 : p->lefts * m)) * k * p->element_bytes;
     return (double)p->batches * (operands + m * n * p->epilogue_bytes) /
            p->target->gemm_rates->dram_bytes_per_clock;
 }

@@ -29,8 +29,6 @@ typedef struct {
     bool is_static;                    /* every size is static, which stream-K needs */
     int partial_columns;               /* of the row partials that the epilogue writes, or 0 */
     bool gathers;                      /* TMA cannot describe A, so a producer warpgroup gathers it */
-    int code_bits;                     /* unless 0, a producer warpgroup dequantizes B from such codes */
-    int64_t least_rows;                /* where M is dynamic, another kernel takes fewer */
     bool promotes;                     /* each k-tile is summed in a scratch accumulator first */
     bool is_bf16x6;                    /* f32s are split into planes of bf16 */
     bool has_n_major_b;                /* some B operand is N-major */

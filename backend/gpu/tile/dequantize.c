@@ -37,7 +37,8 @@ void weight_tile_resolve(Emitter *e, const WeightTile *tile)
                             ~ROLE_BIT(tile->weights[half]->k));
 }
 
-Place weight_place(Emitter *e, const QuantizedWeights *weights, Scalar load, Point output, Expr k)
+/* Gives the place of a lane's first code or scale in the span that starts at `k`. */
+static Place weight_place(Emitter *e, const QuantizedWeights *weights, Scalar load, Point output, Expr k)
 {
     Point point = point_at(output, weights->k, k, NULL);
     Place place = emit_place(e, &point, load->index, load->mask, load->roles);

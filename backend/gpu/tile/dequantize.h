@@ -19,7 +19,7 @@ enum {
 };
 
 /* The two factors of a matmul with quantized weights. */
-typedef struct QuantizedWeights {
+typedef struct {
     Scalar load;   /* of the codes */
     Scalar scales; /* the load of a group's scale, with its zero point if it has one; bytes may have none */
     DType scale_type; /* of 16 bits beside a zero point, f8e8m0 for f4e2m1, and else f32 */
@@ -59,9 +59,6 @@ typedef struct {
 
 /* Loads and checks whatever data chooses the tile's matrices, so that a loop along K need not. */
 void weight_tile_resolve(Emitter *e, const WeightTile *tile);
-
-/* Gives the place of a lane's first code or scale in the span, or in the half of one, that starts at `k`. */
-Place weight_place(Emitter *e, const QuantizedWeights *weights, Scalar load, Point output, Expr k);
 
 int weight_slot_bytes(const QuantizedWeights *weights);
 

@@ -2,7 +2,7 @@
 
 #include "backend/gpu/tile/scheduler.h"
 
-enum { MOST_EARLY_SCALES = 4 };
+enum { MOST_EARLY_FACTORS = 8 }; /* of a thread, for one matmul */
 
 int promotion_registers(const Promotion *p)
 {
@@ -66,8 +66,6 @@ static Value load_scale(Emitter *e, const ThreadScales *scales, int number, cons
 
 static void load_first(Emitter *e, ThreadScales *scales, const Point *k_tile)
 {
-    if (scales->count > MOST_EARLY_SCALES)
-        return;
     scales->next = NEW_ARRAY(&e->ctx->arena, Variable, scales->count);
     for (int i = 0; i < scales->count; i++)
         scales->next[i] = gen_variable(
@@ -84,43 +82,56 @@ PromotedTile promotion_begin(const Promotion *p, Point origin, Value first_k_til
     for (int i = 0; i < p->matmuls.count; i++) {
         tile.rows[i] = scales_of_rows(p, p->matmuls.items[i]->operands[2], origin);
         tile.columns[i] = scales_of_columns(p, p->matmuls.items[i]->operands[3], origin);
+        if (tile.rows[i].count * tile.columns[i].count * tile.columns[i].points->width > MOST_EARLY_FACTORS)
+            continue;
         load_first(p->e, &tile.rows[i], &first);
         load_first(p->e, &tile.columns[i], &first);
     }
     return tile;
 }
 
-/* The scales of one k-tile, for one matmul. Those that were not loaded early are NULL. */
+/* The scales of one k-tile, for one matmul. */
 typedef struct {
-    Value rows[MOST_EARLY_SCALES], columns[MOST_EARLY_SCALES];
+    Value factors[MOST_EARLY_FACTORS]; /* by row and column, if they were loaded early */
     Point k_tile;
 } StepScales;
 
-static void take_and_reload(Emitter *e, const ThreadScales *scales, Value *taken, const Point *next)
+static Value product_of(Gen *g, Value row, Value column)
 {
-    for (int i = 0; scales->next && i < scales->count; i++) {
-        taken[i] = gen_get(e->g, scales->next[i]);
-        gen_set(e->g, scales->next[i],
-                gen_splat(e->g, load_scale(e, scales, i, next), scales->points[i].width));
+    return gen_mul(g, gen_splat(g, row, type_of(column).width), column);
+}
+
+/* The loads must follow the last use of their registers. Otherwise ptxas loads into others, and waits at once
+ * to copy them. */
+static void multiply_early_scales(const PromotedTile *tile, int matmul, StepScales *step)
+{
+    Gen *g = tile->promotion->e->g;
+    const ThreadScales *rows = &tile->rows[matmul], *columns = &tile->columns[matmul];
+    for (int i = 0; rows->next && i < rows->count * columns->count; i++) {
+        Value row = gen_get(g, rows->next[i / columns->count]);
+        step->factors[i] = gpu_pin(g, product_of(g, row, gen_get(g, columns->next[i % columns->count])));
     }
 }
 
-static Value scale_of(Emitter *e, const ThreadScales *scales, const Value *taken, int number,
-                      const Point *k_tile)
+static void reload(Emitter *e, const ThreadScales *scales, const Point *k_tile)
 {
-    return scales->next ? taken[number] : load_scale(e, scales, number, k_tile);
+    for (int i = 0; scales->next && i < scales->count; i++)
+        gen_set(e->g, scales->next[i],
+                gen_splat(e->g, load_scale(e, scales, i, k_tile), scales->points[i].width));
 }
 
 /* Gives the factor of a vector of a matmul's accumulators. */
 static Value factor_of(const PromotedTile *tile, int matmul, const StepScales *step, int vector)
 {
     const Promotion *p = tile->promotion;
-    Gen *g = p->e->g;
-    const ThreadScales *columns = &tile->columns[matmul];
+    const ThreadScales *rows = &tile->rows[matmul], *columns = &tile->columns[matmul];
     int atoms = layout_columns(&p->acc->layout) / WGMMA.n, atom = vector / atom_thread_rows(&WGMMA) % atoms;
-    Value row = scale_of(p->e, &tile->rows[matmul], step->rows, reg_tile_row(p->acc, vector), &step->k_tile);
-    Value column = scale_of(p->e, columns, step->columns, atom * columns->count / atoms, &step->k_tile);
-    return gen_splat(g, gen_mul(g, gen_splat(g, row, type_of(column).width), column), p->acc->layout.width);
+    int row = reg_tile_row(p->acc, vector), column = atom * columns->count / atoms;
+    if (rows->next)
+        return gen_splat(p->e->g, step->factors[row * columns->count + column], p->acc->layout.width);
+    Value of_row = load_scale(p->e, rows, row, &step->k_tile);
+    Value factor = product_of(p->e->g, of_row, load_scale(p->e, columns, column, &step->k_tile));
+    return gen_splat(p->e->g, factor, p->acc->layout.width);
 }
 
 /* `first` is the vector of the matmul's accumulators at which the scratch starts. */
@@ -161,8 +172,11 @@ void promotion_step(const PromotedTile *tile, const MmaOperand *a, const MmaOper
         Point own = at_k_tile(p->e, k_tile), next = at_k_tile(p->e, gen_opi(g, OP_ADD, k_tile, 1));
         for (int i = 0; i < p->matmuls.count; i++) {
             steps[i].k_tile = own;
-            take_and_reload(p->e, &tile->rows[i], steps[i].rows, &next);
-            take_and_reload(p->e, &tile->columns[i], steps[i].columns, &next);
+            multiply_early_scales(tile, i, &steps[i]);
+        }
+        for (int i = 0; i < p->matmuls.count; i++) {
+            reload(p->e, &tile->rows[i], &next);
+            reload(p->e, &tile->columns[i], &next);
         }
     }
     pipeline_wait(p->e, p->pipeline, iteration);

@@ -1,7 +1,7 @@
 /* Promotion, as in CUTLASS's and DeepGEMM's fp8 kernels. The tensor cores cut their sums short, so they sum
  * only one k-tile, into a scratch accumulator, which is then added to the real ones in f32:
  *
- *   start to load the next k-tile's scales, and wait for the stage
+ *   multiply this k-tile's scales, start to load the next one's, and wait for the stage
  *   for each matmul, m-tile and part of the columns:
  *       scratch = A * B, by wgmma, and wait for it; after the last one, release the stage
  *       acc += scratch * (the row's scale * the column's scale)

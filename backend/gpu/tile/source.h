@@ -19,8 +19,6 @@ typedef struct {
     int offset;    /* in a stage */
     bool is_alias; /* another source fills the same bytes */
 
-    const struct QuantizedWeights *weights; /* NULL, or those that a WeightStream dequantizes into it */
-
     bool uses_tma;
     MatrixView view;
     MatrixStack stack; /* has no matrices unless the operand is one */

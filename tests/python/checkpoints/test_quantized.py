@@ -82,6 +82,11 @@ def test_logits(kind, name, tmp_path, request):
         ("mixtral", "gptq", torch.float16),
         ("llama", "fp8 weights by block", torch.bfloat16),
         ("gpt_oss", "mxfp4 experts", torch.bfloat16),
+        ("mixtral", "gptq v2 8 bits", torch.float16),
+        ("llama", "fp8 static", torch.bfloat16),
+        ("llama", "fp8 dynamic", torch.bfloat16),
+        ("llama", "fp8 blocks", torch.bfloat16),
+        ("mixtral", "fp8 blocks", torch.bfloat16),
     ],
 )
 def test_logits_in_16_bits(kind, name, dtype, count, target, tmp_path, exhaustive):
@@ -98,7 +103,17 @@ def test_weights_stay_quantized_and_reach_their_kernels(kind, name, dtype, tmp_p
     entry = command("tgc", "explain", tmp_path / "out" / "model.tg", "--target", "cuda-sim").split("== entry")[1]
     kilobytes = float(re.search(r"^  weights +([\d.]+) kB", entry, re.MULTILINE)[1])
     assert 1000 * kilobytes < 1.2 * (tmp_path / "quantized" / "model.safetensors").stat().st_size
-    assert entry.count("quantized GEMV") == (4 if kind == "llama" else 2)  # q, k and v are one, as are gate and up
+    assert entry.count("quantized GEMV") == 4  # q, k and v are one, as are gate and up
+
+
+@pytest.mark.parametrize("name", ["fp8 dynamic", "fp8 blocks"])
+def test_rounded_inputs_reach_the_fp8_tensor_cores(name, tmp_path, request):
+    if name != "fp8 blocks":
+        request.getfixturevalue("exhaustive")
+    packing.quantize(random_model("llama", torch.bfloat16), tmp_path, *FORMATS[name])
+    export(tmp_path / "quantized", tokens(20), tmp_path / "out")
+    entry = command("tgc", "explain", tmp_path / "out" / "model.tg", "--target", "cuda-sim").split("== entry")[1]
+    assert len(re.findall(r"schedule +\w+ GEMM.*fp8", entry)) == 4
 
 
 def test_experts_that_treat_their_inputs_take_any_number_of_tokens(tmp_path, exhaustive):

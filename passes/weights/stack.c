@@ -1,19 +1,22 @@
 #include "passes/weights/stack.h"
 
 #include "ir/plan/stack.h"
+#include "passes/layout/tf32.h"
 #include "passes/simplify/legalize.h"
 #include "passes/util/match.h"
 
 /* Gives the matrix whose transpose is the right operand, if the kernel would fetch that by TMA, and else
  * NULL. */
-static const Tensor *fetched_matrix(const Target *target, const Node *matmul)
+static const Tensor *fetched_matrix(Context *ctx, const Target *target, const Node *matmul)
 {
     if (matmul->prim != PRIM_MATMUL || !target->wgmma || !target->has_tma)
         return NULL;
     const Tensor *right = matmul->operands[1];
-    return dtype_is_half(right->type->dtype) && right->type->shape.rank == 2 &&
-                   right->node->prim == PRIM_PERMUTE && arg_as_axis(right->node->args[1].items[0]) == 1 &&
-                   !matmul_is_gemv(target, matmul) && !matmul_is_scores(matmul)
+    bool takes_wgmma = dtype_is_half(right->type->dtype) || matmul_takes_tf32_wgmma(target, matmul) ||
+                       matmul_takes_bf16x6(ctx, target, matmul);
+    return takes_wgmma && right->type->shape.rank == 2 && right->node->prim == PRIM_PERMUTE &&
+                   arg_as_axis(right->node->args[1].items[0]) == 1 && !matmul_is_gemv(target, matmul) &&
+                   !matmul_is_scores(matmul)
                ? right->node->operands[0]
                : NULL;
 }
@@ -30,13 +33,13 @@ static bool is_stackable(Context *ctx, const Tensor *matrix)
 
 bool matmul_can_be_stacked(Context *ctx, const Target *target, const Node *matmul)
 {
-    const Tensor *matrix = fetched_matrix(target, matmul);
+    const Tensor *matrix = fetched_matrix(ctx, target, matmul);
     return matrix && is_stackable(ctx, matrix);
 }
 
 bool matmul_reads_stack(Context *ctx, const Target *target, const Node *matmul)
 {
-    const Tensor *whole = fetched_matrix(target, matmul);
+    const Tensor *whole = fetched_matrix(ctx, target, matmul);
     if (!whole || whole->node->prim != PRIM_CAT || !only_user(whole) || !only_user(matmul->operands[1]))
         return false;
     const Node *cat = whole->node;

@@ -53,6 +53,7 @@ def test_stacked_matrices(target, tmp_path, monkeypatch):
         projections("bf16", 130, 200, 128, 128, 128, biased=(0, 2)),
         projections("f16", 300, 136, 224, 32, 96, biased=(0, 1, 2)),
         projections("bf16", Dim(1, 200, (1, 9, 131)), 72, 64, 160),
+        projections("f32", 520, 264, 128, 160, biased=(1,)),
         projections("bf16", 8, 264, 32, 64, 32, 96, 64, 32),
     ]
     kernels = schedules(cases, tmp_path).split("\nkernel ")[1:]

@@ -20,6 +20,7 @@ enum {
     LEAST_COLUMN_BITS = 32,
     LONGEST_RANKED = 128, /* ranks take quadratic time, but in vectors; a multiple of every width */
     MOST_DIGIT_BITS = 11,
+    ITEMS_AHEAD = 8,       /* a cache line */
     SPARE_PREFIX_BITS = 6, /* where keys don't fit, so that few evenly spread ones share a prefix */
     BLOCKS_PER_THREAD = 2
 };
@@ -130,6 +131,8 @@ static void sort_by_digit(Gen *g, Run from, Value to, Value shift, Value bits)
         Value place = load(g, ELEMENT_I64, starts, digit);
         store(g, starts, digit, gen_opi(g, OP_ADD, place, 1));
         store(g, to, place, item);
+        /* The processor follows far fewer streams than there are digits. */
+        gen_prefetch(g, gen_address(g, to, gen_opi(g, OP_ADD, place, ITEMS_AHEAD), ITEM_BYTES));
     }
 }
 

@@ -184,6 +184,7 @@ SHARED_SCATTERS = {
     "rows": "x.scatter_add(0, at, y)",
     "largest": 'x.scatter_reduce(0, at, y, "amax")',
     "anywhere": "x.flatten().index_add(0, at.flatten(), y.flatten())",
+    "pages": "x.flatten().repeat(40).index_add(0, at.flatten()[5:] * 2999, y.flatten()[5:])",
 }
 
 

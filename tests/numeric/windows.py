@@ -77,6 +77,7 @@ def strided_transposes():
 
 def folds():
     windows = ((4, 4, 0, 1), (7, 4, 2, 1), (2, 3, 0, 1), (3, 1, 1, 1), (3, 2, 4, 1), (3, 2, 2, 2))
+    windows += ((3, 2, 1, 3), (4, 3, 0, 2), (3, 6, 3, 4), (2, 1, 0, 3))
     for size, stride, padding, dilation in windows:
         counts = [(side + 2 * padding - dilation * (size - 1) - 1) // stride + 1 for side in (13, 18)]
         x = small("f32", BATCH, 2 * size * size, counts[0] * counts[1])

@@ -68,6 +68,14 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
 
+def log_mel(waveform: Tensor, filters: Tensor) -> Tensor:
+    """This is Whisper's front end."""
+    window = torch.hann_window(400, dtype=waveform.dtype, device=waveform.device)
+    spectrum = torch.stft(waveform, len(window), 160, window=window, return_complex=True)
+    levels = (filters.abs() @ spectrum[:, :-1].abs().square()).clamp(min=1e-10).log10()
+    return (levels.maximum(levels.max() - 8) + 4) / 4
+
+
 def cross_entropy(rows: int, classes: int) -> Maker:
     module = Function(lambda logits, labels: F.cross_entropy(logits.float(), labels))
     return lambda dtype: (module, (torch.randn(rows, classes, dtype=dtype), torch.randint(classes, (rows,))))
@@ -173,6 +181,8 @@ OPERATORS = {
     "swiglu": Workload(on_random(swiglu, (4096, 2048), (8192, 2048), (8192, 2048), (2048, 8192)), speedup=1.1),
     "attention_64": Workload(on_random(causal_attention, *[(8, 12, 1024, 64)] * 3), speedup=1.2),
     "attention_128": Workload(on_random(causal_attention, *[(4, 32, 4096, 128)] * 3), speedup=1.2),
+    # Bound by latency.
+    "log_mel": Workload(on_random(log_mel, (480000,), (80, 201)), speedup=1.0, dtype=F32),
 }
 MODELS = {
     "gpt2_1x128": Workload(gpt2(1, 128), speedup=2.4),

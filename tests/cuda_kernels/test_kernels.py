@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import numpy
 import pytest
 import tgc
 import torch
@@ -179,7 +180,8 @@ def numba_softmax():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("make", [triton_softmax, numba_softmax])
-def test_ptx_from_other_compilers(make, tmp_path):
+def test_ptx_from_other_compilers(make, tmp_path, monkeypatch):
+    monkeypatch.setattr("numpy.row_stack", numpy.vstack, raising=False)  # Numba needs it, and NumPy 2.5 dropped it
     ptx, launch = make()
     (tmp_path / "softmax.ptx").write_text(ptx)
     (tmp_path / "model.tg").write_text(f"""

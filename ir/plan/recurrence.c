@@ -6,11 +6,12 @@ enum {
     LEAST_WARPS = 4, /* one for each of an SM's schedulers, below which more blocks gain nothing */
     MOST_WARPS = 16,
     MOST_REGISTERS = 255,
-    WORKING_REGISTERS = 76,
+    WORKING_REGISTERS = 84,
     MANY_ROWS_REGISTERS = 28, /* on top of those */
     PIECE_REGISTERS = 4,
     PIECE_BYTES = 16,
-    WARP_BYTES = 256, /* in which a warp gathers what it sends */
+    PITCH_PADDING = 32, /* puts the vectors of a quad into different banks */
+    WARP_BYTES = 256,   /* in which a warp gathers what it sends */
     SPARE_BYTES = 64
 };
 
@@ -45,11 +46,13 @@ bool recurrence_shape(const Target *target, RecurrenceProblem problem, Recurrenc
     shape->warps = padded / round;
     shape->slices = padded / slice;
     shape->state_bytes = shape->rows * padded * bytes;
+    shape->vector_pitch = shape->rows * PIECE_BYTES + PITCH_PADDING;
+    shape->buffer_bytes = padded * bytes / PIECE_BYTES * shape->vector_pitch;
     shape->pieces = shape->slices * (uses_mma ? divided_up(gates, 2) * 2 : gates);
     if (shape->warps > MOST_WARPS)
         return false;
     int rest = shape->pieces - register_pieces(target, &problem, shape->warps);
     shape->shared_pieces = rest > 0 ? rest : 0;
     int each_warp = shape->shared_pieces * PIECE_BYTES * target->warp_size + WARP_BYTES;
-    return shape->warps * each_warp + 2 * shape->state_bytes + SPARE_BYTES <= target->block_shared_bytes;
+    return shape->warps * each_warp + 2 * shape->buffer_bytes + SPARE_BYTES <= target->block_shared_bytes;
 }

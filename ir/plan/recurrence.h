@@ -19,11 +19,12 @@ typedef struct {
 } RecurrenceProblem;
 
 typedef struct {
-    int cluster, warps;        /* blocks, and the warps of each */
-    int rows;                  /* of the batch, for one cluster */
-    int slices;                /* that cover K */
-    int pieces, shared_pieces; /* the vectors of weights that a thread has, and those in shared memory */
-    int state_bytes;           /* of one copy of the cluster's rows of the state */
+    int cluster, warps;             /* blocks, and the warps of each */
+    int rows;                       /* of the batch, for one cluster */
+    int slices;                     /* that cover K */
+    int pieces, shared_pieces;      /* the vectors of weights that a thread has, and those in shared memory */
+    int vector_pitch, buffer_bytes; /* of the state in shared memory */
+    int state_bytes;                /* of one copy of the cluster's rows of the state */
 } RecurrenceShape;
 
 /* Returns false if the weights do not fit, or the target or their type rule the kernel out. */

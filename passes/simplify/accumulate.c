@@ -22,6 +22,9 @@ static void copy_or_accumulate(Rewriter *r, const Node *node)
         const Node *scatter = node->operands[i]->node;
         /* Adding the zeros still turns -0 into +0. */
         Tensor *start = apply_number(r->to, PRIM_ADD, rewrite_get(r, node->operands[1 - i]), 0);
+        /* A tensor with other users needs a copy, which the kernel that makes it can then store too. */
+        if (node->operands[1 - i]->users.count > 1)
+            start = laid_out(r->to, start, type_contiguous(r->ctx, start->type->dtype, &start->type->shape));
         Frame frame = {.loc = scatter->loc};
         const Frame *outer = r->ctx->frame;
         r->ctx->frame = &frame;

@@ -14,6 +14,7 @@ static Visibility passes_on(const Node *node)
     case PRIM_ABS:
     case PRIM_MUL:
     case PRIM_DIV:
+    case PRIM_TANH:
     case PRIM_WHERE:
     case PRIM_CAT:
         return SEEN_ROUNDED;

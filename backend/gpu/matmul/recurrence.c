@@ -13,7 +13,7 @@
  * vector q of each slice of K. With 16-bit weights, an MMA takes two gates as its rows and 8 of the batch's
  * rows as its columns, which leaves all gates of a cell in one lane. In f32, a quad adds up its FMAs.
  *
- * The state has two buffers, of [slices, rows, 4 vectors]. A warp sends a step's state only once it has all
+ * The state has two buffers, of [vectors along K, rows]. A warp sends a step's state only once it has all
  * of the step before, which each warp sent after its last read of the buffer. */
 #include "ir/plan/recurrence.h"
 
@@ -100,9 +100,13 @@ static void load_weights(Recurrence *r)
 static Value vector_address(const Recurrence *r, Value buffer, Value row, Value vector)
 {
     Gen *g = r->e->g;
-    Value line = gen_mad(g, gen_opi(g, OP_UDIV, vector, QUAD), r->shape.rows, row);
-    Value within = gen_mad(g, gen_opi(g, OP_UREM, vector, QUAD), VECTOR_BYTES, buffer);
-    return gen_mad(g, line, RECURRENCE_SLICE_BYTES, within);
+    return gen_mad(g, vector, r->shape.vector_pitch, gen_mad(g, row, VECTOR_BYTES, buffer));
+}
+
+/* The offset from a lane's vector of slice 0 to that of another slice and a later row. */
+static int slice_offset(const Recurrence *r, int slice, int rows)
+{
+    return slice * QUAD * r->shape.vector_pitch + rows * VECTOR_BYTES;
 }
 
 /* Units past the last are 0, as their weights are. */
@@ -139,11 +143,10 @@ static void send_state(const Recurrence *r, Value buffer, Value barrier)
         gpu_shared_store(g, address, 0, sent_element(r, cell));
     }
     gpu_warp_sync(g);
-    Value rank = gpu_lane(g), own = divmod_by(g, &rank, vectors), row = own;
-    Value words = gpu_shared_load(g, (VectorType){ELEMENT_I32, VECTOR_WORDS},
-                                  gen_mad(g, own, VECTOR_BYTES, r->staging), 0);
-    Value vector = gen_mad(g, r->warp, in_row, divmod_by(g, &row, in_row));
-    Value address = vector_address(r, buffer, row, vector);
+    Value rank = gpu_lane(g), row = divmod_by(g, &rank, r->shape.rows), part = divmod_by(g, &rank, in_row);
+    Value own = gen_mad(g, gen_mad(g, row, in_row, part), VECTOR_BYTES, r->staging);
+    Value words = gpu_shared_load(g, (VectorType){ELEMENT_I32, VECTOR_WORDS}, own, 0);
+    Value address = vector_address(r, buffer, row, gen_mad(g, r->warp, in_row, part));
     for (int first = 0; first < r->shape.cluster; first += warp_size(g) / vectors) {
         Value target = gen_opi(g, OP_ADD, rank, first);
         GEN_IF (g, gen_opi(g, OP_LT, target, r->shape.cluster))
@@ -178,12 +181,12 @@ static void multiply_by_mma(const Recurrence *r, Value buffer, Value *products)
     Value *acc = NEW_ARRAY(&g->ctx->arena, Value, n_tiles * each); /* by n-tile, pair of gates and chain */
     for (int i = 0; i < n_tiles * each; i++)
         acc[i] = gen_zero(g, (VectorType){ELEMENT_F32, VECTOR_WORDS});
-    Value own = gen_mad(g, gpu_lane(g), VECTOR_BYTES, buffer);
+    Value row = emit_word(r->e, r->unit), own = vector_address(r, buffer, row, emit_word(r->e, r->quad_lane));
     for (int slice = 0; slice < r->shape.slices; slice++) {
         Value state[RECURRENCE_MOST_CELLS];
         for (int n = 0; n < n_tiles; n++)
             state[n] = gpu_shared_load(g, (VectorType){ELEMENT_I32, VECTOR_WORDS}, own,
-                                       (slice * r->shape.rows + n * MMA_SYNC.n) * RECURRENCE_SLICE_BYTES);
+                                       slice_offset(r, slice, n * MMA_SYNC.n));
         for (int i = 0; i < each; i++) {
             Value a = get_piece(r, slice * each + i);
             for (int n = 0; n < n_tiles; n++)
@@ -216,11 +219,11 @@ static void multiply_by_fma(const Recurrence *r, Value buffer, Value *products)
     Value *state = NEW_ARRAY(&g->ctx->arena, Value, rows);
     for (int i = 0; i < r->gates * rows; i++)
         acc[i] = gen_f32(g, 0);
-    Value own = gen_mad(g, emit_word(r->e, r->quad_lane), VECTOR_BYTES, buffer);
+    Value own = vector_address(r, buffer, gen_int(g, 0), emit_word(r->e, r->quad_lane));
     for (int slice = 0; slice < r->shape.slices; slice++) {
         for (int row = 0; row < rows; row++)
-            state[row] = gpu_shared_load(g, (VectorType){ELEMENT_F32, VECTOR_WORDS}, own,
-                                         (slice * rows + row) * RECURRENCE_SLICE_BYTES);
+            state[row] =
+                gpu_shared_load(g, (VectorType){ELEMENT_F32, VECTOR_WORDS}, own, slice_offset(r, slice, row));
         for (int gate = 0; gate < r->gates; gate++) {
             Value weights = gen_bitcast(g, get_piece(r, slice * r->gates + gate), ELEMENT_F32);
             for (int i = 0; i < VECTOR_WORDS * rows; i++) {
@@ -289,7 +292,7 @@ static void run_step(const Recurrence *r, Value number)
     Gen *g = e->g;
     Expr step = emit_leaf(e, number, e->kernel->extents[ROLE_BATCH]);
     Value side = gen_cast(g, gen_opi(g, OP_AND, number, 1), ELEMENT_I32);
-    Value buffer = gen_mad(g, side, r->shape.state_bytes, r->buffers),
+    Value buffer = gen_mad(g, side, r->shape.buffer_bytes, r->buffers),
           barrier = gen_mad(g, side, MBARRIER_BYTES, r->barriers);
     if (r->shape.cluster == 1)
         store_state(r, buffer);
@@ -345,7 +348,7 @@ static void allocate(Recurrence *r)
     int staged = r->shape.rows * RECURRENCE_WARP_UNITS * r->element_bytes;
     Value pieces = gpu_shared(e, r->shape.shared_pieces * e->launch->threads * VECTOR_BYTES, VECTOR_BYTES);
     r->shared_pieces = gen_mad(g, gpu_thread(g), VECTOR_BYTES, pieces);
-    r->buffers = gpu_shared(e, 2 * r->shape.state_bytes, VECTOR_BYTES);
+    r->buffers = gpu_shared(e, 2 * r->shape.buffer_bytes, VECTOR_BYTES);
     Value staging = gpu_shared(e, r->shape.warps * staged, VECTOR_BYTES);
     r->staging = gen_mad(g, gpu_uniform_warp(g), staged, staging);
     r->barriers = gpu_shared(e, 2 * MBARRIER_BYTES, MBARRIER_BYTES);

@@ -12,7 +12,7 @@ bool grouper_can_work_on_rows(const Grouper *grouper, const Group *group, const 
     Context *ctx = grouper->ctx;
     const Target *target = &grouper->unit->target;
     const Node *matmul = group_root(group);
-    if (!tensor_is_dequantized(matmul->operands[1]))
+    if (matmul->prim == PRIM_FP8_MATMUL || !tensor_is_dequantized(matmul->operands[1]))
         return expr_is(kernel_takes_wgmma(ctx, target, kernel), 1);
     ScalarList partials = kernel_find(ctx, kernel, SCALAR_REDUCE);
     return matmul_makes_partials(target) && dtype_is_half(matmul->operands[0]->type->dtype) &&

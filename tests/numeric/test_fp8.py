@@ -187,6 +187,8 @@ def test_weights_and_activations_in_fp8(group, target, tmp_path):
         assert_rows_close(found["out2"], dense(weights, "down", found["out1"], group))
     found = schedules(tmp_path / "program.tg", *options)
     assert sum("fp8" in each for each in found) == sum("quantized GEMV" in each for each in found) == 2
+    first, second = (number for number, each in enumerate(found) if "fp8" in each)
+    assert second - first == (1 if group else 2)  # only a scale for a whole token needs a kernel between the GEMMs
     plan = command("tgc", "dump", tmp_path / "program.tg", "--stage", "plan", "--target", "cuda-sim", *options)
     many, one = (set(re.findall(r"tg\.derived\.\d+", text)) for text in plan.split("\nentry ")[1:])
     assert len(many & one) == 3  # one copy of the codes serves both

@@ -161,6 +161,35 @@ def test_persistent_kernel(form, sizes, is_gated, tile, target, tmp_path, monkey
     assert worst_error(found, (silu(gate) * up if is_gated else gate) + inputs["residual"]) < TOLERANCES["bf16"]
 
 
+NORMED = """
+weight first: bf16[1024, 64]
+weight second: bf16[704, 1024]
+weight gain: bf16[1024]
+export def forward(x: bf16[900, 64], residual: bf16[900, 1024]) {
+    total = linear(x, first) + residual
+    return total, linear(rms_norm(total, [1024], gain), second)
+}
+"""
+
+
+@pytest.mark.parametrize("target", GPUS)
+def test_persistent_kernels_take_in_the_norm_between_them(target, tmp_path, monkeypatch):
+    monkeypatch.setenv("TG_SIM_PROCESSORS", "5")
+    torch.manual_seed(0)
+    shapes = {"first": (1024, 64), "second": (704, 1024), "gain": (1024,), "x": (900, 64), "residual": (900, 1024)}
+    given = {name: torch.randn(shape).bfloat16() for name, shape in shapes.items()}
+    inputs = {name: given.pop(name) * torch.logspace(-1, 1, 900).bfloat16()[:, None] for name in ("x", "residual")}
+    program = Program(tmp_path, target, NORMED, "--quantize", "int8")
+    explained = command("tgc", "explain", tmp_path / "program.tg", "--target", "cuda-sim", "--quantize", "int8")
+    entry = explained.split("== entry")[1]
+    assert entry.count("persistent quantized GEMM") == entry.count("  schedule ") == 2
+    found = program.run(inputs, "--weights", save(given, tmp_path / "weights.safetensors"))
+    total = linear(inputs["x"].double(), dequantized(given["first"], "int8")) + inputs["residual"]
+    result = linear(rms_norm(total, [1024], given["gain"].double()), dequantized(given["second"], "int8"))
+    assert worst_error(found["out0"], total) < TOLERANCES["bf16"]
+    assert worst_error(found["out1"], result) < TOLERANCES["bf16"]
+
+
 @pytest.mark.parametrize("target", GPUS)
 def test_many_rows_take_the_largest_tile(target, tmp_path):
     torch.manual_seed(0)

@@ -27,6 +27,7 @@ enum {
     BARRIER_BYTES = 2 * MAX_STAGES * MBARRIER_BYTES,
     GROUP_ROWS = 2048, /* GROUP_M, in rows */
     FIRST_BARRIER = 1,
+    TOTALS_K_TILES = 6, /* Consumers join their row totals this far apart, so that one always multiplies. */
 
     /* These are the registers of a thread. With more than PLAIN_ROWS, consumers take the producer's. */
     PLAIN_ROWS = 128,
@@ -156,6 +157,8 @@ static Value mainloop(const Gemm *m, const Job *job, Value first)
 {
     Gen *g = m->e->g;
     int k_tiles = k_tiles_in_span(m);
+    Value totals_span =
+        gen_opi(g, OP_MIN, gen_opi(g, OP_MUL, m->warpgroup, TOTALS_K_TILES / k_tiles), m->weights->spans - 1);
     wgmma_clear(g, &m->acc);
     GEN_FOR (g, span, gen_int(g, 0), job->spans, gen_int(g, 1)) {
         pipeline_wait(m->e, &m->codes, span);
@@ -168,6 +171,9 @@ static Value mainloop(const Gemm *m, const Job *job, Value first)
             multiply_k_tile(m, &packed, i * K_TILE / FRAGMENT_K,
                             gen_opi(g, OP_ADD, gen_mad(g, span, k_tiles, first), i),
                             i ? ALWAYS : gen_opi(g, OP_GT, span, 0));
+        if (m->epilogue.by_row.count)
+            GEN_IF (g, gen_op(g, OP_EQ, span, totals_span))
+                transposed_epilogue_join_totals(&m->epilogue, job->origin);
     }
     wgmma_wait(g, 0);
     reg_tile_pin(g, &m->acc);
@@ -240,7 +246,8 @@ static void allocate(Gemm *m)
     m->pipeline = (Pipeline){.producers = 1, .consumers = warps, .multicast = 1};
     source_place(&m->input, sizes, &m->pipeline.stage_bytes);
     source_map(e, &m->input, warps * warp_size(e->g));
-    m->epilogue = (TransposedEpilogue){m->epilogue.plan, m->shape.rows, WGMMA.m / m->matmuls.count, .e = e};
+    m->epilogue.e = e;
+    m->epilogue.rows = m->shape.rows;
     int code_bytes = warps * m->codes.stages * m->codes.stage_bytes,
         staging_bytes = m->shape.consumers * transposed_epilogue_bytes(&m->epilogue);
     int room = e->g->target.block_shared_bytes - code_bytes - staging_bytes - BARRIER_BYTES;
@@ -255,9 +262,9 @@ static void allocate(Gemm *m)
 static bool describe(const Lowering *lowering, const QuantizedWeights *weights, Gemm *m)
 {
     *m = (Gemm){.matmuls = kernel_find(lowering->ctx, lowering->kernel, SCALAR_MATMUL), .weights = weights};
-    m->epilogue.plan = warp_epilogue_plan(lowering->ctx, lowering->kernel, m->matmuls);
     return lowering->target.wgmma && weights->planes == 1 && weights->parts == 1 &&
-           m->epilogue.plan.staged.count &&
+           transposed_epilogue_plan(lowering->ctx, lowering->kernel, m->matmuls, WGMMA.m / m->matmuls.count,
+                                    &m->epilogue) &&
            source_by_tma(lowering, weights->input, ROLE_ROW, ROLE_K, &m->input);
 }
 

@@ -153,8 +153,13 @@ void gpu_shared_store(Gen *g, Value address, int offset, Value value)
 
 void gpu_copy_async(Gen *g, Value target, Memory memory, Place place, int bytes)
 {
+    gpu_copy_part_async(g, target, memory, place, bytes, gen_int(g, bytes));
+}
+
+void gpu_copy_part_async(Gen *g, Value target, Memory memory, Place place, int bytes, Value read)
+{
     ASSERT(type_of(place.index).width == 1);
-    Value read = gen_select(g, place.mask, gen_int(g, bytes), gen_int(g, 0));
+    read = gen_select(g, place.mask, read, gen_int(g, 0));
     /* A sum of 64 bits can't wrap, so its constant can move into the instruction. */
     Value index = gen_opi(g, OP_ADD, gen_cast(g, place.index, ELEMENT_I64), place.offset);
     device_ops(g)->copy_async(g, target, memory, index, bytes, read);

@@ -77,6 +77,9 @@ void gpu_shared_store(Gen *g, Value address, int offset, Value value);
 /* Starts a cp.async of 4, 8 or 16 aligned bytes, which are zeros where the place's mask is false. */
 void gpu_copy_async(Gen *g, Value target, Memory memory, Place place, int bytes);
 
+/* Reads only the first `read` bytes, and zeroes the rest. That takes has_async_copy, unless it reads all. */
+void gpu_copy_part_async(Gen *g, Value target, Memory memory, Place place, int bytes, Value read);
+
 /* All threads of the cluster call it once its mbarriers are initialized, and before any is used. */
 void mbarrier_publish(Emitter *e);
 

@@ -67,6 +67,7 @@ def test_epilogues_and_dynamic_sizes(target, arch, tmp_path):
         rounded("a.t() @ b + r", a=small("bf16", depth, 40), b=small("bf16", depth, 24), r=small("f32", 40, 24)),
         rounded("conv2d(x, w, padding=1)", x=image, w=filters),
         contractions.matmul("f32", 40, 72, 132, (True, True)),
+        rounded("a[:, :75] @ b[:75, :37]", a=small("bf16", 40, 80), b=small("bf16", 80, 40)),
     ]
     schedules = check(cases, tmp_path, target, arch, "--tf32")
     assert sum(schedule.startswith("multistage GEMM") for schedule in schedules) >= len(cases)
@@ -74,13 +75,15 @@ def test_epilogues_and_dynamic_sizes(target, arch, tmp_path):
 
 @pytest.mark.parametrize(("target", "arch"), BUILDS)
 def test_attention_in_stages(target, arch, tmp_path):
-    """The scores of the second case grow along the keys, so that a row's max must rise late."""
+    """The scores of the third case grow along the keys, so that a row's max must rise late."""
     q, wide, odd = (tensor("bf16", 1, 2, 200, head) for head in (64, 128, 40))
+    paged, pages = "pages[table].transpose(0, 1).flatten(1, 2)[None]", tensor("bf16", 5, 2, 64, 64)
     cases = [
+        close(f"{SDPA}(q, {paged}, {paged})", q=q, pages=pages, table=tensor("i64", 2, data=range(5))),
         close(f"{SDPA}(q, k, v, is_causal=True)", q=q, k=q, v=q),
         close(f"{SDPA}(q, k, v, attn_mask=(arange(200)[None] // 64 * 32).to(q.dtype))", q=wide, k=wide, v=wide),
         close(f"{SDPA}(q, k, v)", q=odd, k=odd, v=odd),
         close(f"{SDPA}(q, k, v)", q=tensor("bf16", 1, 2, 1, 128), k=wide, v=wide),
     ]
     schedules = check(cases, tmp_path, target, arch)
-    assert sum("attention" in schedule and "stages" in schedule for schedule in schedules) == 3
+    assert sum("attention" in schedule and "stages" in schedule for schedule in schedules) == 4

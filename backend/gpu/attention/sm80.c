@@ -296,11 +296,17 @@ static int batches_together(const Cta *b)
     return (int)ceil(batches / fmax(ceil(batches / most), 1));
 }
 
+/* Whether it is attention whose scores need only masks and a scale, and so take few registers. */
+static bool is_plain(const Cta *b)
+{
+    return !flash_has_score_mod(&b->flash) && !attention_of(b->lowering->ctx, b->lowering->kernel).spared;
+}
+
 /* More registers serve mma.sync better than a third block does, unless a warp has a small tile and little
  * else to hold. */
 static int resident_blocks(const Cta *b)
 {
-    bool is_light = b->shape.stages > 1 && !flash_has_score_mod(&b->flash) && warp_rows(b) == MMA_SYNC.m &&
+    bool is_light = b->shape.stages > 1 && is_plain(b) && warp_rows(b) == MMA_SYNC.m &&
                     b->shape.sizes[ROLE_COLUMN] <= SMALL_HEAD;
     return is_light ? 4 : b->shape.atom ? 2 : 0;
 }
@@ -422,6 +428,18 @@ static bool fits_in_stages(Cta *b)
     return false;
 }
 
+/* With a large head, a warp has the registers for two atoms' rows only beside half the keys. */
+static bool fits_twice_the_rows(Cta *b)
+{
+    Cta tall = *b;
+    tall.shape.thread_rows *= 2;
+    tall.shape.sizes[ROLE_KEY] = KEYS / 2;
+    if (!fits_in_stages(&tall))
+        return false;
+    *b = tall;
+    return true;
+}
+
 static int padded(const Cta *b, Role role, int multiple)
 {
     return (int)ceil_div(b->lowering->kernel->extents[role]->max, multiple) * multiple;
@@ -438,13 +456,16 @@ static bool shape_for_mma(Cta *b, int most_rows)
         atom->threads * atom_thread_rows(atom) / atom->m,
         {[ROLE_COLUMN] = padded(b, ROLE_COLUMN, MMA_GRAIN), [ROLE_K] = padded(b, ROLE_K, MMA_GRAIN)},
         .stages = 1};
-    if (b->flash.has_softmax && head_size(b) <= SMALL_HEAD && most_rows > tile_rows(b) &&
-        b->lowering->kernel->extents[ROLE_ROW]->max > 4 * tile_rows(b))
+    bool is_tall = b->flash.has_softmax && most_rows > tile_rows(b) &&
+                   b->lowering->kernel->extents[ROLE_ROW]->max > 4 * tile_rows(b);
+    bool may_stage = atom == &MMA_SYNC && dtype_is_half(b->flash.results.items[0]->operands[1]->dtype);
+    if (is_tall && head_size(b) <= SMALL_HEAD)
         shape->thread_rows *= 2;
+    else if (is_tall && may_stage && head_size(b) <= LARGE_HEAD && is_plain(b) && fits_twice_the_rows(b))
+        return true;
     shape->sizes[ROLE_KEY] =
         head_size(b) > (b->flash.has_softmax ? LARGE_HEAD : SMALL_HEAD) ? KEYS / 2 : KEYS;
-    if (atom == &MMA_SYNC && dtype_is_half(b->flash.results.items[0]->operands[1]->dtype) &&
-        fits_in_stages(b))
+    if (may_stage && fits_in_stages(b))
         return true;
     while (!fits(b, 1) && shape->sizes[ROLE_KEY] > MMA_GRAIN)
         shape->sizes[ROLE_KEY] /= 2;

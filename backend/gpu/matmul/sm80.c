@@ -19,10 +19,13 @@
 #include "backend/gpu/tile/scheduler.h"
 #include "backend/gpu/tile/split_k.h"
 #include "backend/gpu/tile/warp_epilogue.h"
+#include "backend/gpu/vectors.h"
 
 enum {
     GROUP_ROWS = 1024, /* GROUP_M, in rows */
     SHARE_SIDE = 16,   /* the warp epilogue takes multiples of this many rows and columns */
+    FEW_ROWS = 256,
+    PREFETCHED_BYTES = 256 << 10, /* by a block */
     MOST_REGISTERS = 255,
     KEPT_REGISTERS = 16 /* from the epilogue's early loads */
 };
@@ -70,6 +73,33 @@ static void fill_stages(const Gemm *m, int which)
     Gen *g = m->e->g;
     GEN_FOR (g, number, gen_int(g, 0), gen_int(g, m->shape.stages), gen_int(g, 1))
         load_stage(m, number, pipeline_stage(g, &m->loader.pipeline, number), which);
+}
+
+/* Few blocks want these weights, so each would wait for DRAM at every k-tile. The first of them therefore
+ * brings what the stages have no room for into the L2 cache, a cache line for each thread at a time. */
+static void prefetch_weights(const Gemm *m, const TileSource *source)
+{
+    Emitter *e = m->e;
+    Context *ctx = e->ctx;
+    Gen *g = e->g;
+    Role outer = source_outer(source), other = outer == ROLE_ROW ? ROLE_COLUMN : ROLE_ROW;
+    int line = g->target.l2_line_bytes / dtype_bytes(source->tile.dtype), lines = source->tile.lines;
+    int staged = (int)ceil_div(m->shape.stages * m->scheduler.sizes[ROLE_K], line);
+    Expr depth = expr_min(ctx, tile_count(ctx, e->kernel, ROLE_K, line),
+                          expr_int(ctx, PREFETCHED_BYTES / (g->target.l2_line_bytes * lines)));
+    if (!source_is_constant(e->kernel, source) || source->tile.along != ROLE_K || m->scheduler.ranged ||
+        e->kernel->extents[other]->max > FEW_ROWS || depth->max <= staged)
+        return;
+    Value first = gen_opi(g, OP_ADD, gpu_thread(g), staged * lines),
+          end = gen_opi(g, OP_MUL, emit_word(e, depth), lines);
+    GEN_IF (g, gen_is_zero(g, emit_index(e, m->origin.at[other]))) {
+        GEN_FOR (g, number, first, end, gen_int(g, e->launch->threads)) {
+            Value k = number, own = divmod_by(g, &k, lines);
+            Point point = tile_point(e, origin_at(e, m->origin, ROLE_K, k, line), outer,
+                                     emit_leaf(e, own, expr_int(ctx, lines)), 1);
+            emit_prefetch(e, &point, source->scalar, ROLE_BIT(outer) | ROLE_BIT(ROLE_K));
+        }
+    }
 }
 
 /* The mainloop */
@@ -242,6 +272,8 @@ static void emit_block(Gemm *m)
     }
     source_resolve(e, m->in.sources, m->in.source_count, m->origin);
     fill_stages(m, (LOAD_WEIGHTS | LOAD_INPUTS) & ~early);
+    EACH_SOURCE (source, m)
+        prefetch_weights(m, source);
     Point origin = share_origin(m);
     warp_epilogue_preload(&m->epilogue, origin);
     warp_epilogue_prefetch(&m->epilogue, origin);

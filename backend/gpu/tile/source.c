@@ -45,10 +45,24 @@ SharedTile tile_for_operand(const Lowering *lowering, Scalar operand, DType dtyp
     return (SharedTile){dtype, is_transposed ? outer : k, .across = is_transposed ? k : outer};
 }
 
+/* Whether the lines are aligned, but may end within a vector. cp.async can read a part of one. */
+static bool has_ragged_lines(const Lowering *lowering, const TileSource *source)
+{
+    Context *ctx = lowering->ctx;
+    const SharedTile *tile = &source->tile;
+    Expr along = kernel_var(ctx, lowering->kernel, tile->along);
+    MatrixView view;
+    return lowering->target.has_async_copy && source->scalar->dtype == tile->dtype &&
+           along->kind == EXPR_VAR && !expr_is_multiple(along->a, VECTOR_BYTES / dtype_bytes(tile->dtype)) &&
+           matrix_view(ctx, source->scalar, kernel_var(ctx, lowering->kernel, tile->across), along, &view) &&
+           !view.is_transposed;
+}
+
 bool source_by_copies(const Lowering *lowering, Scalar operand, Role outer, Role k, TileSource *source)
 {
     *source = source_by_threads(operand, tile_for_operand(lowering, operand, operand->dtype, outer, k));
-    return matrix_gather(lowering->ctx, operand,
+    return has_ragged_lines(lowering, source) ||
+           matrix_gather(lowering->ctx, operand,
                          kernel_var(lowering->ctx, lowering->kernel, source->tile.along));
 }
 
@@ -248,24 +262,38 @@ void source_resolve_lines(Emitter *e, const TileSource *source, Point origin, Ex
     }
 }
 
-/* All that is computed is loaded before any of it is stored, so that the loads travel together. */
+/* Gives the bytes of the vector at a point that lie within a ragged line. */
+static Value bytes_left(Emitter *e, const SharedTile *tile, const Point *point)
+{
+    Context *ctx = e->ctx;
+    Expr left = expr_sub(ctx, e->kernel->extents[tile->along], point->at[tile->along]);
+    return emit_word(
+        e, expr_min(ctx, expr_scale(ctx, left, dtype_bytes(tile->dtype)), expr_int(ctx, VECTOR_BYTES)));
+}
+
+/* All that is computed is loaded before any of it is stored, so that the loads travel together. A tile that
+ * does not exist must not even look up its place. */
 void source_load_if(Emitter *e, const TileSource *source, Value stage, Point origin, Expr thread,
                     Value exists)
 {
     Context *ctx = e->ctx;
     Gen *g = e->g;
     const SharedTile *tile = &source->tile;
-    int width = copied_width(e->kernel, tile);
+    bool is_ragged = has_ragged_lines(e->lowering, source);
+    int width = is_ragged ? VECTOR_BYTES / dtype_bytes(tile->dtype) : copied_width(e->kernel, tile);
     Expr var = kernel_var(ctx, e->kernel, tile->along);
     Scalar load = source->scalar->dtype == tile->dtype ? matrix_gather(ctx, source->scalar, var) : NULL;
+    load = is_ragged ? source->scalar : load;
+    bool branches = !load || load->index->has_value || load->mask->has_value;
     Cover cover = cover_tile(e, tile, width, thread);
-    Point start = tile_point(e, origin, tile->along, cover.position, width);
+    Point start = tile_point(e, origin, tile->along, cover.position, is_ragged ? 1 : width);
+    Value read = is_ragged ? bytes_left(e, tile, &start) : gen_int(g, VECTOR_BYTES);
     Value address = gen_opi(g, OP_ADD, stage, source->offset);
     struct {
         SharedPlace place;
         Value guard, value;
     } *rounds = arena_alloc(&ctx->arena, tile->lines * sizeof *rounds), *round = rounds;
-    GEN_IF (g, load ? cover.takes_part : gen_both(g, cover.takes_part, exists)) {
+    GEN_IF (g, gen_both(g, cover.takes_part, branches ? exists : ALWAYS)) {
         for (int first = 0; first < tile->lines; first += cover.lines, round++) {
             Expr line = expr_offset(ctx, cover.line, first);
             Point point = tile_point(e, start, tile->across, line, 1);
@@ -279,8 +307,8 @@ void source_load_if(Emitter *e, const TileSource *source, Value stage, Point ori
                                     ROLE_BIT(tile->along) | ROLE_BIT(tile->across));
             from.mask = gen_both(g, from.mask, exists);
             GEN_IF (g, round->guard)
-                gpu_copy_async(g, gen_opi(g, OP_ADD, round->place.address, round->place.offset),
-                               launch_argument(e, load->number), from, VECTOR_BYTES);
+                gpu_copy_part_async(g, gen_opi(g, OP_ADD, round->place.address, round->place.offset),
+                                    launch_argument(e, load->number), from, VECTOR_BYTES, read);
         }
         for (; rounds < round && !load; rounds++)
             GEN_IF (g, rounds->guard)

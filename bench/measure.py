@@ -84,6 +84,7 @@ class _Measurement(abc.ABC):
 
     def __init__(self, link: Link, device: str) -> None:
         self.link, self.is_gpu = link, device == "cuda"
+        self.arch: str | None = None
         self.has_turn = False
         self.milliseconds = timing.MEASURE_MS
 
@@ -156,7 +157,7 @@ class _Inference(_Measurement):
         start = time.perf_counter()
         captured = capture(self.module, self.inputs, None, self.workload.dynamic_shapes)
         middle = time.perf_counter()
-        compiled = tgc.Compiled(captured, Options(), is_frozen=True)
+        compiled = tgc.Compiled(captured, Options(arch=self.arch), is_frozen=True)
         self.link.report(export_s=middle - start, build_s=time.perf_counter() - middle)
         return compiled
 
@@ -211,7 +212,7 @@ class _Gradients(_Measurement):
 
     def build(self) -> training.Gradients:
         start = time.perf_counter()
-        compiled = self.with_compiler(torch.compile(backend="tgc", dynamic=False))
+        compiled = self.with_compiler(torch.compile(backend="tgc", dynamic=False, options={"arch": self.arch}))
         compiled(*self.inputs)
         self.link.report(build_s=time.perf_counter() - start)
         return compiled
@@ -231,14 +232,17 @@ def _measurement(link: Link, name: str, device: str) -> _Measurement:
 
 
 @torch.no_grad()
-def measure(link: Link, name: str, device: str, peers: Sequence[str], profile: bool) -> Iterator[None]:
+def measure(
+    link: Link, name: str, device: str, peers: Sequence[str], profile: bool, arch: str | None = None
+) -> Iterator[None]:
     torch.manual_seed(0)
     torch._functorch.config.force_non_lazy_backward_lowering = True  # so that it compiles before its turn
     run = _measurement(link, name, device)
+    run.arch = arch
     compiled = run.build()
     others: dict[str, Callable] = {}
     if isinstance(run, _Inference) and name in WHOLE_MODELS:
-        others["live"] = tgc.compile(run.module, run.inputs)
+        others["live"] = tgc.compile(run.module, run.inputs, arch=arch)
     with link.much_memory():
         findings = [run.check(each) for each in (compiled, *others.values())]
         link.report(**max(findings, key=lambda found: (not found["correct"], found["error"])))

@@ -37,6 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--zoo", action="store_true", help="more published models, which have no targets")
     parser.add_argument("--all", action="store_true", help="the workloads, the zoo and the sweep")
     parser.add_argument("--device", choices=DEVICES, default="cuda")
+    parser.add_argument("--arch", help="what tgc builds for, such as sm_80; by default this machine's")
     parser.add_argument(
         "--peers", help="none, or some of eager,compiled,freezing; by default all on cuda, and eager on cpu"
     )
@@ -76,7 +77,7 @@ def run_all(options: argparse.Namespace) -> bool:
     # The workloads already fill the cores, and a pool of compiling processes for each would only crowd them.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     start = time.monotonic()
-    settings = {"device": options.device, "peers": options.peers, "profile": options.profile}
+    settings = {"device": options.device, "peers": options.peers, "profile": options.profile, "arch": options.arch}
     jobs = {"machine": functools.partial(measure.describe_machine, device=options.device)}
     # Those that take longest to prepare go first.
     names = sorted(
@@ -87,6 +88,8 @@ def run_all(options: argparse.Namespace) -> bool:
         jobs, pool.Settings(options.jobs, options.prepare_seconds, options.turn_seconds, measure.is_usable)
     )
     _, machine = next(findings)
+    if options.arch and "device" in machine:
+        machine["device"] += f", built for {options.arch}"
     if "failure" in machine:
         sys.exit(f"cannot use the device {options.device}: {machine['failure']}")
     print(f"prepared in {time.monotonic() - start:.0f} s", file=sys.stderr)

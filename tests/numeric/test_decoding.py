@@ -41,7 +41,7 @@ def test_skinny_gemm(target, tmp_path):
         ),
     ]
     report(Batch(cases).faults(tmp_path, target))
-    splits = {8: ", split-K by 8", 32: ", split-K by 4", 64: ", split-K by 2", 16: ""}
+    splits = {16: ", split-K by 8", 32: ", split-K by 4", 64: ", split-K by 2"}
     assert {f"skinny GEMM, {count} rows{split}" for count, split in splits.items()} < schedules(tmp_path)
 
 

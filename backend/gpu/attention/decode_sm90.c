@@ -85,30 +85,43 @@ static void load_step(const Cta *b, Value step, Value stage, Value barrier)
     source_load_by_tma(b->e, &b->values, stage, origin, barrier);
 }
 
-/* The kernel before may still write keys, so until it has ended they go only as far as the L2 cache. */
-static void prefetch_steps(const Cta *b)
+/* Whether constant arguments alone decide which keys are visible, and where they lie. */
+static bool knows_steps_early(const Cta *b)
 {
-    Emitter *e = b->e;
-    Gen *g = e->g;
-    if (b->keys.scalar->index->has_value || b->values.scalar->index->has_value)
-        return;
-    Expr steps = expr_min(e->ctx, tile_count(e->ctx, e->kernel, ROLE_KEY, b->sizes[ROLE_KEY]),
-                          expr_int(e->ctx, PREFETCHED_STEPS * b->splits));
+    ScalarWalk walk = {.ctx = b->e->ctx, .stops_at_roots = true};
+    walk_scalar(&walk, b->attention.score);
+    walk_index(&walk, b->keys.scalar->index);
+    walk_index(&walk, b->values.scalar->index);
+    VEC_EACH (part, walk.found)
+        if ((*part)->kind >= SCALAR_CHECK_INDEX
+                ? !scalar_is_root(*part)
+                : (*part)->kind == SCALAR_LOAD && !b->e->kernel->arguments.items[(*part)->number].is_constant)
+            return false;
+    return true;
+}
+
+/* The kernel before may still write keys, so until it has ended they go only as far as the L2 cache. */
+static void prefetch_steps(const Cta *b, Steps steps)
+{
+    Gen *g = b->e->g;
     GEN_IF (g, gen_opi(g, OP_LT, gpu_block(g), g->target.sm_count))
-        GEN_FOR (g, step, b->scheduler.split, emit_word(e, steps), gen_int(g, b->splits))
-            load_step(b, step, b->pipeline.memory, NULL);
+        GEN_FOR (g, i, gen_int(g, 0), gen_opi(g, OP_MIN, steps.count, PREFETCHED_STEPS), gen_int(g, 1))
+            load_step(b, gen_mad(g, i, b->splits, steps.first), b->pipeline.memory, NULL);
 }
 
 static void produce(const Cta *b)
 {
     Gen *g = b->e->g;
-    Value is_leader = gen_is_zero(g, gpu_lane(g));
-    GEN_IF (g, is_leader)
-        prefetch_steps(b);
-    gpu_grid_dependency_wait_eagerly(b->e);
+    bool is_early = knows_steps_early(b);
+    if (!is_early)
+        gpu_grid_dependency_wait_eagerly(b->e);
+    source_resolve(b->e, (TileSource[]){b->keys, b->values}, 2, b->origin);
     Steps steps = own_steps(b);
-    GEN_IF (g, is_leader) {
-        source_resolve(b->e, (TileSource[]){b->keys, b->values}, 2, b->origin);
+    GEN_IF (g, gen_is_zero(g, gpu_lane(g))) {
+        if (is_early) {
+            prefetch_steps(b, steps);
+            gpu_grid_dependency_wait_eagerly(b->e);
+        }
         GEN_FOR (g, iteration, gen_int(g, 0), steps.count, gen_int(g, 1)) {
             pipeline_acquire(g, &b->pipeline, iteration);
             pipeline_expect(g, &b->pipeline, iteration, b->pipeline.stage_bytes);

@@ -24,14 +24,25 @@ enum {
     COLUMNS = ROW_PARTIAL_COLUMNS,
     LEAST_ROWS = 8,
     FEW_ROWS = 16, /* up to which dynamic rows have a launch of their own */
-    K_TILE = 64,
+    LEAST_K_TILE = 64,
+    LEAST_STAGES = 3,
+    MAX_SPLITS = 8,
     LEAST_SPLIT_K = 256,
     RESIDENT_BLOCKS = 2,
     BARRIER_ROOM = 512,
-    PREFETCHED_BYTES = 128 << 10, /* of weights into the L2 cache, beyond what a block's stages hold */
+    /* A block asks for this much of its weights before the wait, and the L2 cache takes what the stages
+     * can't. More would delay the loads that other kernels are waiting for. */
+    EARLY_BYTES = 128 << 10,
     FINISHERS = 128,
     MOST_WIDTH = 8,
     PRELOADED_ROUNDS = 2
+};
+
+/* These lay out the inbox, in words. */
+enum {
+    WARP_COLUMNS = 16,
+    WARP_PITCH = 2 * WARP_COLUMNS + VECTOR_WORDS,
+    LINE_PITCH = COLUMNS / WARP_COLUMNS * WARP_PITCH
 };
 
 enum { CONSUMER_BARRIER = 1, FINISHER_BARRIER };
@@ -45,8 +56,7 @@ typedef struct {
     Scheduler scheduler;
     Pipeline pipeline;
     Point origin;
-    SharedTile sums; /* a block's rows of one result, from each split in turn */
-    Value inbox;     /* holds `sums` for each matmul */
+    Value inbox; /* for each matmul, the sums of this block's rows from each split in turn */
     Mailbox mailbox;
 } Gemm;
 
@@ -85,8 +95,8 @@ static void load_input(const Gemm *m, Value iteration)
 static void prefetch_weights(const Gemm *m, Value first)
 {
     Gen *g = m->e->g;
-    int k_tiles = PREFETCHED_BYTES / (m->matmuls.count * source_bytes(m->weights));
-    Value end = gen_opi(g, OP_MIN, m->scheduler.k_count, m->pipeline.stages + k_tiles);
+    int k_tiles = EARLY_BYTES / (m->matmuls.count * source_bytes(m->weights));
+    Value end = gen_opi(g, OP_MIN, m->scheduler.k_count, k_tiles);
     GEN_IF (g, gen_opi(g, OP_LT, gpu_block(g), g->target.sm_count))
         GEN_FOR (g, iteration, first, end, gen_int(g, 1))
             for (int i = 0; i < m->matmuls.count; i++)
@@ -142,13 +152,22 @@ static void mainloop(const Gemm *m, const RegTile *acc)
     }
 }
 
+/* Four neighbouring accumulators travel together: two rows, of two columns that lie 8 apart. The inbox keeps
+ * them so. It has a line for each pair of rows from each split, which is padded so that the finishers meet in
+ * no bank. */
 static SharedPlace sum_place(const Gemm *m, int matmul, Expr split, Expr row, Expr column)
 {
     Context *ctx = m->e->ctx;
-    Expr line = expr_add(ctx, expr_scale(ctx, split, own_rows(m)), row);
-    SharedPlace place = shared_tile_place(m->e, &m->sums, m->inbox, ROLE_ROW, line, column);
-    place.offset += matmul * shared_tile_bytes(&m->sums);
-    return place;
+    Mode columns[MAX_MODES] = {{WARP_COLUMNS / 2, 0, VECTOR_WORDS},
+                               {2, 0, 2},
+                               {COLUMNS / WARP_COLUMNS, 0, WARP_PITCH}},
+         rows[MAX_MODES] = {{2, 0, 1}, {m->rows / 2, 0, LINE_PITCH}};
+    row = expr_add(ctx, expr_scale(ctx, split, own_rows(m)), row);
+    Expr word = expr_add(ctx, modes_at(ctx, rows, row).column, modes_at(ctx, columns, column).column);
+    int constant = (int)expr_terms(word).constant;
+    return (SharedPlace){
+        gen_mad(m->e->g, emit_index(m->e, expr_offset(ctx, word, -constant)), WORD_BYTES, m->inbox),
+        (constant + matmul * m->rows / 2 * LINE_PITCH) * WORD_BYTES, NULL};
 }
 
 static void send_rows(const Gemm *m, int matmul, const RegTile *acc)
@@ -157,19 +176,17 @@ static void send_rows(const Gemm *m, int matmul, const RegTile *acc)
     Context *ctx = e->ctx;
     Expr split = emit_leaf(e, m->scheduler.split, expr_int(ctx, m->splits)),
          share = expr_int(ctx, own_rows(m));
-    for (int vector = 0; vector < acc->count; vector++) {
-        Position swapped = reg_tile_position(ctx, acc, vector);
-        for (int i = 0; i < acc->layout.width; i++) {
-            Expr row = expr_offset(ctx, swapped.column, i);
-            SharedPlace place = sum_place(m, matmul, split, expr_mod(ctx, row, share), swapped.row);
-            Value sum = gen_element(e->g, reg_tile_get(e->g, acc, vector), i);
-            if (m->splits == 1) {
-                shared_store(e->g, place, sum);
-                continue;
-            }
-            place.rank = emit_index(e, expr_div(ctx, row, share));
-            mailbox_send(e->g, m->mailbox, place, sum);
+    RegTile messages = reg_tile_flat(*acc);
+    for (int i = 0; i < messages.count; i++) {
+        Position swapped = reg_tile_position(ctx, acc, i * acc->count / messages.count);
+        SharedPlace place = sum_place(m, matmul, split, expr_mod(ctx, swapped.column, share), swapped.row);
+        Value sums = reg_tile_get(e->g, &messages, i);
+        if (m->splits == 1) {
+            shared_store(e->g, place, sums);
+            continue;
         }
+        place.rank = emit_index(e, expr_div(ctx, swapped.column, share));
+        mailbox_send(e->g, m->mailbox, place, sums);
     }
 }
 
@@ -179,7 +196,7 @@ static void consume(const Gemm *m, Expr thread)
     Gen *g = m->e->g;
     RegLayout layout = accumulator_layout(&WGMMA, 1, m->rows);
     int warps = warpgroup_warps(&g->target);
-    modes_add(layout.threads, (Mode){warps, COLUMNS / warps, 0});
+    modes_add(layout.threads, (Mode){warps, WARP_COLUMNS, 0});
     RegTile acc[MAX_MATMULS];
     for (int i = 0; i < m->matmuls.count; i++)
         acc[i] = reg_tile_new(g, layout, thread, ROLE_COLUMN, ROLE_ROW, DTYPE_F32);
@@ -227,12 +244,17 @@ static void preload(Emitter *e, const Point *points, int count, Expr lane, int r
 
 static void define_sums(const Gemm *m, const Point *point, Expr row, Expr column)
 {
+    Context *ctx = m->e->ctx;
     Gen *g = m->e->g;
     for (int i = 0; i < m->matmuls.count; i++) {
         Value total = NULL;
         for (int split = 0; split < m->splits; split++) {
-            Value part = shared_load(g, (VectorType){ELEMENT_F32, point->width},
-                                     sum_place(m, i, expr_int(m->e->ctx, split), row, column));
+            Value sums[MOST_WIDTH];
+            for (int j = 0; j < point->width; j++)
+                sums[j] =
+                    shared_load(g, (VectorType){ELEMENT_F32, 1},
+                                sum_place(m, i, expr_int(ctx, split), row, expr_offset(ctx, column, j)));
+            Value part = gen_join(g, sums, point->width);
             total = total ? gen_add(g, total, part) : part;
         }
         emit_define(m->e, point, m->matmuls.items[i], total);
@@ -284,6 +306,28 @@ static void finish(const Gemm *m, Expr thread)
 
 /* The launch */
 
+static int inbox_bytes(const Gemm *m)
+{
+    return m->matmuls.count * m->rows / 2 * LINE_PITCH * WORD_BYTES;
+}
+
+static int count_stages(const Gemm *m, const Target *target, int k_tile)
+{
+    int room = target->sm_shared_bytes / RESIDENT_BLOCKS - target->reserved_shared_bytes - BARRIER_ROOM;
+    return (room - (m->splits > 1 ? inbox_bytes(m) : 0)) /
+           ((m->matmuls.count * COLUMNS + m->rows) * k_tile * dtype_bytes(m->input.tile.dtype));
+}
+
+/* Memory gives long runs of a row faster than short ones. */
+static int choose_k_tile(const Gemm *m, const Lowering *lowering)
+{
+    int k_tile = LEAST_K_TILE;
+    while (count_stages(m, &lowering->target, 2 * k_tile) >= LEAST_STAGES &&
+           expr_is_multiple(lowering->kernel->extents[ROLE_K], 2 * k_tile * m->splits))
+        k_tile *= 2;
+    return k_tile;
+}
+
 static void allocate(Gemm *m, int producer)
 {
     Emitter *e = m->e;
@@ -297,14 +341,11 @@ static void allocate(Gemm *m, int producer)
         weights->is_streamed = source_is_constant(e->kernel, weights);
         source_map(e, weights, producer);
     }
-    m->sums = shared_tile_sized((SharedTile){DTYPE_F32, ROLE_COLUMN, .across = ROLE_ROW}, sizes);
-    int inbox_bytes = m->matmuls.count * shared_tile_bytes(&m->sums),
-        room = target->sm_shared_bytes / RESIDENT_BLOCKS - target->reserved_shared_bytes - BARRIER_ROOM;
-    m->pipeline.stages = (room - (m->splits > 1 ? inbox_bytes : 0)) / m->pipeline.stage_bytes;
+    m->pipeline.stages = count_stages(m, target, sizes[ROLE_K]);
     m->inbox = m->pipeline.memory =
         gpu_shared(e, m->pipeline.stages * m->pipeline.stage_bytes, SWIZZLE_PERIOD);
     if (m->splits > 1) {
-        m->inbox = gpu_shared(e, inbox_bytes, VECTOR_BYTES);
+        m->inbox = gpu_shared(e, inbox_bytes(m), VECTOR_BYTES);
         m->mailbox = mailbox_open(e, m->matmuls.count * m->rows * COLUMNS * WORD_BYTES);
     }
     pipelines_start(e, (Pipeline *[]){&m->pipeline}, 1);
@@ -322,11 +363,12 @@ static void lower_rows(Lowering *lowering, Gemm m, int rows, Expr serves)
     launch_describe(e, "skinny GEMM, %d rows", rows);
     if (m.splits > 1)
         launch_describe(e, "split-K by %d", m.splits);
-    m.scheduler = (Scheduler){e,
-                              {[ROLE_ROW] = rows, [ROLE_COLUMN] = COLUMNS, [ROLE_K] = K_TILE},
-                              ROLE_ROW,
-                              ROLE_COLUMN,
-                              .splits = expr_int(ctx, m.splits)};
+    m.scheduler =
+        (Scheduler){e,
+                    {[ROLE_ROW] = rows, [ROLE_COLUMN] = COLUMNS, [ROLE_K] = choose_k_tile(&m, lowering)},
+                    ROLE_ROW,
+                    ROLE_COLUMN,
+                    .splits = expr_int(ctx, m.splits)};
     allocate(&m, producer);
     scheduler_begin(&m.scheduler);
     m.origin = origin_at(e, point_origin(e), ROLE_COLUMN, m.scheduler.first_job, COLUMNS);
@@ -378,7 +420,7 @@ static int choose_splits(const Lowering *lowering)
     const Kernel *kernel = lowering->kernel;
     int64_t tiles = tile_count(lowering->ctx, kernel, ROLE_COLUMN, COLUMNS)->max;
     int splits = 1;
-    while (2 * splits <= lowering->target.max_cluster && 2 * splits <= LEAST_ROWS &&
+    while (2 * splits <= lowering->target.max_cluster && 2 * splits <= MAX_SPLITS &&
            tiles <= lowering->target.sm_count / (2 * splits) &&
            2 * splits * LEAST_SPLIT_K <= kernel->extents[ROLE_K]->min)
         splits *= 2;
@@ -393,7 +435,9 @@ int gpu_skinny_matmul(Lowering *lowering, Expr serves)
     if (!describe(lowering, &m))
         return 0;
     m.splits = choose_splits(lowering);
-    int most = power_of_2_within(rows->max, LEAST_ROWS, SKINNY_ROWS), done = 0;
+    int most =
+            power_of_2_within(rows->max, 2 * m.splits > LEAST_ROWS ? 2 * m.splits : LEAST_ROWS, SKINNY_ROWS),
+        done = 0;
     for (int tile = most > FEW_ROWS && rows->min <= FEW_ROWS ? FEW_ROWS : most; done < most; tile = most) {
         Expr fits = expr_mul(ctx, expr_less(ctx, expr_int(ctx, done), rows),
                              expr_less_equal(ctx, rows, expr_int(ctx, tile)));

@@ -180,6 +180,8 @@ GroupList groups_form(const Materialized *materialized, const Graph *graph, cons
         grouper_fuse_row_totals(&grouper);
         grouper_fuse_side_work(&grouper);
         grouper_fuse_horizontally(&grouper);
+        if (unit->target.is_gpu)
+            grouper_pool_small_groups(&grouper);
     }
     GroupList groups = in_running_order(&grouper);
     return unit->target.is_gpu ? groups_postpone(&grouper, groups) : groups;

@@ -32,7 +32,7 @@ struct Group {
     const char *boundary; /* why the first of its readers is not a member */
     bool is_horizontal;   /* its members need have only their numbers of elements in common */
     bool is_alias;        /* a copy that costs nothing if it stays alone, since its two buffers can be one */
-    /* Only a reduction or a matmul has the remaining fields. */
+    /* Only a reduction or a matmul has the remaining fields, but a pool has epilogues too. */
     TensorList repeated; /* members of earlier groups, which it computes again */
     VEC(RowEpilogue) epilogues;
     /* Unless this is 0, each point of the kernel does two rows of the reduction, or two columns of the

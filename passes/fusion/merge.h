@@ -65,6 +65,9 @@ void grouper_fuse_side_work(Grouper *grouper);
 /* Puts unrelated groups that are too short to be worth a launch each side by side. */
 void grouper_fuse_horizontally(Grouper *grouper);
 
+/* Gives one launch to small pointwise groups of any sizes that wait for no other kernel. */
+void grouper_pool_small_groups(Grouper *grouper);
+
 /* Returns the groups with the small last stages of split reductions as late as they can be. */
 GroupList groups_postpone(const Grouper *grouper, GroupList groups);
 

@@ -296,10 +296,11 @@ static void add_row_epilogue(KernelWriter *writer, const RowEpilogue *epilogue, 
     }
     Expr has_started = expr_nonnegative(ctx, point);
     Expr mask = expr_mul(ctx, has_started, expr_less(ctx, point, domain.extents[ROLE_ROW]));
+    bool is_by_row = writer->domains->kind != KERNEL_POINTWISE;
     VEC_EACH (member, epilogue->group->members)
         if (!expr_is(mask, 0) && (!is_stored || is_stored[(*member)->id]))
-            add_store(writer, *member, (Place){.index = place_in(&domain, *member)->index, .is_by_row = true},
-                      mask);
+            add_store(writer, *member,
+                      (Place){.index = place_in(&domain, *member)->index, .is_by_row = is_by_row}, mask);
 }
 
 /* Gives the first or the second position of the pair of that number. */

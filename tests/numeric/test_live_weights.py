@@ -3,7 +3,7 @@
 import pytest
 
 from numeric.batch import Batch
-from numeric.case import Dim, bits, rounded, small, tensor
+from numeric.case import Dim, bits, close, rounded, small, tensor
 from numeric.program import command
 from numeric.test_skeletons import GPUS
 from numeric.test_table import report
@@ -68,3 +68,15 @@ def test_stacked_matrices(target, tmp_path, monkeypatch):
     report(Batch(cases + apart).faults(tmp_path, target))
     for seed in "12":
         report(Batch(cases[:2]).faults(tmp_path / seed, target, "--schedule-seed", seed))
+
+
+def test_pooled_parameters(target, tmp_path):
+    def normalized(channels, dtype):
+        vectors = {name: tensor(dtype, channels) for name in ("mean", "gain", "bias")}
+        vectors["variance"] = tensor(dtype, channels, data=(0.5, 2.0))
+        call = "batch_norm(x, mean, variance, gain, bias)"
+        return close(call, x=tensor(dtype, Dim(1, 9, (1, 4)), channels, 5), **vectors)
+
+    cases = [normalized(*each) for each in ((24, "f32"), (1030, "f32"), (3, "f16"), (24, "bf16"), (263, "bf16"))]
+    assert schedules(cases, tmp_path).count("\nkernel ") <= len(cases) + 1
+    report(Batch(cases).faults(tmp_path, target))

@@ -57,12 +57,36 @@ static Range range_of_sum(const struct ExprNode *node)
     return range;
 }
 
+/* A variable below B * H * W, divided by H * W, is below B, however large the product may be. Gives that
+ * bound, or INT64_MAX unless the divisor is made of factors of the extent. */
+static int64_t digit_limit(Expr extent, Expr divisor)
+{
+    Terms whole = expr_terms(extent), part = expr_terms(divisor);
+    if (whole.constant || part.constant || whole.count != 1 || part.count != 1)
+        return INT64_MAX;
+    Term above = term_at(&whole, 0), below = term_at(&part, 0);
+    if (below.coefficient < 1 || above.coefficient % below.coefficient)
+        return INT64_MAX;
+    Range rest = {above.coefficient / below.coefficient, above.coefficient / below.coefficient};
+    Expr wanted = below.factor;
+    for (Expr atoms = above.factor; atoms; atoms = other_atoms(atoms)) {
+        if (wanted && first_atom(wanted) == first_atom(atoms))
+            wanted = other_atoms(wanted);
+        else
+            rest = range_product(rest, first_atom(atoms));
+    }
+    return wanted ? INT64_MAX : rest.max;
+}
+
 /* A divisor that can be 0 gives 0 there, and the range covers that. */
 static Range range_of_quotient(Expr a, Expr b)
 {
     int64_t least = larger(b->min, 1), most = larger(b->max, 1);
     Range range = {is_unbounded(a->min) ? INT64_MIN : floor_div(a->min, a->min < 0 ? least : most),
                    is_unbounded(a->max) ? INT64_MAX : floor_div(a->max, a->max < 0 ? most : least)};
+    int64_t limit = a->kind == EXPR_VAR ? digit_limit(a->a, b) : INT64_MAX;
+    if (!is_unbounded(limit))
+        range.max = smaller(range.max, larger(limit - 1, 0));
     return b->min > 0 ? range : (Range){smaller(range.min, 0), larger(range.max, 0)};
 }
 

@@ -46,7 +46,8 @@ void fit_attention(Rewriter *r, const Node *node);
 Expr padded_head_size(Context *ctx, Expr size);
 bool is_widened_from(const Tensor *tensor, DType dtype); /* past any views */
 
-/* The module must have no dead nodes. */
+/* For these two, the module must have no dead nodes. */
+void bound_padding_masks(Module *module);
 void move_scales_to_scores(Module *module);
 
 #endif

@@ -59,7 +59,7 @@ static void copy_matmul(Rewriter *r, const Node *node)
         operands[i] = plain ? plain : rewrite_get(r, node->operands[i]);
     }
     Tensor *matmul = BUILD(r->to, PRIM_MATMUL, arg_tensor(operands[0]), arg_tensor(operands[1]));
-    rewrite_set(r, node->results[0], apply_number(r->to, PRIM_MUL, matmul, factor));
+    rewrite_set(r, node->results[0], factor == 1 ? matmul : apply_number(r->to, PRIM_MUL, matmul, factor));
 }
 
 static void copy_or_rescale(Rewriter *r, const Node *node)

@@ -4,9 +4,11 @@ from itertools import product
 
 import pytest
 import shares
+import torch
 
 from numeric.batch import Batch
 from numeric.case import Dim, close, close_by_row, tensor
+from numeric.program import Program
 from numeric.test_skeletons import GPUS
 from numeric.test_table import CASES_PER_PROGRAM, report
 
@@ -94,3 +96,26 @@ def test_hidden_scores_that_are_not_fused(target, tmp_path):
     q = tensor("bf16", 12, 64, 16)
     scores = f"(q @ k.mT).float().masked_fill(~({PROVED[0]}), 2.0)"
     report(Batch([close(f"softmax({scores}, -1)", q=q, k=q)]).faults(tmp_path, target))
+
+
+PADDED = """
+dim B in 1..512
+const R = 70
+export def main(q: bf16[B, 2, R, 16], k: bf16[B, 2, 520, 16], v: bf16[B, 2, 520, 16], mask: i64[B, 520]) -> (y) {
+    return scaled_dot_product_attention(q, k, v, (mask != 0)[:, None, None])
+}"""
+
+
+@pytest.mark.parametrize("rows", [1, 70])
+@pytest.mark.parametrize("target", GPUS)
+def test_keys_outside_the_bounds_of_padding_are_skipped(target, rows, tmp_path):
+    """The texts are whole, padded on either side or both, of one key, and empty. The values of far keys are NaN."""
+    bounds = torch.tensor([[0, 520], [0, 129], [383, 520], [130, 256], [519, 520], [0, 0]])
+    first, end, key = bounds[:, :1], bounds[:, 1:], torch.arange(520)
+    mask = (first <= key) & (key < end) & ((key % 7 != 3) | (key == first) | (key == end - 1))
+    is_far = ((key // 128 < first // 128 - 1) | (key // 128 > end // 128 + 1))[:, None, :, None]
+    program = Program(tmp_path, target, PADDED, "-D", f"R={rows}")
+    q, k, v = (torch.randn(len(bounds), 2, length, 16).bfloat16() for length in (rows, 520, 520))
+    wanted = torch.nn.functional.scaled_dot_product_attention(q.float(), k.float(), v.float(), mask[:, None, None])
+    found = program.run({"q": q, "k": k, "v": v.masked_fill(is_far, torch.nan), "mask": mask.long()})["y"]
+    torch.testing.assert_close(found.float(), wanted, rtol=2**-6, atol=2**-7)

@@ -7,6 +7,7 @@
 #include "passes/util/match.h"
 
 enum {
+    MOST_CENTERED_ELEMENTS = 1 << 19,
     TILE_ROWS = 64,     /* of the smallest tile */
     TYPICAL_ROWS = 128, /* where they are dynamic */
     MAX_STEPS = 16      /* from a statistic to a matmul */
@@ -146,7 +147,7 @@ static int choose_partial_columns(const Surveyor *s, const Norm *norm)
     for (int width = LEAST_PARTIAL_COLUMNS; width <= ROW_PARTIAL_COLUMNS && columns % width == 0;
          width *= 2) {
         int64_t partials = columns / width;
-        bool is_busy = 3 * ((rows + TILE_ROWS - 1) / TILE_ROWS) * partials >= 2 * s->unit->target.sm_count;
+        bool is_busy = 3 * ((rows + TILE_ROWS - 1) / TILE_ROWS) * partials >= s->unit->target.sm_count;
         if (partials > 1 && partials * (norm->sum ? 2 : 1) <= MAX_JOINED_PARTIALS &&
             (!chosen || is_busy || splits_k))
             chosen = width;
@@ -154,12 +155,19 @@ static int choose_partial_columns(const Surveyor *s, const Norm *norm)
     return chosen;
 }
 
-/* Takes the norm if its kernel then has nothing left to do. */
+/* A layer norm gives both epilogues more work than its own kernel has, so folding it saves only a launch. */
+static bool pays(const Surveyor *s, const Norm *norm)
+{
+    return !norm->sum || shape_elements(s->ctx, &norm->x->type->shape)->max <= MOST_CENTERED_ELEMENTS;
+}
+
+/* Takes the norm if that pays, and if its kernel then has nothing left to do. */
 static void decide(Surveyor *s, const Normalized *operand)
 {
     const Norm *norm = &operand->norm;
     int width = choose_partial_columns(s, norm);
-    if (!width || s->found.norms[norm->squares->id] || (norm->sum && s->found.norms[norm->sum->id]) ||
+    if (!width || !pays(s, norm) || s->found.norms[norm->squares->id] ||
+        (norm->sum && s->found.norms[norm->sum->id]) ||
         is_needed_whole(s, norm, operand->scaled, MAX_STEPS) ||
         (norm->squares_deviations && is_needed_whole(s, norm, norm->squared, MAX_STEPS)))
         return;

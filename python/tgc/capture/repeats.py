@@ -65,6 +65,13 @@ def _is_pure(function: Any) -> bool:
     return not torch._C._SchemaInfo(function._schema).is_mutable() and not any(t in function.tags for t in READS_DATA)
 
 
+def _is_plain() -> bool:
+    """Whether nothing but its arguments decides a call's results."""
+    return not (
+        torch.is_grad_enabled() or torch._C._is_any_autocast_enabled() or torch._C._are_functorch_transforms_active()
+    )
+
+
 class _Call:
     """The arguments of one call. `kind` tells them from those that could give other results, and is None where that
     cannot be said."""
@@ -111,18 +118,17 @@ def _remembering(original: Callable) -> Callable:
     known: dict[Hashable, tuple[list[_Result] | None, type | None]] = {}
 
     def proxy_call(mode: Any, function: OpOverload, pre_dispatch: bool, args: tuple, kwargs: dict[str, Any]) -> Any:
-        is_plain = pre_dispatch and not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled())
-        is_plain = is_plain and not (
-            function in mode.decomposition_table or torch._C._are_functorch_transforms_active()
-        )
-        call = _Call(mode.tracer, args, kwargs) if is_plain and _is_pure(function) else None
+        call = _Call(mode.tracer, args, kwargs) if pre_dispatch and _is_pure(function) and _is_plain() else None
         if call is None or call.kind is None:
             return original(mode, function, pre_dispatch, args, kwargs)
         described, container = known.get((function, call.kind), (None, None))
         if described is None:
+            count = len(mode.tracer.graph.nodes)
             results = original(mode, function, pre_dispatch, args, kwargs)
             container = type(results) if type(results) in (list, tuple) else None
-            known[function, call.kind] = _described(results if container else [results], call.tensors), container
+            # The call must have become one node, with one more for each of several results.
+            if len(mode.tracer.graph.nodes) == count + 1 + (len(results) if container else 0):
+                known[function, call.kind] = _described(results if container else [results], call.tensors), container
             return results
         name = mode.tracer.graph._target_to_str(function.overloadpacket.__name__)
         proxy = mode.tracer.create_proxy("call_function", function, call.args, call.kwargs, name=name)

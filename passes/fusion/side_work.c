@@ -13,7 +13,7 @@ enum {
     MAX_ELEMENTS = 1 << 29,
     MAX_LOADS = 4,       /* for each element, as the few registers of those warps allow */
     MAX_OPERATIONS = 24, /* for each element */
-    NEAR_HOSTS = 4       /* further back, a new result would take memory for too long */
+    NEAR_HOSTS = 8       /* further back, a new result would take memory for too long */
 };
 
 /* While a matmul multiplies at its peak, memory may be this busy, and side work may take this share of it. */

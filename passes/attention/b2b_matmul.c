@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "passes/layout/biases.h"
 #include "passes/simplify/fold.h"
 #include "passes/simplify/simplify.h"
 
@@ -11,6 +12,7 @@ typedef struct {
     const Softmax *softmax;
     Shape shape;
     bool is_transposed; /* that operand, against the scores */
+    bool is_apart;      /* its matmuls must not be merged with those of the sinks */
     Map done;
 } Lifter;
 
@@ -40,6 +42,8 @@ static Tensor *lift_matmul(const Lifter *l, const Node *matmul, bool swaps_sides
         Tensor *operand = reshape_to(l->r->to, rewrite_get(l->r, matmul->operands[i]), &shape);
         operands[i ^ swaps_sides] = swaps_sides ? transposed(l->r->to, operand) : operand;
     }
+    if (l->is_apart)
+        operands[1] = BUILD(l->r->to, PRIM_BARRIER, arg_tensor(operands[1]));
     return BUILD(l->r->to, PRIM_MATMUL, arg_tensor(operands[0]), arg_tensor(operands[1]));
 }
 
@@ -165,6 +169,13 @@ static Tensor *masked(Lifter *l, Tensor *weights, Tensor *scores)
     Tensor *zeros = build_constant(graph, (Number){.f = 0}, weights->type->dtype, &l->shape);
     return masked(l, BUILD(graph, PRIM_WHERE, arg_tensor(mask), arg_tensor(weights), arg_tensor(zeros)),
                   masking.x);
+}
+
+Tensor *scores_for_exit(Rewriter *r, const Softmax *softmax, const Tensor *exit)
+{
+    Lifter l = {r, softmax, softmax->matmul->type->shape, .is_apart = true};
+    Tensor *scores = masked(&l, lift(&l, exit, false), softmax->scores);
+    return reshape_to(r->to, in_aligned_rows(r->to, scores), &exit->type->shape);
 }
 
 /* Weights on the right make the transposed matmul, in which they are on the left. */

@@ -6,12 +6,13 @@
 #include "passes/attention/statistics.h"
 
 /* The tensors that follow from a start by elementwise steps and transpositions, up to the matmuls that are
- * their sinks. */
+ * their sinks. An exit is one of them that has some other use, as the gradient of a learned bias does. */
 typedef struct {
     const Target *target;
     Map inside; /* from a tensor to its Sides */
     VEC(const Tensor *) tensors;
     VEC(const Node *) sinks;
+    VEC(const Tensor *) exits;
 } Flow;
 
 typedef struct {
@@ -40,5 +41,8 @@ static inline bool is_on_right(const Flow *flow, const Node *sink)
 /* Builds the prim.b2b_matmul that replaces a sink. Any attention must have been rewritten to keep its
  * statistics. */
 Tensor *b2b_matmul_for(Rewriter *r, const Softmax *softmax, const Node *sink);
+
+/* Builds an exit from the statistics and from matmuls of its own, which leaves the b2b_matmuls theirs. */
+Tensor *scores_for_exit(Rewriter *r, const Softmax *softmax, const Tensor *exit);
 
 #endif

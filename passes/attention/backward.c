@@ -26,7 +26,28 @@ static bool has_sides(const Tensor *tensor, Sides sides)
            size_from_end(tensor, 1) == sides.columns;
 }
 
-/* Whether every use of the tensor ends as one operand of a matmul that a b2b_matmul can do. */
+static bool reaches_matmul(Context *ctx, const Tensor *tensor, Map *seen)
+{
+    if (map_get(seen, tensor))
+        return false;
+    map_put(&ctx->arena, seen, tensor, tensor);
+    VEC_EACH (user, tensor->users)
+        if ((*user)->prim == PRIM_MATMUL || ((is_elementwise(ctx, *user) || swaps_sides(*user)) &&
+                                             reaches_matmul(ctx, (*user)->results[0], seen)))
+            return true;
+    return false;
+}
+
+/* On the way to an exit, a flow goes on only where that makes less to store. */
+static bool continues_flow(Context *ctx, const Node *user)
+{
+    if (!is_elementwise(ctx, user) && !swaps_sides(user))
+        return false;
+    return reaches_matmul(ctx, user->results[0], &(Map){0}) ||
+           (user->prim == PRIM_CONVERT && dtype_is_half(user->results[0]->type->dtype));
+}
+
+/* Whether every use of the tensor ends at an exit, or as one operand of a matmul that a b2b_matmul can do. */
 static bool follow(Context *ctx, Flow *flow, const Tensor *tensor, Sides sides)
 {
     const Sides *known = map_get(&flow->inside, tensor);
@@ -37,7 +58,10 @@ static bool follow(Context *ctx, Flow *flow, const Tensor *tensor, Sides sides)
     VEC_EACH (each, tensor->users) {
         const Node *user = *each;
         bool holds = has_sides(tensor, sides);
-        if (holds && swaps_sides(user)) {
+        if (user->prim != PRIM_MATMUL && !continues_flow(ctx, user)) {
+            holds = !sides.is_transposed;
+            VEC_PUSH(&ctx->arena, flow->exits, tensor);
+        } else if (holds && swaps_sides(user)) {
             holds =
                 follow(ctx, flow, user->results[0], (Sides){sides.columns, sides.rows, !sides.is_transposed});
         } else if (user->prim == PRIM_MATMUL) {
@@ -90,7 +114,8 @@ static void adopt_matmul(Context *ctx, Softmax *softmax, const Tensor *tensor, S
     Flow both = {.target = softmax->flow.target};
     if (follow(ctx, &both, softmax->weights,
                *(const Sides *)map_get(&softmax->flow.inside, softmax->weights)) &&
-        follow(ctx, &both, tensor, sides) && both.sinks.count == softmax->flow.sinks.count) {
+        follow(ctx, &both, tensor, sides) && both.sinks.count == softmax->flow.sinks.count &&
+        both.exits.count == softmax->flow.exits.count) {
         softmax->other = tensor;
         softmax->flow = both;
     }
@@ -115,8 +140,22 @@ typedef struct {
 typedef struct {
     Map softmaxes;  /* from a sink */
     Map statistics; /* from a repeated shift or logarithm, to its Kept */
+    Map exits;      /* from the node of an exit, to its Softmax */
     Map keepers;    /* the attentions that must keep their statistics */
 } Findings;
+
+/* Only the scores' cotangents may leave. Where the weights themselves do, they are in memory anyway. */
+static bool exits_are_cotangents(Context *ctx, const Softmax *softmax, Sides sides)
+{
+    Flow later = {.target = softmax->flow.target};
+    if (softmax->flow.exits.count && softmax->other)
+        follow(ctx, &later, softmax->other, sides);
+    VEC_EACH (exit, softmax->flow.exits)
+        if (!map_get(&later.inside, *exit) || !vanishes(softmax, *exit) ||
+            (softmax->attend && (*exit)->node->id < softmax->attend->id))
+            return false;
+    return true;
+}
 
 /* Notes the softmax's sinks if b2b_matmuls can do all of them. */
 static void add_sinks(Context *ctx, Findings *found, Softmax *softmax)
@@ -139,6 +178,10 @@ static void add_sinks(Context *ctx, Findings *found, Softmax *softmax)
             adopt_matmul(ctx, softmax, tensor->node->operands[j],
                          *(const Sides *)map_get(&own.inside, tensor), &seen);
     }
+    if (!softmax->flow.sinks.count || !exits_are_cotangents(ctx, softmax, sides))
+        return;
+    VEC_EACH (exit, softmax->flow.exits)
+        map_put(&ctx->arena, &found->exits, (*exit)->node, softmax);
     mark_scored(ctx, softmax, matmul);
     mark_scored(ctx, softmax, softmax->repeated);
     VEC_EACH (sink, softmax->flow.sinks)
@@ -184,8 +227,8 @@ static bool add_statistics(Rewriter *r, const Node *log, const Node *attend)
     return true;
 }
 
-/* Finds a matmul of queries and keys that the scores follow from, and that feeds nothing but sinks. */
-static const Tensor *find_scored_matmul(Rewriter *r, const Tensor *scores, const Tensor *tensor, Map *seen)
+/* Finds a matmul of queries and keys that the weights follow from, and that feeds nothing but them. */
+static const Tensor *find_scored_matmul(Rewriter *r, const Tensor *weights, const Tensor *tensor, Map *seen)
 {
     const Node *node = tensor->node;
     const Tensor *found = NULL;
@@ -193,13 +236,17 @@ static const Tensor *find_scored_matmul(Rewriter *r, const Tensor *scores, const
         return NULL;
     map_put(&r->ctx->arena, seen, tensor, tensor);
     for (int i = 0; i < node->operand_count && is_elementwise(r->ctx, node) && !found; i++)
-        found = find_scored_matmul(r, scores, node->operands[i], seen);
-    Sides sides = {size_from_end(scores, 2), size_from_end(scores, 1), false};
+        found = find_scored_matmul(r, weights, node->operands[i], seen);
+    Sides sides = {size_from_end(weights, 2), size_from_end(weights, 1), false};
     if (node->prim != PRIM_MATMUL || !has_sides(tensor, sides))
         return found;
     bool suits = is_attention_type(node->operands[0]->type->dtype) &&
                  is_head_size(r->data, size_from_end(node->operands[0], 1));
-    return suits && follow(r->ctx, &(Flow){.target = r->data}, tensor, sides) ? tensor : NULL;
+    Flow all = {.target = r->data}, own = all;
+    return suits && follow(r->ctx, &all, tensor, sides) && follow(r->ctx, &own, weights, sides) &&
+                   all.sinks.count == own.sinks.count && all.exits.count == own.exits.count
+               ? tensor
+               : NULL;
 }
 
 static void add_given(Rewriter *r, const Node *exp)
@@ -245,6 +292,8 @@ static void copy_or_replace(Rewriter *r, const Node *node)
     const Kept *kept = map_get(&found->statistics, node);
     if (softmax) {
         rewrite_set(r, node->results[0], b2b_matmul_for(r, softmax, node));
+    } else if (map_get(&found->exits, node)) {
+        rewrite_set(r, node->results[0], scores_for_exit(r, map_get(&found->exits, node), node->results[0]));
     } else if (kept) {
         Tensor *statistic = rewrite_get(r, kept->attend->results[0])->node->results[kept->result];
         rewrite_set(r, node->results[0], reshape_to(r->to, statistic, &node->results[0]->type->shape));

@@ -48,7 +48,7 @@ static bool reads_badly(Context *ctx, const Tensor *bias, bool wants_halves)
     return false;
 }
 
-static Tensor *in_aligned_rows(Graph *graph, Tensor *bias)
+Tensor *in_aligned_rows(Graph *graph, Tensor *bias)
 {
     Context *ctx = graph->ctx;
     const Type *type = bias->type;
@@ -82,7 +82,7 @@ static void copy_or_store(Rewriter *r, const Node *node)
     if (!r->state) {
         r->state = NEW(&r->ctx->arena, Map);
         VEC_EACH (attend, r->from->nodes)
-            if ((*attend)->prim == PRIM_ATTEND)
+            if (node_holds_scores(*attend))
                 find_broadcasts(r->ctx, *attend, (*attend)->operands[0], r->state);
     }
     const Node *attend = node->prim == PRIM_BROADCAST ? map_get(r->state, node) : NULL;

@@ -5,4 +5,7 @@
 
 void lay_out_biases(Unit *unit);
 
+/* Demands a buffer for the tensor, in which each row starts on a vector. */
+Tensor *in_aligned_rows(Graph *graph, Tensor *bias);
+
 #endif

@@ -300,12 +300,14 @@ static void read_vectors(const Cta *b, const Feed *feed, Value stage, const Poin
 static void read_bias(const Cta *b, const TileSource *bias, Value stage, const Point *points, int key)
 {
     Emitter *e = b->e;
-    Position line = modes_at(e->ctx, (Mode[MAX_MODES]){{16, 1, 0}, {2, 0, 8}}, b->flash->scores->thread);
+    static const Mode LINES[][MAX_MODES] = {{{16, 1, 0}, {2, 0, 8}}, {{8, 0, 1}, {2, 8, 0}, {2, 0, 8}}};
+    bool is_transposed = bias->tile.along == ROLE_ROW;
+    Position line = modes_at(e->ctx, LINES[is_transposed], b->flash->scores->thread);
     SharedPlace place =
         shared_tile_place(e, &bias->tile, stage, ROLE_ROW, expr_add(e->ctx, b->warp_row, line.row),
                           expr_offset(e->ctx, line.column, key));
     place.offset += bias->offset;
-    Value words = device_ops(e->g)->load_matrices(e->g, place, false);
+    Value words = device_ops(e->g)->load_matrices(e->g, place, is_transposed);
     for (int i = 0; i < VECTOR_WORDS; i++)
         emit_define(e, &points[i], bias->scalar, gen_bitcast(e->g, gen_element(e->g, words, i), ELEMENT_I16));
 }

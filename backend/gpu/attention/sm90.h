@@ -17,7 +17,7 @@ enum { MAX_BIASES = 2, MAX_SCORE_VECTORS = 4 };
  * For the last two, each thread of the producing warpgroup computes one row or key. */
 typedef struct {
     Pipeline pipeline;
-    TileSource sources[2 * MAX_B2B_MATMULS];
+    TileSource sources[2 * MAX_B2B_MATMULS + MAX_BIASES];
     int source_count, tile_bytes;
     Scalar key_mask;
     Role role; /* of the score vectors */

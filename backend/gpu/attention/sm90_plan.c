@@ -36,8 +36,7 @@ static void find_biases(const Lowering *lowering, AttentionPlan *plan, Feed *fee
     VEC_EACH (s, parts) {
         TileSource bias;
         if (((*s)->roles & both) == both && feed->source_count < plan->first_bias + MAX_BIASES &&
-            dtype_is_half((*s)->dtype) && source_by_tma(lowering, *s, ROLE_ROW, ROLE_KEY, &bias) &&
-            bias.tile.along == ROLE_KEY)
+            dtype_is_half((*s)->dtype) && source_by_tma(lowering, *s, ROLE_ROW, ROLE_KEY, &bias))
             feed->sources[feed->source_count++] = bias;
     }
 }
@@ -90,9 +89,8 @@ static bool describe(const Lowering *lowering, AttentionPlan *plan)
     plan->first_bias = last->source_count;
     last->key_mask = flash->key_mask;
     find_vectors(ctx, flash, last, ROLE_KEY);
-    if (flash->has_softmax)
-        find_biases(lowering, plan, last);
-    else
+    find_biases(lowering, plan, last);
+    if (!flash->has_softmax)
         find_vectors(ctx, flash, &plan->feeds[FEED_ROWS], ROLE_ROW);
     return fits;
 }

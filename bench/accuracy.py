@@ -15,6 +15,9 @@ WIDER |= {torch.float8_e4m3fn: torch.float32}
 EAGER_FACTOR = 2
 FLOORS = {torch.float32: 1e-4, torch.float16: 2**-11, torch.bfloat16: 2**-8}
 
+# A gradient is judged only if eager's error is below this, so that zeros fail. Most of them must be.
+NOISE, LEAST_JUDGED = 0.4, 0.75
+
 
 def reference(function: Callable, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Leaves the module and its buffers as they are."""
@@ -30,6 +33,17 @@ def _errors(result: Tensor, exact: Tensor) -> list[float]:
     difference = result.to(exact.dtype, copy=True).sub_(exact)
     norm = torch.linalg.vector_norm
     return [(norm(difference, order) / norm(exact, order)).item() for order in (2, torch.inf)]
+
+
+def compare_gradients(results: Sequence[Tensor], eager: Sequence[Tensor], exact: Sequence[Tensor]) -> dict[str, Any]:
+    """Judges each by itself, in the 2-norm. One that should be 0, as that of a bias before a norm, is only noise."""
+    triples = zip(results, eager, exact, strict=True)
+    errors = [(_errors(result, want)[0], _errors(own, want)[0]) for result, own, want in triples]
+    judged = [(error, own) for error, own in errors if own < NOISE]
+    is_right = len(judged) >= LEAST_JUDGED * len(errors) and all(result.isfinite().all() for result in results)
+    is_right &= all(error <= max(EAGER_FACTOR * own, FLOORS[torch.bfloat16]) for error, own in judged)
+    worst, eager_worst = (max(column) for column in zip(*judged or errors, strict=True))
+    return {"correct": is_right, "error": worst, "eager_error": eager_worst}
 
 
 def compare(results: Any, eager_results: Any, exact_results: Sequence[Tensor]) -> dict[str, Any]:

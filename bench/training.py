@@ -4,8 +4,10 @@ For the step, PyTorch runs `models.Gpt2` under autocast with its fused optimizer
 examples/gpt2/train.tg. Both start from the same values.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from unittest import mock
 
 import models
 import torch
@@ -22,6 +24,22 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 # The checkpoint's names for the linear layers, whose matrices it keeps transposed.
 LINEAR_NAMES = {"qkv": "attn.c_attn", "proj": "attn.c_proj", "up": "mlp.c_fc", "down": "mlp.c_proj"}
+
+# A deep network of ReLUs is chaotic at its initial values. With this bias in its norms, few inputs are near a kink.
+STEADY_BIAS = 2.0
+
+
+@contextlib.contextmanager
+def steadied(model: torch.nn.Module) -> Iterator[None]:
+    """Takes away the noise that would hide a wrong gradient: that of dropout, and the chaos."""
+    with contextlib.ExitStack() as undo:
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.Dropout):
+                undo.enter_context(mock.patch.object(layer, "p", 0.0))
+            elif isinstance(layer, torch.nn.BatchNorm2d):
+                undo.callback(layer.bias.detach().copy_, layer.bias.detach().clone())
+                layer.bias.detach().fill_(STEADY_BIAS)
+        yield
 
 
 class Gradients:

@@ -82,6 +82,14 @@ def test_llama_is_timed_in_each_format(exhaustive, capsys, monkeypatch):
     assert all(float(row[1]) > 0 for row in rows)
 
 
+def test_the_check_of_gradients_sees_one_wrong_among_many():
+    exact = [torch.full((4,), 10.0**power) for power in range(-3, 4)]
+    eager = [1.1 * each for each in exact]
+    assert accuracy.compare_gradients([0.85 * each for each in exact], eager, exact)["correct"]
+    assert not accuracy.compare_gradients([0 * exact[0], *exact[1:]], eager, exact)["correct"]
+    assert not accuracy.compare_gradients(exact, [2 * each for each in exact], exact)["correct"], "only noise"
+
+
 @pytest.mark.parametrize("trains", [False, True])
 def test_a_published_model_is_checked_and_timed(trains, exhaustive, monkeypatch):
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}

@@ -10,6 +10,7 @@
 
 enum {
     LEAST_BYTES = 4 << 20,
+    SMALL_TILE_ELEMENTS = 128 * 256,
     MAX_ELEMENTS = 1 << 29,
     MAX_LOADS = 4,       /* for each element, as the few registers of those warps allow */
     MAX_OPERATIONS = 24, /* for each element */
@@ -24,6 +25,7 @@ typedef struct {
     double spare_bytes;
     Expr elements; /* of its side work, or NULL */
     int loads;
+    bool has_small_tiles; /* it takes one wave without the largest, which would leave no registers */
 } Host;
 
 typedef struct {
@@ -31,7 +33,8 @@ typedef struct {
     Expr elements;
     double bytes;
     int loads, earlier_hosts;
-    bool updates; /* it writes over old values, and takes no new memory */
+    bool computes; /* it is more than casts */
+    bool updates;  /* it writes over old values, and takes no new memory */
 } Job;
 
 static double bytes_time(const Target *target, double bytes)
@@ -119,6 +122,7 @@ static bool describe_job(const Grouper *grouper, const Group *group, Job *job)
         if (!is_light(s) || (s->kind == SCALAR_LOAD && s->roles && (s->index != row || !expr_is(s->mask, 1))))
             return false;
         job->loads += s->kind == SCALAR_LOAD && s->roles;
+        job->computes |= s->kind == SCALAR_APPLY && s->prim != PRIM_CONVERT;
         operations += s->kind == SCALAR_APPLY && s->roles;
     }
     VEC_EACH (store, kernel->stores)
@@ -141,14 +145,16 @@ static bool is_independent(const Grouper *grouper, const Group *group, const Gro
 static bool has_room(const Host *host, const Job *job)
 {
     return job->bytes <= host->spare_bytes && (!host->elements || host->elements == job->elements) &&
-           host->loads + job->loads <= MAX_LOADS;
+           host->loads + job->loads <= MAX_LOADS && (!job->computes || host->has_small_tiles);
 }
 
 static void join(Grouper *grouper, const Job *job, Host *host)
 {
     const Group *group = job->group;
     Arena *arena = &grouper->ctx->arena;
-    *host = (Host){host->group, host->spare_bytes - job->bytes, job->elements, host->loads + job->loads};
+    host->spare_bytes -= job->bytes;
+    host->elements = job->elements;
+    host->loads += job->loads;
     VEC_PUSH(arena, host->group->epilogues, (RowEpilogue){group, .is_side_work = true});
     VEC_EACH (read, group->reads)
         if (!tensors_hold(host->group->reads, *read))
@@ -190,6 +196,9 @@ void grouper_fuse_side_work(Grouper *grouper)
         Host host = {*group, .spare_bytes = *group ? spare_bytes(grouper, *group) : 0};
         Job job;
         if (host.spare_bytes >= LEAST_BYTES) {
+            host.has_small_tiles =
+                shape_elements(grouper->ctx, &group_root(*group)->results[0]->type->shape)->max <=
+                (int64_t)SMALL_TILE_ELEMENTS * grouper->unit->target.sm_count;
             VEC_PUSH(&grouper->ctx->arena, hosts, host);
         } else if (*group && hosts.count && describe_job(grouper, *group, &job)) {
             job.earlier_hosts = hosts.count;

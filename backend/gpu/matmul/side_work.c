@@ -9,10 +9,14 @@
 #include "backend/gpu/vectors.h"
 
 enum {
-    PLAIN_REGISTERS = 24, /* which serve for one load of each element */
-    MOST_REGISTERS = 40,
-    HELD_VECTORS = 4,
-    ROUNDS_AHEAD = 3
+    CAST_REGISTERS = 24,
+    FEW_REGISTERS = 40,
+    MANY_REGISTERS = 88,
+    ROOMY_ACCUMULATORS = 128, /* up to which the consumers can spare that many */
+    WORKING_REGISTERS = 16,
+    VECTOR_REGISTERS = 6, /* for each vector in flight, with its address */
+    MOST_STEPS = 4,
+    ROUNDS_AHEAD = 2
 };
 
 static bool is_side_store(const Store *store)
@@ -71,9 +75,11 @@ static bool only_converts(const Kernel *work)
     return true;
 }
 
-int side_work_registers(const Kernel *work)
+int side_work_registers(const Kernel *work, int accumulators)
 {
-    return count_loads(work) == 1 && only_converts(work) ? PLAIN_REGISTERS : MOST_REGISTERS;
+    if (count_loads(work) == 1 && only_converts(work))
+        return CAST_REGISTERS;
+    return only_converts(work) || accumulators > ROOMY_ACCUMULATORS ? FEW_REGISTERS : MANY_REGISTERS;
 }
 
 static Point vector_point(Emitter *e, Expr vector, int width)
@@ -83,7 +89,7 @@ static Point vector_point(Emitter *e, Expr vector, int width)
     return point_along(e, point_origin(e), ROLE_ROW, expr_scale(e->ctx, vector, width), width, inside);
 }
 
-static void run_rounds(Emitter *e, Expr thread)
+static void run_rounds(Emitter *e, int registers, Expr thread)
 {
     Context *ctx = e->ctx;
     Gen *g = e->g;
@@ -92,14 +98,17 @@ static void run_rounds(Emitter *e, Expr thread)
     VEC_EACH (s, work->scalars)
         while ((*s)->roles && width * dtype_bytes((*s)->dtype) > VECTOR_BYTES)
             width /= 2;
-    int steps = HELD_VECTORS / count_loads(work) / (side_work_registers(work) == PLAIN_REGISTERS ? 2 : 1);
+    int steps = registers == CAST_REGISTERS
+                    ? 2
+                    : (registers - WORKING_REGISTERS) / VECTOR_REGISTERS / count_loads(work);
+    steps = steps < 1 ? 1 : steps > MOST_STEPS ? MOST_STEPS : steps;
     int64_t rounds = ceil_div(work->extents[ROLE_ROW]->constant, (int64_t)width * steps * threads);
     Value blocks = gpu_block_count(g);
     GEN_FOR (g, counter, gpu_block(g), gen_int(g, (int)rounds), blocks) {
         /* Else LLVM gives each address an induction variable. */
         Value round = gpu_pin(g, counter);
         Value later = gen_opi(g, OP_MIN, gen_mad(g, blocks, ROUNDS_AHEAD, round), rounds - 1);
-        Point points[HELD_VECTORS];
+        Point points[MOST_STEPS];
         for (int is_own = 0; is_own < 2; is_own++) {
             Expr first =
                 expr_scale(ctx, emit_leaf(e, is_own ? round : later, expr_int(ctx, rounds)), steps * threads);
@@ -115,11 +124,11 @@ static void run_rounds(Emitter *e, Expr thread)
     }
 }
 
-void side_work_run(Emitter *e, const Kernel *work, Expr thread)
+void side_work_run(Emitter *e, const Kernel *work, int registers, Expr thread)
 {
     const Kernel *own = e->kernel;
     gpu_grid_dependency_wait(e);
     e->kernel = work;
-    run_rounds(e, thread);
+    run_rounds(e, registers, thread);
     e->kernel = own;
 }

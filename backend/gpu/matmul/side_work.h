@@ -11,10 +11,10 @@ bool kernel_has_side_work(const Kernel *kernel);
  * arguments, or NULL. */
 const Kernel *lowering_take_side_work(Lowering *lowering);
 
-/* Gives the registers that a thread needs for it. */
-int side_work_registers(const Kernel *work);
+/* Gives the registers that a thread takes for it, beside consumers that hold so many accumulators. */
+int side_work_registers(const Kernel *work, int accumulators);
 
 /* In every block, the threads that `thread` counts call it. */
-void side_work_run(Emitter *e, const Kernel *work, Expr thread);
+void side_work_run(Emitter *e, const Kernel *work, int registers, Expr thread);
 
 #endif

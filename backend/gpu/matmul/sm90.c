@@ -20,6 +20,7 @@
 #include "backend/gpu/matmul/side_work.h"
 #include "backend/gpu/matmul/sm90_choice.h"
 #include "backend/gpu/tile/bf16x6.h"
+#include "backend/gpu/tile/patches.h"
 #include "backend/gpu/tile/pipeline.h"
 #include "backend/gpu/tile/promotion.h"
 #include "backend/gpu/tile/source.h"
@@ -155,7 +156,9 @@ static void produce_stage(const Gemm *m, Point origin, Value iteration, Value ea
         load_by_tma(m, origin, iteration, LOAD_INPUTS);
     EACH_SOURCE (source, m)
         if (!source->uses_tma)
-            source_load_by_threads(m->e, source, pipeline_stage(g, &m->pipeline, iteration), origin, thread);
+            (source->tile.along == ROLE_ROW && dtype_is_half(source->tile.dtype) ? source_gather_pixels
+                                                                                 : source_load_by_threads)(
+                m->e, source, pipeline_stage(g, &m->pipeline, iteration), origin, thread);
     if (m->gathers)
         pipeline_commit(g, &m->pipeline, iteration);
 }
@@ -203,6 +206,8 @@ static void produce(const Gemm *m)
     }
 }
 
+static int producer_registers(const Gemm *m);
+
 /* The producer takes one warp of its warpgroup, and the others are free. */
 static void work_beside(const Gemm *m)
 {
@@ -210,7 +215,7 @@ static void work_beside(const Gemm *m)
     ASSERT(!has_producing_warpgroup(m));
     Value thread = gen_opi(g, OP_SUB, gpu_thread(g), (consumer_warps(m) + 1) * warp_size(g));
     GEN_IF (g, gen_opi(g, OP_GT, m->warp, consumer_warps(m)))
-        side_work_run(m->e, m->side_work,
+        side_work_run(m->e, m->side_work, producer_registers(m),
                       emit_leaf(m->e, thread, expr_int(m->e->ctx, WGMMA.threads - warp_size(g))));
 }
 
@@ -500,7 +505,7 @@ static bool moves_registers(const Gemm *m)
 static int producer_registers(const Gemm *m)
 {
     return has_producing_warpgroup(m) ? GATHERER_REGISTERS
-           : m->side_work             ? side_work_registers(m->side_work)
+           : m->side_work             ? side_work_registers(m->side_work, acc_registers(m))
                                       : PRODUCER_REGISTERS;
 }
 

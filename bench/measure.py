@@ -201,7 +201,7 @@ class _Training(_Measurement):
 
 
 class _Gradients(_Measurement):
-    """The forward and backward passes of a published model. With dropout, eager's error includes that noise."""
+    """The forward and backward passes of a published model."""
 
     def __init__(self, link: Link, name: str, device: str) -> None:
         super().__init__(link, device)
@@ -212,14 +212,22 @@ class _Gradients(_Measurement):
 
     def build(self) -> training.Gradients:
         start = time.perf_counter()
-        compiled = self.with_compiler(torch.compile(backend="tgc", dynamic=False, options={"arch": self.arch}))
+        compiled = self.with_compiler(
+            torch.compile(backend="tgc", dynamic=False, fullgraph=True, options={"arch": self.arch})
+        )
         compiled(*self.inputs)
         self.link.report(build_s=time.perf_counter() - start)
         return compiled
 
     def check(self, compiled: training.Gradients) -> dict[str, Any]:
-        steps = compiled, training.Gradients(self.module), training.Gradients(self.module, is_narrow=False)
-        return accuracy.compare(*([torch.cat([each.flatten() for each in step(*self.inputs)])] for step in steps))
+        """Without its dropout a model is compiled again. What is timed must then at least be finite."""
+        is_finite = all(each.isfinite().all() for each in compiled(*self.inputs))
+        with training.steadied(self.module):
+            results, eager = compiled(*self.inputs), training.Gradients(self.module)(*self.inputs)
+            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+                exact = training.Gradients(self.module, is_narrow=False)(*self.inputs)
+        found = accuracy.compare_gradients(results, eager, exact)
+        return found | {"correct": found["correct"] and is_finite}
 
     def with_compiler(self, compiler: Callable) -> training.Gradients:
         return training.Gradients(compiler(self.module))

@@ -183,7 +183,7 @@ class _Training(_Measurement):
 
     def build(self) -> training.TgcStep:
         start = time.perf_counter()
-        compiled = training.TgcStep(self.model)
+        compiled = training.TgcStep(self.model, self.arch)
         self.link.report(build_s=time.perf_counter() - start)
         return compiled
 

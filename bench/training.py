@@ -96,11 +96,12 @@ class TorchStep:
 
 
 class TgcStep:
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, arch: str | None = None) -> None:
         device = model.wte.weight.device
         constants = {"B": BATCH, "T": TOKENS, "VOCABULARY": VOCABULARY, "LAYERS": LAYERS, "MAX_NORM": 0.0}
         constants |= {"LEARNING_RATE": LEARNING_RATE, "WEIGHT_DECAY": WEIGHT_DECAY}
         options = ["--target", device.type, *(f"-D{name}={value}" for name, value in constants.items())]
+        options += ["--arch", arch] if arch else []
         with toolchain.shared_library(SOURCE.read_text(), options) as path:
             library = Library(path)
         pairs = [_as_in_checkpoint(name, tensor.detach()) for name, tensor in model.named_parameters()]

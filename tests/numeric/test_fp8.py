@@ -25,25 +25,25 @@ def schedules(source, *options):
     return re.findall(r"^  schedule +(.*)", entries, re.MULTILINE)
 
 
-def scaled_source(kind, rows, types=("f8e4m3", "f8e4m3"), is_fast=False, result="product"):
+def scaled_source(kind, rows, types=("f8e4m3", "f8e4m3"), is_fast=False, result="product", columns=N):
     height, width, depth = SCALES[kind]
     shapes = [
         f"[{f'({size} + {side - 1}) // {side}' if side else 1}, {K // depth}]"
-        for size, side in ((rows, height), (N, width))
+        for size, side in ((rows, height), (columns, width))
     ]
     return f"""
 {"dim M in 1..1 << 31" * (rows == "M")}
-export def f(a: {types[0]}[{rows}, {K}], b: {types[1]}[{N}, {K}], sa: f32{shapes[0]}, sb: f32{shapes[1]}) {{
+export def f(a: {types[0]}[{rows}, {K}], b: {types[1]}[{columns}, {K}], sa: f32{shapes[0]}, sb: f32{shapes[1]}) {{
     product = aten._scaled_mm(a, b.t(), sa, sb.t(), None, None, f32, {is_fast})
     return {result}
 }}"""
 
 
-def exact_case(kind, rows, types=("f8e4m3", "f8e4m3")):
+def exact_case(kind, rows, types=("f8e4m3", "f8e4m3"), columns=N):
     """Small integers and powers of two, of which no sum is rounded on any target."""
     *sides, depth = SCALES[kind]
     inputs, factors = {}, []
-    for name, size, side, dtype in zip("ab", (rows, N), sides, types, strict=True):
+    for name, size, side, dtype in zip("ab", (rows, columns), sides, types, strict=True):
         codes = torch.randint(-4, 5, (size, K)).float()
         scales = 2.0 ** torch.randint(-2, 3, (-(-size // (side or size)), K // depth))
         inputs |= {name: codes.to(TYPES[dtype]), f"s{name}": scales}
@@ -88,6 +88,30 @@ def test_dynamic_rows_and_a_transposed_result(target, tmp_path):
     for rows in (1, 70, 300):
         inputs, want = exact_case("block", rows)
         assert torch.equal(program.run(inputs)["out0"], want.T)
+
+
+@pytest.mark.parametrize("target", GPUS)
+@pytest.mark.parametrize(("kind", "rows", "is_fast"), [("block", 13, False), ("block", 50, False), ("row", 5, True)])
+def test_few_rows(kind, rows, is_fast, target, tmp_path):
+    types = "f8e5m2", "f8e4m3"
+    program = Program(tmp_path, target, scaled_source(kind, rows, types, is_fast, columns=720))
+    (found,) = schedules(tmp_path / "program.tg")
+    assert re.match("skinny GEMM.*fp8", found)
+    inputs, want = exact_case(kind, rows, types, columns=720)
+    assert torch.equal(program.run(inputs)["out0"], want)
+
+
+@pytest.mark.parametrize("target", ["cpu", *GPUS])
+def test_rows_that_data_choose(target, tmp_path):
+    text = """export def f(a: f8e4m3[40, 128], b: f8e4m3[32, 128], scales: f32[40, 1], keeps: bool[40]) {
+        x = dequantize_blocks("f8e4m3", a[keeps], scales[keeps], [1, 128], dtype=bf16)
+        return mm(x, dequantize_blocks("f8e4m3", b, ones(1, 1), [1, 1], dtype=bf16).t(), f32).sum(0)
+    }"""
+    a, b = (torch.randint(-4, 5, (rows, 128)).float() for rows in (40, 32))
+    inputs = {"a": a.to(TYPES["f8e4m3"]), "b": b.to(TYPES["f8e4m3"]), "scales": 2.0 ** torch.randint(3, (40, 1))}
+    keeps = torch.rand(40) < 0.5
+    found = Program(tmp_path, target, text).run(inputs | {"keeps": keeps})["out0"]
+    assert torch.equal(found, ((a * inputs["scales"])[keeps] @ b.T).sum(0))
 
 
 @pytest.mark.parametrize("target", GPUS)

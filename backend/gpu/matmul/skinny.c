@@ -1,5 +1,6 @@
-/* Hopper's skinny GEMM: up to 64 rows of 16-bit floats, where streaming the weights is all the cost. The
- * operands are swapped, so that wgmma's 64 rows are columns of the result and no row of a tile is padding.
+/* Hopper's skinny GEMM: up to 64 rows of 16- or 8-bit floats, where streaming the weights is all the cost.
+ * The operands are swapped, so that wgmma's 64 rows are columns of the result and no row of a tile is
+ * padding.
  *
  *   producer (a thread)              consumer (a warpgroup)            finishers (four warps)
  *   fill all stages with weights
@@ -12,6 +13,7 @@
  * most half of an SM, so that the next kernel can fetch its weights meanwhile. */
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/tile/pipeline.h"
+#include "backend/gpu/tile/promotion.h"
 #include "backend/gpu/tile/scheduler.h"
 #include "backend/gpu/tile/source.h"
 #include "backend/gpu/tile/warp_epilogue.h"
@@ -24,7 +26,6 @@ enum {
     COLUMNS = ROW_PARTIAL_COLUMNS,
     LEAST_ROWS = 8,
     FEW_ROWS = 16, /* up to which dynamic rows have a launch of their own */
-    LEAST_K_TILE = 64,
     LEAST_STAGES = 3,
     MAX_SPLITS = 8,
     LEAST_SPLIT_K = 256,
@@ -152,6 +153,23 @@ static void mainloop(const Gemm *m, const RegTile *acc)
     }
 }
 
+static void promoted_mainloop(const Gemm *m, const RegTile *acc)
+{
+    Gen *g = m->e->g;
+    Promotion promotion = {.columns = m->rows};
+    promotion_allocate(&promotion, m->e, &m->pipeline, m->matmuls, acc);
+    PromotedTile tile = promotion_begin(&promotion, m->origin, m->scheduler.first_k);
+    GEN_FOR (g, iteration, gen_int(g, 0), m->scheduler.k_count, gen_int(g, 1)) {
+        Value stage = pipeline_stage(g, &m->pipeline, iteration);
+        MmaOperand weights[MAX_MATMULS], inputs[MAX_MATMULS];
+        for (int i = 0; i < m->matmuls.count; i++) {
+            weights[i] = source_operand(g, &m->weights[i], stage);
+            inputs[i] = source_operand(g, &m->input, stage);
+        }
+        promotion_step(&tile, weights, inputs, iteration, gen_add(g, m->scheduler.first_k, iteration));
+    }
+}
+
 /* Four neighbouring accumulators travel together: two rows, of two columns that lie 8 apart. The inbox keeps
  * them so. It has a line for each pair of rows from each split, which is padded so that the finishers meet in
  * no bank. */
@@ -201,7 +219,7 @@ static void consume(const Gemm *m, Expr thread)
     for (int i = 0; i < m->matmuls.count; i++)
         acc[i] = reg_tile_new(g, layout, thread, ROLE_COLUMN, ROLE_ROW, DTYPE_F32);
     gpu_grid_dependency_wait_eagerly(m->e);
-    mainloop(m, acc);
+    (m->matmuls.items[0]->flag ? promoted_mainloop : mainloop)(m, acc);
     if (m->splits == 1)
         gpu_barrier(g, gen_int(g, CONSUMER_BARRIER), WGMMA.threads);
     for (int i = 0; i < m->matmuls.count; i++)
@@ -318,11 +336,11 @@ static int count_stages(const Gemm *m, const Target *target, int k_tile)
            ((m->matmuls.count * COLUMNS + m->rows) * k_tile * dtype_bytes(m->input.tile.dtype));
 }
 
-/* Memory gives long runs of a row faster than short ones. */
+/* Memory gives long runs of a row faster than short ones. Promotion takes one block of K at a time. */
 static int choose_k_tile(const Gemm *m, const Lowering *lowering)
 {
-    int k_tile = LEAST_K_TILE;
-    while (count_stages(m, &lowering->target, 2 * k_tile) >= LEAST_STAGES &&
+    int k_tile = SWIZZLE_BYTES / dtype_bytes(m->input.tile.dtype);
+    while (!m->matmuls.items[0]->flag && count_stages(m, &lowering->target, 2 * k_tile) >= LEAST_STAGES &&
            expr_is_multiple(lowering->kernel->extents[ROLE_K], 2 * k_tile * m->splits))
         k_tile *= 2;
     return k_tile;
@@ -361,6 +379,8 @@ static void lower_rows(Lowering *lowering, Gemm m, int rows, Expr serves)
     e->launch->cluster = m.splits;
     e->launch->resident_blocks = RESIDENT_BLOCKS;
     launch_describe(e, "skinny GEMM, %d rows", rows);
+    if (dtype_is_storage(m.input.tile.dtype))
+        launch_describe(e, "fp8");
     if (m.splits > 1)
         launch_describe(e, "split-K by %d", m.splits);
     m.scheduler =
@@ -403,12 +423,11 @@ static bool describe(const Lowering *lowering, Gemm *m)
         if ((*s)->kind == SCALAR_REDUCE && (*s)->number > COLUMNS)
             return false;
     Scalar input = m->matmuls.items[0]->operands[0];
-    if (!dtype_is_half(input->dtype) || !source_by_tma(lowering, input, ROLE_ROW, ROLE_K, &m->input) ||
+    if (input->dtype == DTYPE_F32 || !source_by_tma(lowering, input, ROLE_ROW, ROLE_K, &m->input) ||
         m->input.view.is_transposed)
         return false;
     for (int i = 0; i < m->matmuls.count; i++)
-        if (m->matmuls.items[i]->count > 2 || m->matmuls.items[i]->flag ||
-            m->matmuls.items[i]->operands[0] != input ||
+        if (matmul_is_ranged(m->matmuls.items[i]) || m->matmuls.items[i]->operands[0] != input ||
             !source_by_tma(lowering, m->matmuls.items[i]->operands[1], ROLE_COLUMN, ROLE_K, &m->weights[i]))
             return false;
     return true;

@@ -1,6 +1,7 @@
 #include "backend/gpu/tile/promotion.h"
 
 #include "backend/gpu/tile/scheduler.h"
+#include "backend/gpu/vectors.h"
 
 enum { MOST_EARLY_FACTORS = 8 }; /* of a thread, for one matmul */
 
@@ -29,7 +30,7 @@ static ThreadScales scales_of_rows(const Promotion *p, Scalar scalar, Point orig
     ThreadScales scales = scales_at(p, scalar, reg_tile_row_count(p->acc));
     for (int i = 0; i < scales.count; i++) {
         Expr row = reg_tile_position(p->e->ctx, p->acc, reg_tile_row_start(p->acc, i)).row;
-        scales.points[i] = tile_point(p->e, origin, ROLE_ROW, row, 1);
+        scales.points[i] = tile_point(p->e, origin, p->acc->rows, row, 1);
     }
     return scales;
 }
@@ -38,16 +39,16 @@ static ThreadScales scales_of_rows(const Promotion *p, Scalar scalar, Point orig
 static ThreadScales scales_of_columns(const Promotion *p, Scalar scalar, Point origin)
 {
     Emitter *e = p->e;
+    Role role = p->acc->columns;
     int all = layout_columns(&p->acc->layout), run = all & -all;
-    while (run >= WGMMA.n && !scalar_is_same_over(scalar, kernel_var(e->ctx, e->kernel, ROLE_COLUMN), run))
+    while (run >= WGMMA.n && !scalar_is_same_over(scalar, kernel_var(e->ctx, e->kernel, role), run))
         run /= 2;
     ThreadScales scales = scales_at(p, scalar, all / (run < WGMMA.n ? WGMMA.n : run));
     Expr own = reg_tile_position(e->ctx, p->acc, 0).column;
     for (int i = 0; i < scales.count; i++)
-        scales.points[i] = run < WGMMA.n
-                               ? tile_point(e, origin, ROLE_COLUMN, expr_offset(e->ctx, own, i * WGMMA.n),
-                                            p->acc->layout.width)
-                               : tile_point(e, origin, ROLE_COLUMN, expr_int(e->ctx, i * run), 1);
+        scales.points[i] = run < WGMMA.n ? tile_point(e, origin, role, expr_offset(e->ctx, own, i * WGMMA.n),
+                                                      p->acc->layout.width)
+                                         : tile_point(e, origin, role, expr_int(e->ctx, i * run), 1);
     return scales;
 }
 
@@ -72,6 +73,21 @@ static void load_first(Emitter *e, ThreadScales *scales, const Point *k_tile)
             e->g, "scale", gen_splat(e->g, load_scale(e, scales, i, k_tile), scales->points[i].width));
 }
 
+/* A k-tile is too short to hide a load from DRAM, where the scales of weights are. So each lane brings those
+ * of another k-tile into the L2 cache. */
+static void prefetch_scales(Emitter *e, const ThreadScales *scales, Value first_k_tile)
+{
+    enum { MOST_STEP = 8 }; /* f32s in a sector */
+    Gen *g = e->g;
+    int64_t k_tiles = tile_count(e->ctx, e->kernel, ROLE_K, FP8_BLOCK)->max;
+    int step = power_of_2_within(ceil_div(k_tiles, warp_size(g)), 1, MOST_STEP);
+    Point k_tile = at_k_tile(e, gen_mad(g, gpu_lane(g), step, first_k_tile));
+    for (int i = 0; scales->next && i < scales->count; i++) {
+        Point point = point_at(scales->points[i], ROLE_K, k_tile.at[ROLE_K], NULL);
+        emit_prefetch(e, &point, scales->scalar, ROLE_BIT(ROLE_K));
+    }
+}
+
 PromotedTile promotion_begin(const Promotion *p, Point origin, Value first_k_tile)
 {
     PromotedTile tile = {.promotion = p};
@@ -79,13 +95,15 @@ PromotedTile promotion_begin(const Promotion *p, Point origin, Value first_k_til
     if (!matmul_is_scaled(p->matmuls.items[0]))
         return tile;
     Point first = at_k_tile(p->e, first_k_tile);
+    bool is_swapped = p->acc->rows == ROLE_COLUMN;
     for (int i = 0; i < p->matmuls.count; i++) {
-        tile.rows[i] = scales_of_rows(p, p->matmuls.items[i]->operands[2], origin);
-        tile.columns[i] = scales_of_columns(p, p->matmuls.items[i]->operands[3], origin);
+        tile.rows[i] = scales_of_rows(p, p->matmuls.items[i]->operands[2 + is_swapped], origin);
+        tile.columns[i] = scales_of_columns(p, p->matmuls.items[i]->operands[3 - is_swapped], origin);
         if (tile.rows[i].count * tile.columns[i].count * tile.columns[i].points->width > MOST_EARLY_FACTORS)
             continue;
         load_first(p->e, &tile.rows[i], &first);
         load_first(p->e, &tile.columns[i], &first);
+        prefetch_scales(p->e, is_swapped ? &tile.rows[i] : &tile.columns[i], first_k_tile);
     }
     return tile;
 }
@@ -139,8 +157,8 @@ static void multiply_part(const Promotion *p, MmaOperand a, MmaOperand b, int fi
 {
     Gen *g = p->e->g;
     int rows = atom_thread_rows(&WGMMA), atoms = layout_columns(&p->acc->layout) / WGMMA.n;
-    a.offset += shared_tile_offset(a.tile, ROLE_ROW, first / rows / atoms * WGMMA.m, 0);
-    b.offset += shared_tile_offset(b.tile, ROLE_COLUMN, first / rows % atoms * WGMMA.n, 0);
+    a.offset += shared_tile_offset(a.tile, p->acc->rows, first / rows / atoms * WGMMA.m, 0);
+    b.offset += shared_tile_offset(b.tile, p->acc->columns, first / rows % atoms * WGMMA.n, 0);
     wgmma_fence(g);
     tile_mma(p->e, &WGMMA, &p->scratch, a, b, b.tile->along == ROLE_K ? b.tile->length : b.tile->lines,
              gen_integer(g, ELEMENT_I1, 0));

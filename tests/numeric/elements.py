@@ -42,6 +42,9 @@ def functions():
                 yield ulps(f"{name}(x)", x=tensor(dtype, 259, data=domain))
         yield ulps("pow(x, y), atan2(y, x)", x=tensor(dtype, 259, data=(0.1, 8)), y=tensor(dtype, 259))
         yield close('sigmoid(x), silu(x), gelu(x), gelu(x, approximate="tanh")', x=tensor(dtype, 1024, data=(-8, 8)))
+    for dtype, kind in product(FLOATS, ("none", "tanh")):
+        call = f'aten.gelu_backward(g, x, approximate="{kind}")'
+        yield close(call, f"torch.ops.{call}", g=tensor(dtype, 1024), x=tensor(dtype, 1024, data=(-8, 8)))
     for dtype, name in product(("bf16", "f32", "f64"), ("exp", "log", "sqrt", "rsqrt", "tanh", "erf", "atan")):
         yield ulps(f"{name}(x)", x=tensor(dtype, 259, data="special"))
 

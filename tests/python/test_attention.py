@@ -89,6 +89,20 @@ def test_the_backward_program_does_not_attend_again(kind, device, builds, tmp_pa
     assert count_in_kernels(builds, tmp_path) == [[1, 0, 1], [0, 3, 4 + 2 * (kind == "learned")]]
 
 
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_dropout_saves_no_mask(is_dynamic, device):
+    def function(x, y):
+        return torch.nn.functional.dropout(x.mT, 0.25), torch.nn.functional.dropout(y, 0.5)
+
+    operands, saved = [torch.ones(LENGTH, 40, device=device, requires_grad=True) for _ in range(2)], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        first, second = torch.compile(function, backend="tgc", fullgraph=True, dynamic=is_dynamic)(*operands)
+    gradients = torch.autograd.grad(first.sum() + second.sum(), operands)
+    assert torch.equal(gradients[0], first.mT) and torch.equal(gradients[1], second)
+    assert 0.2 < (first == 0).float().mean() < 0.3 and (second[first.mT == 0] != 0).any()
+    assert all(tensor.numel() == 1 for tensor in saved)
+
+
 def test_pooling_saves_narrow_positions(device):
     def loss(x):
         return torch.nn.functional.max_pool2d(x, 3, 2, 1).sin().sum()

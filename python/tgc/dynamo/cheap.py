@@ -1,16 +1,18 @@
 """Marks tensors that PyTorch's partitioner would save, but that the backward program does better to compute again."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..translate.nodes import tensors_of
 
 aten = torch.ops.aten
+DRAWS_LIKE = "tgc_draws_like"  # in a node's meta: the name of the node whose random numbers it repeats
 COPIES_AND_VIEWS = {aten._to_copy.default, aten.clone.default, aten.view.default, aten._unsafe_view.default}
 
 
@@ -61,11 +63,13 @@ def _cheap_nodes(graph: Graph) -> Iterator[Node]:
             yield from steps
 
 
-def _converted(node: Node, dtype: torch.dtype) -> Node:
-    converted = node.graph.call_function(aten._to_copy.default, (node,), {"dtype": dtype})
-    converted.meta = node.meta | {"val": node.meta["val"].to(dtype)}
-    converted.meta.pop("tensor_meta", None)
-    return converted
+def _added(model: Node, operator: Callable, *args: Any, **kwargs: Any) -> Node:
+    """A new node, with the place in the source and in the passes that `model` has."""
+    node = model.graph.call_function(operator, args, kwargs)
+    with model.meta["val"].fake_mode:
+        node.meta = model.meta | {"val": operator(*map_arg(args, lambda each: each.meta["val"]), **kwargs)}
+    node.meta.pop("tensor_meta", None)
+    return node
 
 
 def _widening_of_indices(graph: Graph) -> Iterator[Node]:
@@ -75,13 +79,31 @@ def _widening_of_indices(graph: Graph) -> Iterator[Node]:
         dtypes = (each for each in (torch.int16, torch.int32) if statically_known_true(pixels <= torch.iinfo(each).max))
         if dtype := next(dtypes, None):
             with graph.inserting_after(indices):
-                narrow = _converted(indices, dtype)
+                narrow = _added(indices, aten._to_copy.default, indices, dtype=dtype)
             with graph.inserting_before(gradient):
-                gradient.replace_input_with(indices, _converted(narrow, torch.int64))
+                gradient.replace_input_with(indices, _added(narrow, aten._to_copy.default, narrow, dtype=torch.int64))
             yield gradient.args[-1]
 
 
+def _drawing_of_masks(graph: Graph) -> Iterator[Node]:
+    """A dropout's mask is a hash of a seed. A second dropout, of ones, makes it again without the first's input."""
+    for dropout in graph.find_nodes(op="call_function", target=aten.native_dropout.default):
+        source, *options = dropout.args
+        for mask in [user for user in dropout.users if user.args[1] == 1 and user.users]:
+            example = source.meta["val"]
+            with graph.inserting_before(mask):
+                shape = [
+                    size if isinstance(size, int) else _added(source, aten.sym_size.int, source, axis)
+                    for axis, size in enumerate(example.shape)
+                ]
+                ones = _added(mask, aten.full.default, shape, 1, dtype=example.dtype, device=example.device)
+                twin = graph.call_function(dropout.target, (ones, *options))
+            twin.meta = dropout.meta | {DRAWS_LIKE: dropout.name}
+            mask.replace_input_with(dropout, twin)
+            yield from (ones, twin, mask)
+
+
 def recompute_cheap(graph: Graph) -> None:
-    for node in (*_cheap_nodes(graph), *_widening_of_indices(graph)):
+    for node in (*_cheap_nodes(graph), *_widening_of_indices(graph), *_drawing_of_masks(graph)):
         node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
         node.meta.setdefault("ac_graph_id", 0)

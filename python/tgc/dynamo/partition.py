@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from ..options import Options
 from ..translate import flex, seeds
 from ..translate.nodes import value_of
-from .cheap import recompute_cheap
+from .cheap import DRAWS_LIKE, recompute_cheap
 from .recompute import recompute_scores
 
 
@@ -26,10 +26,14 @@ def _is_random(node: Node) -> bool:
     return is_control or torch.Tag.nondeterministic_seeded in tags
 
 
+def _draw_of(node: Node) -> str:
+    return node.meta.get(DRAWS_LIKE, node.name)
+
+
 def _seed_each(graph: Graph, seed: Node, numbers: dict[str, int]) -> None:
     for node in filter(_is_random, list(graph.nodes)):
         with graph.inserting_before(node):
-            graph.call_function(seeds.start_from, (seed, numbers.setdefault(node.name, len(numbers))))
+            graph.call_function(seeds.start_from, (seed, numbers.setdefault(_draw_of(node), len(numbers))))
 
 
 def _share_seed(forward: Graph, backward: Graph, result_count: int) -> None:
@@ -69,8 +73,8 @@ def partition(
         forward, backward = partitioners.min_cut_rematerialization_partition(
             joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs
         )
-    drawn = {node.name for node in forward.graph.nodes if _is_random(node)}
-    if any(node.name in drawn for node in backward.graph.nodes if _is_random(node)):
+    drawn = [_draw_of(node) for part in (forward, backward) for node in part.graph.nodes if _is_random(node)]
+    if len(set(drawn)) < len(drawn):
         _share_seed(forward.graph, backward.graph, num_fwd_outputs)
         forward.recompile()
         backward.recompile()

@@ -173,6 +173,14 @@ def run_by_hand(*commands, size=2, env=None, launcher=()):
     return errors
 
 
+@needs_toolkit
+def test_ranks_must_take_the_same_architecture(build):
+    model = build(ENDLESS, "--world-size", "2", "--arch", "sm_80,sm_90a", target="cuda")
+    by_rank = ["sh", "-c", 'MOCK_GPU=$((90 - 10 * RANK)),100 exec "$@"', "sh"]
+    for errors in run_by_hand((model, "--random"), (model, "--random"), env=MOCKS, launcher=by_rank):
+        assert "runs the kernels for sm_90a" in errors and "runs the kernels for sm_80" in errors
+
+
 def test_wrong_launches(build):
     model, other = build(ENDLESS, "--world-size", "2"), build(ENDLESS, "--world-size", "2", "-DSCALE=3")
     assert "start it with --nproc 2, mpirun, srun or torchrun" in model.run("--random", status=1)

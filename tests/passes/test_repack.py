@@ -104,10 +104,10 @@ def test_products(kind, dtype, target, arch, tmp_path, request):
     assert_product(found["out1"], lambda w: wide[:1] @ w[[2, 1]].mT, exact, dtype)
 
 
-def explained(text, target, path):
+def explained(text, target, path, *options):
     """The text for the entries, and the bytes of their weights and of each one's workspace."""
     path.write_text(text)
-    entries = command("tgc", "explain", path, "--target", target).split("== entry", 1)[1]
+    entries = command("tgc", "explain", path, "--target", target, *options).split("== entry", 1)[1]
     lines = re.findall(r"^  (?:weights|workspace) +([\d.]+) (\w+)", entries, re.MULTILINE)
     sizes = [float(number) * {"B": 1, "kB": 1e3, "MB": 1e6}[unit] for number, unit in lines]
     return entries, sizes[0], sizes[1::2]
@@ -123,7 +123,9 @@ def test_no_dequantized_copy_is_in_memory(kind, target, tmp_path, request):
     entries, weights, workspaces = explained(text, target, tmp_path / "model.tg")
     bits = 4 if KINDS[kind][0] in ("int4", "f4e2m1") else 8
     assert weights < (E + 2) * N * K * (bits + 3) / 8
-    for ours, theirs in zip(workspaces, explained(whole, target, tmp_path / "whole.tg")[2], strict=True):
+    # As the quantized GEMM does, Ampere's reads a copy of the rows that is padded to tiles.
+    arch = [] if target == "cpu" else ["--arch", "sm_80"]
+    for ours, theirs in zip(workspaces, explained(whole, target, tmp_path / "whole.tg", *arch)[2], strict=True):
         assert ours < theirs + N * K
     is_fast = KINDS[kind][-1] and target != "cpu"
     assert ("quantized GEMV" in entries, "quantized GEMM" in entries) == (is_fast, is_fast)

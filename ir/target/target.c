@@ -16,13 +16,14 @@
 #define PORTABLE(name, ptx, toolkit) \
     NVIDIA(name, ptx, toolkit), .block_shared_bytes = 99 << 10, .is_portable = true
 
-/* The PTX ISA gives all of these to sm_90 and every later target, and 8 is the portable size of a cluster. */
-#define SINCE_HOPPER                                                                                   \
-    .max_cluster = 8, .has_stmatrix = true, .has_tma = true, .has_pdl = true, .has_packed_half = true, \
-    .has_vector_atomics = true
+/* The PTX ISA gives all of these to sm_90 and every later target. The portable size of a cluster is 8, but a
+ * GPU with as few SMs as a Jetson's may allow less. */
+#define SINCE_HOPPER(cluster)                                                         \
+    .max_cluster = (cluster), .has_stmatrix = true, .has_tma = true, .has_pdl = true, \
+    .has_packed_half = true, .has_vector_atomics = true
 
 #define AMPERE(name) PORTABLE(name, 81, 124), .max_cluster = 1
-#define BLACKWELL(name, ptx, toolkit) PORTABLE(name, ptx, toolkit), SINCE_HOPPER
+#define BLACKWELL(name, ptx, toolkit) PORTABLE(name, ptx, toolkit), SINCE_HOPPER(8)
 
 /* The limits of a compute capability, as cuda::arch_traits in NVIDIA's CCCL gives them. */
 #define SM(warps, blocks, shared_kib) \
@@ -50,15 +51,16 @@ static const Target ARCHITECTURES[] = {
     {.arch = "x86-64-v3", .vector_bytes = 32, DESKTOP_CPU},
     {.arch = "x86-64-v4", .vector_bytes = 64, DESKTOP_CPU},
     {NVIDIA("sm_90a", 81, 124), H100_SXM, .block_shared_bytes = 227 << 10, .wgmma = &WGMMA,
-     .gemm_rates = &H100_GEMM_RATES, SINCE_HOPPER},
+     .gemm_rates = &H100_GEMM_RATES, SINCE_HOPPER(8)},
     {AMPERE("sm_80"), SM(64, 32, 164), DEVICE("an A100", 108, 40, 2040, 19.5, 312)},
     {AMPERE("sm_86"), SM(48, 16, 100), DEVICE("an A40", 84, 6, 696, 37.4, 149.7)},
     {AMPERE("sm_87"), SM(48, 16, 164), DEVICE("a Jetson AGX Orin", 16, 4, 204.8, 5.3, 42.5)},
     {AMPERE("sm_89"), SM(48, 24, 100), DEVICE("an RTX 4090", 128, 72, 1008, 82.6, 165.2)},
-    {PORTABLE("sm_90", 81, 124), SINCE_HOPPER, H100_SXM},
+    {PORTABLE("sm_90", 81, 124), SINCE_HOPPER(8), H100_SXM},
     {BLACKWELL("sm_100", 87, 128), SM(64, 32, 228), DEVICE("a B200", 148, 126, 7700, 75, 2250)},
     {BLACKWELL("sm_103", 88, 129), SM(64, 32, 228), DEVICE("a B300", 148, 126, 7700, 75, 2250)},
-    {BLACKWELL("sm_110", 90, 130), SM(48, 24, 228), DEVICE("a Jetson Thor", 20, 32, 273, 8.06, 258)},
+    {PORTABLE("sm_110", 90, 130), SINCE_HOPPER(4), SM(48, 24, 228),
+     DEVICE("a Jetson Thor", 20, 32, 273, 8.06, 258)},
     {BLACKWELL("sm_120", 87, 128), SM(48, 24, 100), DEVICE("an RTX 5090", 170, 96, 1792, 104.8, 209.5)},
     {BLACKWELL("sm_121", 88, 129), SM(48, 24, 100), DEVICE("a GB10", 48, 24, 273, 31, 125)},
     {.kind = TARGET_OPENCL,

@@ -83,7 +83,8 @@ def test_attention_in_stages(target, arch, tmp_path):
         close(f"{SDPA}(q, k, v, is_causal=True)", q=q, k=q, v=q),
         close(f"{SDPA}(q, k, v, attn_mask=(arange(200)[None] // 64 * 32).to(q.dtype))", q=wide, k=wide, v=wide),
         close(f"{SDPA}(q, k, v)", q=odd, k=odd, v=odd),
-        close(f"{SDPA}(q, k, v)", q=tensor("bf16", 1, 2, 1, 128), k=wide, v=wide),
+        close(f"{SDPA}(q, k, v, enable_gqa=True)", q=tensor("bf16", 1, 8, 1, 128), k=wide, v=wide),
     ]
     schedules = check(cases, tmp_path, target, arch)
     assert sum("attention" in schedule and "stages" in schedule for schedule in schedules) == 4
+    assert any("mma.sync flash-decoding" in schedule for schedule in schedules) == (arch != "sm_80")

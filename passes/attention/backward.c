@@ -309,6 +309,10 @@ static void copy_or_replace(Rewriter *r, const Node *node)
 
 void pass_attention_backward(Unit *unit)
 {
-    if (!unit->no_fusion)
-        rewrite_module(unit->module, copy_or_replace, &unit->target);
+    if (unit->no_fusion)
+        return;
+    rewrite_module(unit->module, copy_or_replace, &unit->target);
+    /* Bounds change an attention's scores, which could then no longer be matched with their repetition. */
+    pass_dce(unit);
+    bound_padding_masks(unit->module);
 }

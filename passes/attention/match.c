@@ -333,6 +333,5 @@ void pass_attention(Unit *unit)
     rewrite_module(unit->module, supply_last_matmul, NULL);
     rewrite_module(unit->module, copy_or_attend, &(Finder){.target = &unit->target});
     pass_dce(unit);
-    bound_padding_masks(unit->module);
     move_scales_to_scores(unit->module);
 }

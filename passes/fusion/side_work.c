@@ -113,6 +113,10 @@ static bool describe_job(const Grouper *grouper, const Group *group, Job *job)
         !group_to_kernel(grouper->materialized, group, NULL, &candidate) || candidate.kernel.checks.count ||
         kernel_is_copy(&candidate.kernel))
         return false;
+    /* Its host would have to wait for a collective that can run beside it. */
+    VEC_EACH (read, group->reads)
+        if (node_is((*read)->node, FAMILY_COLLECTIVE))
+            return false;
     const Kernel *kernel = &candidate.kernel;
     Expr row = kernel_var(ctx, kernel, ROLE_ROW);
     *job = (Job){group, elements, (double)kernel_bytes(ctx, kernel)->max, .updates = true};

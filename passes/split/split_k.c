@@ -24,11 +24,37 @@ static const Limits WIDE_LIMITS = {.few_tiles = 64, .long_k = 512, .least_k = 12
 /* In TF32 only the layout decides between the two kernels, and a very long K mostly comes with mma.sync. */
 static const Limits TF32_LIMITS = {.few_tiles = 64, .long_k = 8192, .least_k = 128, .blocks_per_sm = 2};
 
-static double count_tiles(const Tensor *result)
+/* A weight's gradient sums over far more rows than it has. Up to DEEP_TILES tiles of twice the nominal
+ * height, the partials are then cheaper to sum here than in the kernel, where one block sums all of a tile's.
+ */
+enum { DEEP_TILES = 20, DEEP_RATIO = 12 };
+
+static double count_tiles(const Tensor *result, int rows)
 {
     double batch = result->type->shape.rank > 2 ? (double)result->type->shape.at[0]->max : 1;
-    double down = ceil((double)size_from_end(result, 2)->max / TILE_ROWS);
+    double down = ceil((double)size_from_end(result, 2)->max / rows);
     return batch * down * ceil((double)size_from_end(result, 1)->max / TILE_COLUMNS);
+}
+
+static int64_t aligned_splits(Expr k, int64_t splits, int least_k)
+{
+    while (splits > 1 && (k->max / splits < least_k || !expr_is_multiple(k, splits * K_ALIGNMENT)))
+        splits--;
+    return splits;
+}
+
+/* Such a matmul is split only if that occupies most of the SMs. */
+static int64_t deep_splits(const Target *target, const Node *node)
+{
+    const Tensor *result = node->results[0];
+    Expr k = size_from_end(node->operands[0], 1);
+    double tiles = count_tiles(result, 2 * TILE_ROWS);
+    if (!target->wgmma || !dtype_is_half(node->operands[0]->type->dtype) || tiles > DEEP_TILES ||
+        k->min / DEEP_RATIO < size_from_end(result, 1)->max ||
+        k->min / DEEP_RATIO < size_from_end(result, 2)->max)
+        return 1;
+    int64_t splits = aligned_splits(k, target->sm_count / (int64_t)tiles, HALF_LIMITS.least_k);
+    return 3 * (double)splits * tiles > 2 * target->sm_count ? splits : 1;
 }
 
 /* Returns the most splits that divide K into aligned parts, or 1 to leave the matmul whole. */
@@ -39,15 +65,13 @@ static int64_t choose_splits(Context *ctx, const Target *target, const Node *nod
                            : matmul_takes_tf32_wgmma(target, node)                        ? &TF32_LIMITS
                                                                                           : &WIDE_LIMITS;
     Expr k = size_from_end(node->operands[0], 1);
-    int64_t tiles = (int64_t)fmin(count_tiles(node->results[0]), INT32_MAX);
-    if (!dtype_is_float(dtype) || !tiles || tiles >= limits->few_tiles || k->max < limits->long_k ||
-        matmul_is_gemv(target, node) || tensor_is_dequantized(node->operands[1]) ||
-        matmul_reads_stack(ctx, target, node))
+    int64_t tiles = (int64_t)fmin(count_tiles(node->results[0], TILE_ROWS), INT32_MAX);
+    if (!dtype_is_float(dtype) || !tiles || k->max < limits->long_k || matmul_is_gemv(target, node) ||
+        tensor_is_dequantized(node->operands[1]) || matmul_reads_stack(ctx, target, node))
         return 1;
-    int64_t splits = (int64_t)limits->blocks_per_sm * target->sm_count / tiles;
-    while (splits > 1 && (k->max / splits < limits->least_k || !expr_is_multiple(k, splits * K_ALIGNMENT)))
-        splits--;
-    return splits;
+    if (tiles >= limits->few_tiles)
+        return deep_splits(target, node);
+    return aligned_splits(k, (int64_t)limits->blocks_per_sm * target->sm_count / tiles, limits->least_k);
 }
 
 /* Rearranges [batch, outer, k] as [batch * splits, outer, k / splits]. */

@@ -228,6 +228,8 @@ static double epilogue_clocks(const MatmulProblem *p, const MatmulShape *shape)
     int accumulators = accumulators_per_thread(p, shape);
     bool is_cramped = p->epilogue_loads ? accumulators > ROOMY_ACCUMULATORS
                                         : accumulators == MAX_ACCUMULATORS && !shape->pingpong;
+    /* Under ping-pong, a long mainloop leaves time for the loads that few registers can't start early. */
+    is_cramped &= !shape->pingpong || p->k * p->element_bytes < LONG_K_BYTES;
     double per_element = p->epilogue_operations / rates->epilogue_operations_per_clock +
                          p->epilogue_bytes / rates->epilogue_bytes_per_clock;
     return rates->epilogue_clocks + (shape->split_k > 1 ? reduction : 0) +

@@ -78,12 +78,13 @@ def test_attention_in_stages(target, arch, tmp_path):
     """The scores of the third case grow along the keys, so that a row's max must rise late."""
     q, wide, odd = (tensor("bf16", 1, 2, 200, head) for head in (64, 128, 40))
     paged, pages = "pages[table].transpose(0, 1).flatten(1, 2)[None]", tensor("bf16", 5, 2, 64, 64)
+    cache = tensor("bf16", 22, 1, 140, 128)
     cases = [
         close(f"{SDPA}(q, {paged}, {paged})", q=q, pages=pages, table=tensor("i64", 2, data=range(5))),
         close(f"{SDPA}(q, k, v, is_causal=True)", q=q, k=q, v=q),
         close(f"{SDPA}(q, k, v, attn_mask=(arange(200)[None] // 64 * 32).to(q.dtype))", q=wide, k=wide, v=wide),
         close(f"{SDPA}(q, k, v)", q=odd, k=odd, v=odd),
-        close(f"{SDPA}(q, k, v, enable_gqa=True)", q=tensor("bf16", 1, 8, 1, 128), k=wide, v=wide),
+        close(f"{SDPA}(q, k, v, enable_gqa=True)", q=tensor("bf16", 22, 8, 1, 128), k=cache, v=cache),
     ]
     schedules = check(cases, tmp_path, target, arch)
     assert sum("attention" in schedule and "stages" in schedule for schedule in schedules) == 4

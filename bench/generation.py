@@ -16,7 +16,6 @@ from typing import Any
 
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "python"))
 
-import measure
 import pool
 import tgc
 import timing
@@ -209,7 +208,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     options = parse_arguments()
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    settings = pool.Settings(options.jobs, options.prepare_seconds, options.turn_seconds, measure.is_usable)
+    settings = pool.Settings(options.jobs, options.prepare_seconds, options.turn_seconds, timing.is_usable)
     with tempfile.TemporaryDirectory() as folder:
         return 0 if print_findings(options, pool.run(list_jobs(options, folder), settings)) else 1
 

@@ -43,16 +43,6 @@ def source_text(name: str) -> str:
     return program_of(captured.trace, True, captured.dim_names).text
 
 
-def is_usable() -> bool:
-    """A kernel's fault spoils the whole CUDA context."""
-    try:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-    except RuntimeError:
-        return False
-    return True
-
-
 def describe_machine(link: Link, device: str) -> Iterator[None]:
     link.report(torch=torch.__version__)
     if device == "cuda":

@@ -14,6 +14,7 @@ sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "python"))
 import measure
 import pool
 import report
+import timing
 import training
 from published import LOSSES, PUBLISHED
 from sweep import GROUPS, SWEEP
@@ -85,7 +86,7 @@ def run_all(options: argparse.Namespace) -> bool:
     )
     jobs |= {name: functools.partial(measure.measure, name=name, **settings) for name in names}
     findings = pool.run(
-        jobs, pool.Settings(options.jobs, options.prepare_seconds, options.turn_seconds, measure.is_usable)
+        jobs, pool.Settings(options.jobs, options.prepare_seconds, options.turn_seconds, timing.is_usable)
     )
     _, machine = next(findings)
     if options.arch and "device" in machine:

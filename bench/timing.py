@@ -89,3 +89,13 @@ def kernel_times(call: Call) -> list[tuple[str, float, float]]:
             times[event.name].append(event.time_range.elapsed_us())
     rows = [(name, len(each) / PROFILE_RUNS, sum(each) / PROFILE_RUNS) for name, each in times.items()]
     return sorted(rows, key=lambda row: -row[2])
+
+
+def is_usable() -> bool:
+    """A kernel's fault spoils the whole CUDA context."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True

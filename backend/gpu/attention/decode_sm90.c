@@ -132,6 +132,28 @@ static void produce(const Cta *b)
     }
 }
 
+/* With up to eight rows, the tiles leave out the lower half of each atom, which halves the softmax's work. */
+static RegLayout layout_for(const Cta *b, int columns)
+{
+    RegLayout layout = accumulator_layout(&MMA_SYNC, 1, columns);
+    layout.vectors[0].size = b->rows > TILE_ROWS / 2 ? 2 : 1;
+    return layout;
+}
+
+/* Gives the same registers as whole atoms, with zeros for any that the tile leaves out. */
+static RegTile whole_atoms(Gen *g, const RegTile *tile)
+{
+    RegLayout layout = tile->layout;
+    if (layout.vectors[0].size > 1)
+        return *tile;
+    layout.vectors[0].size = 2;
+    RegTile whole = reg_tile_new(g, layout, tile->thread, tile->rows, tile->columns, tile->dtype);
+    int words = layout.width * dtype_bytes(tile->dtype) / WORD_BYTES;
+    for (int i = 0; i < tile->count * words; i++)
+        whole.registers[i + i / words * words] = tile->registers[i];
+    return whole;
+}
+
 static void attend_step(const Cta *b, MmaOperand query, Expr warp, Value stage, Value step)
 {
     const Flash *flash = &b->flash;
@@ -142,7 +164,8 @@ static void attend_step(const Cta *b, MmaOperand query, Expr warp, Value stage, 
     origin.at[ROLE_KEY] = expr_add(e->ctx, origin.at[ROLE_KEY], expr_scale(e->ctx, warp, keys));
     Value number = emit_index(e, warp);
     reg_tile_fill(g, flash->scores, gen_f32(g, 0));
-    tile_mma(e, &MMA_SYNC, flash->scores, query,
+    RegTile scores = whole_atoms(g, flash->scores);
+    tile_mma(e, &MMA_SYNC, &scores, query,
              mma_operand_moved(g, source_operand(g, &b->keys, stage), ROLE_KEY, number, keys),
              b->sizes[ROLE_K], NULL);
     for (int vector = 0; vector < flash->scores->count && flash_has_score_mod(flash); vector++) {
@@ -151,7 +174,8 @@ static void attend_step(const Cta *b, MmaOperand query, Expr warp, Value stage, 
     }
     flash_apply_masks(flash, origin);
     flash_make_probs(flash, origin, NULL);
-    tile_mma(e, &MMA_SYNC, flash->acc, (MmaOperand){.registers = flash->probs},
+    RegTile probs = whole_atoms(g, flash->probs), acc = whole_atoms(g, flash->acc);
+    tile_mma(e, &MMA_SYNC, &acc, (MmaOperand){.registers = &probs},
              mma_operand_moved(g, source_operand(g, &b->values, stage), ROLE_KEY, number, keys), keys, NULL);
 }
 
@@ -172,8 +196,6 @@ static void send_row(const Cta *b, int number, Value part)
     const RegTile *acc = b->flash.acc;
     Position own = reg_tile_position(e->ctx, acc, reg_tile_row_start(acc, number));
     Expr is_kept = expr_less(e->ctx, own.row, expr_int(e->ctx, b->rows));
-    if (expr_is(is_kept, 0))
-        return;
     SoftmaxPart softmax = softmax_row(&b->flash.softmax, number);
     Value start =
         gen_mad(g, gen_mad(g, emit_index(e, own.row), WARPS * b->splits, part), part_bytes(b), b->inbox);
@@ -243,8 +265,8 @@ static void consume(Cta *b, Value warp)
     Context *ctx = e->ctx;
     Gen *g = e->g;
     Value query = gpu_shared(e, source_bytes(&b->query), VECTOR_BYTES);
-    flash_allocate(e, &b->flash, accumulator_layout(&MMA_SYNC, 1, b->sizes[ROLE_KEY] / WARPS),
-                   accumulator_layout(&MMA_SYNC, 1, b->sizes[ROLE_COLUMN]),
+    flash_allocate(e, &b->flash, layout_for(b, b->sizes[ROLE_KEY] / WARPS),
+                   layout_for(b, b->sizes[ROLE_COLUMN]),
                    emit_leaf(e, gpu_lane(g), expr_int(ctx, warp_size(g))));
     gpu_grid_dependency_wait_eagerly(b->e);
     source_load_by_threads(e, &b->query, query, b->origin,

@@ -255,9 +255,14 @@ static void weigh_epilogue(const Kernel *kernel, const WarpEpilogue *epilogue, M
             problem->epilogue_bytes += dtype_bytes(s->dtype);
     }
     problem->epilogue_loads = problem->epilogue_bytes > 0;
-    VEC_EACH (store, kernel->stores)
-        problem->epilogue_bytes +=
-            store->is_by_row ? 0 : dtype_bytes(store->value->dtype) * (epilogue->width == 1 ? 2 : 1);
+    /* The stores of slices take turns along the columns, so only those of one count. */
+    Expr slice = NULL;
+    VEC_EACH (store, kernel->stores) {
+        bool is_sliced = expr_uses(store->mask, ROLE_COLUMN);
+        slice = is_sliced && !slice ? store->mask : slice;
+        if (!store->is_by_row && (!is_sliced || store->mask == slice))
+            problem->epilogue_bytes += dtype_bytes(store->value->dtype) * (epilogue->width == 1 ? 2 : 1);
+    }
 }
 
 MatmulProblem matmul_problem(const Lowering *lowering, const TileSource *sources, int count,

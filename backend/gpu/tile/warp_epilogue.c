@@ -73,12 +73,18 @@ static bool find_staged(Search *search, Scalar s)
     return is_found;
 }
 
-static bool place_uses_root(Context *ctx, const Store *store)
+static ScalarList place_parts(Context *ctx, const Store *store)
 {
     ScalarWalk walk = {.ctx = ctx, .stops_at_roots = true};
     walk_index(&walk, store->index);
     walk_index(&walk, store->mask);
-    VEC_EACH (part, walk.found)
+    return walk.found;
+}
+
+static bool place_uses_root(Context *ctx, const Store *store)
+{
+    ScalarList parts = place_parts(ctx, store);
+    VEC_EACH (part, parts)
         if (scalar_is_root(*part))
             return true;
     return false;
@@ -111,6 +117,10 @@ WarpEpilogue warp_epilogue_plan(Context *ctx, const Kernel *kernel, ScalarList r
     bool runs_along = false;
     VEC_EACH (store, kernel->stores) {
         VEC_PUSH(&ctx->arena, epilogue.values, store->value);
+        ScalarList positions = place_parts(ctx, store);
+        VEC_EACH (part, positions)
+            if ((*part)->kind == SCALAR_LOAD && !(*part)->index->has_value && !(*part)->mask->has_value)
+                VEC_PUSH(&ctx->arena, epilogue.values, *part);
         epilogue.only_reduces_rows &= store->is_by_row;
         if (store->is_by_row || store->partial_rows)
             continue;

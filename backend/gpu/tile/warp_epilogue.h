@@ -12,7 +12,7 @@
 
 typedef struct {
     ScalarList results;             /* the root scalars that the accumulators hold */
-    ScalarList values;              /* all that are stored */
+    ScalarList values;              /* all that are stored, and the loads that say where */
     ScalarList staged;              /* none, if the stores are made straight from the accumulators */
     ScalarList row_partials;        /* the reductions among the values' parts */
     ColumnPartials column_partials; /* which the kernel's generator has taken out of its stores */

@@ -65,7 +65,8 @@ static void lower_attention(Lowering *lowering)
         gpu_decode_attention(lowering, is_decode);
     Expr fits = kernel_counts_fit(lowering->ctx, lowering->kernel),
          serves = expr_mul(lowering->ctx, is_prefill, fits);
-    if (!expr_is(serves, 0) && gpu_sm90_attention(lowering, serves))
+    if (!expr_is(serves, 0) &&
+        (gpu_sm90_attention(lowering, serves) || gpu_sm90_f32_attention(lowering, serves)))
         is_prefill = expr_mul(lowering->ctx, is_prefill, expr_not(lowering->ctx, fits));
     if (!expr_is(is_prefill, 0))
         gpu_sm80_attention(lowering, is_prefill);

@@ -51,6 +51,7 @@ bool gpu_sm80_matmul(Lowering *lowering);
 Expr attention_is_decode(const Lowering *lowering);
 void gpu_decode_attention(Lowering *lowering, Expr serves);
 bool gpu_sm90_attention(Lowering *lowering, Expr serves);
+bool gpu_sm90_f32_attention(Lowering *lowering, Expr serves);
 void gpu_sm80_attention(Lowering *lowering, Expr serves);
 
 /* Takes some of gpu_decode_attention's work, and returns the condition on the dims under which it does. */

@@ -21,8 +21,9 @@ bool attention_suits_bf16x6(const Target *target, const Expr *sizes)
 {
     double products = (double)(sizes[ROLE_K]->max + sizes[ROLE_COLUMN]->max) * (double)sizes[ROLE_KEY]->max *
                       (double)sizes[ROLE_ROW]->max * (double)sizes[ROLE_BATCH]->max;
-    return target->wgmma && !target->uses_tf32 && sizes[ROLE_ROW]->max >= BF16X6_LEAST_SIDE &&
-           sizes[ROLE_KEY]->max >= BF16X6_LEAST_SIDE && products >= BF16X6_LEAST_PRODUCTS;
+    return target->wgmma && !target->uses_tf32 && 2 * sizes[ROLE_K]->max >= BF16X6_LEAST_SIDE &&
+           sizes[ROLE_ROW]->max >= BF16X6_LEAST_SIDE && sizes[ROLE_KEY]->max >= BF16X6_LEAST_SIDE &&
+           products >= BF16X6_LEAST_PRODUCTS;
 }
 
 bool kernel_is_bf16x6(const Target *target, const Kernel *kernel)

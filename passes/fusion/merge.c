@@ -10,7 +10,8 @@
 enum {
     MAX_MEMBERS = 24,
     MAX_ARGUMENTS = 96,
-    MAX_PAIRED_HEAD = 128, /* past which one set of accumulators fills the registers */
+    MAX_PAIRED_HEAD = 128,       /* past which one set of accumulators fills the registers */
+    MAX_PAIRED_BF16X6_HEAD = 64, /* where a scratch accumulator lies beside them */
     NEARBY_POSITIONS = 16,
     FEW_SHARE = 16,
     NEGLIGIBLE_BYTES = 4 << 20,
@@ -154,13 +155,23 @@ static bool are_paired_matmuls(const Grouper *grouper, const Group *early, const
            count_members(early, a->prim) + count_members(late, a->prim) <= MAX_MATMULS;
 }
 
+static int most_paired_head(const Node *b2b, const Target *target)
+{
+    const Tensor *result = b2b->results[0], *values = b2b->operands[2];
+    Expr head = size_from_end(result, 1);
+    Expr sizes[ROLE_COUNT] = {result->type->shape.at[0], size_from_end(result, 2), head, head,
+                              size_from_end(values, 2)};
+    bool has_scratch = values->type->dtype == DTYPE_F32 && attention_suits_bf16x6(target, sizes);
+    return has_scratch ? MAX_PAIRED_BF16X6_HEAD : MAX_PAIRED_HEAD;
+}
+
 /* Two back-to-back matmuls can share a kernel if they come from the same scores. */
-static bool are_paired_b2b_matmuls(const Group *early, const Group *late)
+static bool are_paired_b2b_matmuls(const Target *target, const Group *early, const Group *late)
 {
     const Node *a = group_root(early), *b = group_root(late);
     return a->prim == PRIM_B2B_MATMUL && b->prim == PRIM_B2B_MATMUL && a->operands[1] == b->operands[1] &&
            (node_names_matmul(a, b->operands[3]) || node_names_matmul(b, a->operands[3])) &&
-           size_from_end(a->results[0], 1)->max <= MAX_PAIRED_HEAD &&
+           size_from_end(a->results[0], 1)->max <= most_paired_head(a, target) &&
            count_members(early, PRIM_B2B_MATMUL) + count_members(late, PRIM_B2B_MATMUL) <= MAX_MATMULS;
 }
 
@@ -182,8 +193,8 @@ static const char *skeleton_conflict(const Grouper *grouper, const Group *early,
     if ((a && a->prim == PRIM_SCATTER) || (b && b->prim == PRIM_SCATTER))
         return "a scatter has a kernel of its own";
     if (!a || !b || (node_is(a, FAMILY_REDUCE) && node_is(b, FAMILY_REDUCE)) ||
-        are_paired_matmuls(grouper, early, late) || are_paired_b2b_matmuls(early, late) ||
-        makes_row_partials(grouper, a, b))
+        are_paired_matmuls(grouper, early, late) ||
+        are_paired_b2b_matmuls(&grouper->unit->target, early, late) || makes_row_partials(grouper, a, b))
         return NULL;
     return node_is(b, FAMILY_CONTRACT) ? "a matmul reads its operands from memory"
                                        : "what uses it needs another kind of kernel";

@@ -117,4 +117,5 @@ def test_gradients_match_pytorch(name, target, arch, tmp_path):
         assert ((got[key] - want).norm(dim=-1) <= TOLERANCE[case.dtype] * (norms + norms.mean())).all(), key
     plan = command("tgc", "dump", tmp_path / "program.tg", "--stage", "fused", "--target", target, *options)
     counts = [plan.count(f" = {scalar}(") for scalar in ("attention", "b2b_matmul", "matmul")]
-    assert counts == [1, 3, (6 if case.size > 128 else 5) + 2 * (case.kind == "learned")]
+    widest_paired = 64 if (case.dtype, arch) == ("f32", "sm_90a") else 128
+    assert counts == [1, 3, (6 if case.size > widest_paired else 5) + 2 * (case.kind == "learned")]

@@ -75,22 +75,22 @@ static bool peel_mask(Context *ctx, const Kernel *kernel, Flash *flash, int resu
     return false;
 }
 
-/* The softmax scales a bare matmul of 16-bit floats for free. Only a scale that can't overflow moves there.
- */
+/* The softmax scales a bare matmul for free, and with one rounding less. A scale moves there only if it can't
+ * overflow, and still gives no weight to a gap between scores that did. */
 static void peel_scale(Flash *flash)
 {
     Scalar mod = flash->mods[0], matmul = flash->matmuls.items[0];
-    if (!dtype_is_half(matmul->operands[0]->dtype))
-        return;
+    const double least = 0x1p-64;
     flash->softmax.scale = mod == matmul ? 1.0 : 0.0;
     for (int kept = 0; kept < 2 && mod->kind == SCALAR_APPLY && mod->prim == PRIM_MUL; kept++) {
         Scalar scale = mod->operands[1 - kept];
-        if (mod->operands[kept] == matmul && scale->kind == SCALAR_CONSTANT && scale->value.f > 0 &&
+        if (mod->operands[kept] == matmul && scale->kind == SCALAR_CONSTANT && scale->value.f >= least &&
             scale->value.f <= 1) {
             flash->softmax.scale = scale->value.f;
             flash->mods[0] = matmul;
         }
     }
+    flash->softmax.scales_first = flash->softmax.scale && dtype_is_half(matmul->operands[0]->dtype);
 }
 
 static Scalar in_base_2(Context *ctx, Scalar s)
@@ -204,8 +204,13 @@ void flash_allocate(Emitter *e, Flash *flash, RegLayout scores, RegLayout acc, E
             target_has_mma_sync(&e->g->target) ? flash->results.items[i]->operands[1]->dtype : DTYPE_F32;
         flash->probs[i] = reg_tile_new(e->g, scores, thread, ROLE_ROW, ROLE_KEY, dtype);
     }
-    flash->softmax = (Softmax){e,          flash->scores,        flash->probs,
-                               flash->acc, flash->softmax.scale, .is_lazy = flash->softmax.is_lazy};
+    flash->softmax = (Softmax){e,
+                               flash->scores,
+                               flash->probs,
+                               flash->acc,
+                               flash->softmax.scale,
+                               flash->softmax.scales_first,
+                               .is_lazy = flash->softmax.is_lazy};
 }
 
 static Point row_point(const Flash *flash, Point origin, int row)

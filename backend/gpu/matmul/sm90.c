@@ -303,7 +303,9 @@ static void accumulate_bf16x6(const Gemm *m, Value iteration)
     Value stage = pipeline_stage(g, &m->pipeline, iteration);
     MmaOperand a = source_operand(g, &m->sources[m->a[0]], stage),
                b = source_operand(g, &m->sources[m->b[0]], stage);
-    bf16x6_accumulate(m->e, m->acc, &m->pipeline, &m->planes, iteration, a, warp_row(m), b);
+    RegTile product =
+        bf16x6_multiply_stage(m->e, m->acc, &m->pipeline, &m->planes, iteration, a, warp_row(m), b);
+    reg_tile_add(g, m->acc, &product);
 }
 
 /* `first` is an iteration of the pipeline. In ping-pong, named barriers hand the tensor cores from tile to

@@ -22,7 +22,7 @@ enum {
     EPILOGUE_ATOMS = 2,               /* the epilogue takes this many MMA atoms along N at a time */
     MAX_MULTICAST = 2,
     DRAIN_CLOCKS = 130,          /* that it takes to start and to wait for a group of MMAs */
-    SPLITTING_CLOCKS = 300,      /* that a k-tile of BF16x6 takes beyond its MMAs */
+    SPLITTING_CLOCKS = 375,      /* that a k-tile of BF16x6 takes beyond its MMAs */
     HANDOVER_K_TILES = 3,        /* the time in which a stream-K peer hands over a partial tile */
     MAX_STREAM_K_TILES = 1 << 20 /* keeps the counts of a StreamKPlan within an int */
 };
@@ -187,13 +187,6 @@ static double promotion_clocks(const MatmulProblem *p, const MatmulShape *shape,
     return shape->consumers > 1 && !shape->pingpong ? fmax(0, own - mma / 2) : own;
 }
 
-/* Prices a k-tile of BF16x6, of which `mma` is the time in TF32. A lone consumer has nothing to hide its
- * split of A and its promotion behind. */
-static double bf16x6_clocks(const MatmulShape *shape, double mma)
-{
-    return mma * BF16X6_PRODUCTS / 2 + (shape->consumers > 1 ? 1 : 1.5) * SPLITTING_CLOCKS;
-}
-
 /* Prices one k-tile of the mainloop, while `blocks` blocks compete for the L2 cache. Each MMA atom along M
  * reads its own rows of A and all of B from shared memory, and writing the stage counts half. */
 static double k_tile_clocks(const MatmulProblem *p, const MatmulShape *shape, double blocks)
@@ -207,7 +200,7 @@ static double k_tile_clocks(const MatmulProblem *p, const MatmulShape *shape, do
         (atoms * (parts * WGMMA.m + shape->columns) * K_TILE_BYTES + stage_bytes(p, shape) / 2.0) /
         rates->shared_bytes_per_clock;
     if (p->is_bf16x6)
-        mma = bf16x6_clocks(shape, mma);
+        mma = mma * BF16X6_PRODUCTS / 2 + SPLITTING_CLOCKS;
     double a_bytes = p->lefts * fmin(rows, (double)p->rows) * K_TILE_BYTES,
            b_bytes = p->rights * shape->columns * K_TILE_BYTES;
     double load = fmax((a_bytes + b_bytes) / rates->load_bytes_per_clock,

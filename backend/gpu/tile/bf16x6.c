@@ -176,13 +176,13 @@ RegTile bf16x6_multiply(Emitter *e, const RegTile *acc, const LeftPlanes *left, 
     return scratch;
 }
 
-void bf16x6_accumulate(Emitter *e, const RegTile *acc, const Pipeline *loads, const Pipeline *planes,
-                       Value iteration, MmaOperand left, Expr row, MmaOperand right)
+RegTile bf16x6_multiply_stage(Emitter *e, const RegTile *acc, const Pipeline *loads, const Pipeline *planes,
+                              Value iteration, MmaOperand left, Expr row, MmaOperand right)
 {
     pipeline_wait(e, loads, iteration);
     LeftPlanes fragments = bf16x6_split_shared(e, left, row, acc->thread);
     pipeline_wait(e, planes, iteration);
     RegTile scratch = bf16x6_multiply(e, acc, &fragments, right);
     pipeline_release(e->g, loads, iteration);
-    reg_tile_add(e->g, acc, &scratch);
+    return scratch;
 }

@@ -33,7 +33,7 @@ enum {
     BF16X6_STEPS = 2 /* atoms along a k-tile */
 };
 
-static const double BF16X6_SCALE = 0x1p24;
+#define BF16X6_SCALE 0x1p24
 
 /* The room for the planes of that many columns of B, whether its lines run along K or not. */
 static inline int bf16x6_bytes(int columns)
@@ -64,16 +64,19 @@ LeftPlanes bf16x6_split_registers(Gen *g, const RegTile *left, int k);
 /* Waits for the scaled product, and gives it in a new tile like `acc`. `right` is as before its split. */
 RegTile bf16x6_multiply(Emitter *e, const RegTile *acc, const LeftPlanes *left, MmaOperand right);
 
-/* Adds the product of a stage that holds one k-tile of both operands, and releases the stage. The operands'
+/* Gives that product of a stage that holds one k-tile of both operands, and releases the stage. The operands'
  * addresses are those in that stage. */
-void bf16x6_accumulate(Emitter *e, const RegTile *acc, const Pipeline *loads, const Pipeline *planes,
-                       Value iteration, MmaOperand left, Expr row, MmaOperand right);
+RegTile bf16x6_multiply_stage(Emitter *e, const RegTile *acc, const Pipeline *loads, const Pipeline *planes,
+                              Value iteration, MmaOperand left, Expr row, MmaOperand right);
 
-/* These two, in bf16x6_finish.c, take the scale out of a sum of products, and mend what is not finite.
- * `origin` is the first point of the warp's accumulators. The first is for a range of a matmul's k-tiles. The
- * second is for the k-tile of `left` from column `k` on, where the origin has that of `left`. */
+/* The rest is in bf16x6_finish.c. `origin` is the first point of the warp's accumulators. */
+
+/* Takes the scale out of the sum of a range of a matmul's k-tiles, and mends what is not finite. */
 void bf16x6_finish(Emitter *e, const RegTile *acc, Point origin, Scalar matmul, Value first_k, Value k_count);
-void bf16x6_finish_registers(Emitter *e, const RegTile *acc, Point origin, const RegTile *left, int k,
-                             Scalar right);
+
+/* Adds the finished product of `right` and the k-tile of `left` from column `k` on. `planes` is that k-tile
+ * of `right` in shared memory. The origin also has the first column of `left`. */
+void bf16x6_add_product(Emitter *e, const RegTile *acc, Point origin, const RegTile *left, int k,
+                        Scalar right, MmaOperand planes);
 
 #endif

@@ -4,6 +4,8 @@
 
 enum { ROW_LANES = 4 }; /* that share a row of accumulators */
 
+static const double UNSCALE = 1 / (BF16X6_SCALE * BF16X6_SCALE); /* of a product */
+
 /* A is `left` over a range of k-tiles, or else one k-tile of `registers`. */
 typedef struct {
     Emitter *e;
@@ -121,6 +123,7 @@ static void mend(const Product *p, const RegTile *atoms)
 {
     Context *ctx = p->e->ctx;
     Gen *g = p->e->g;
+    ASSERT(reg_tile_row_count(p->acc) == 2);
     GEN_FOR (g, atom, gen_int(g, 0), gen_int(g, atoms->count), gen_int(g, 1)) {
         Value old = reg_tile_get(g, atoms, 0);
         GEN_IF (g, has_non_finite_sum(g, old)) {
@@ -134,29 +137,45 @@ static void mend(const Product *p, const RegTile *atoms)
     }
 }
 
-/* Once the scale is gone, the finite accumulators are too small for their sum to overflow. */
-static void finish(const Product *p)
+static Value has_non_finite(Gen *g, const RegTile *atoms)
 {
-    Gen *g = p->e->g;
-    RegTile atoms = reg_tile_flat(*p->acc);
-    ASSERT(reg_tile_row_count(p->acc) == 2);
-    Value sums = NULL, factor = gen_f32(g, 1 / (BF16X6_SCALE * BF16X6_SCALE));
-    for (int i = 0; i < atoms.count; i++) {
-        Value value = gen_mul(g, reg_tile_get(g, &atoms, i), factor);
-        reg_tile_set(g, &atoms, i, value);
-        sums = sums ? gen_add(g, sums, value) : value;
-    }
-    GEN_IF (g, has_non_finite_sum(g, sums))
-        mend(p, &atoms);
+    Value sums = reg_tile_get(g, atoms, 0);
+    for (int i = 1; i < atoms->count; i++)
+        sums = gen_add(g, sums, reg_tile_get(g, atoms, i));
+    return has_non_finite_sum(g, sums);
+}
+
+static void unscale(Gen *g, const RegTile *atoms)
+{
+    for (int i = 0; i < atoms->count; i++)
+        reg_tile_set(g, atoms, i, gen_mul(g, reg_tile_get(g, atoms, i), gen_f32(g, UNSCALE)));
 }
 
 void bf16x6_finish(Emitter *e, const RegTile *acc, Point origin, Scalar matmul, Value first_k, Value k_count)
 {
-    finish(&(Product){e, acc, origin, matmul->operands[0], matmul->operands[1], first_k, .k_count = k_count});
+    RegTile atoms = reg_tile_flat(*acc);
+    unscale(e->g, &atoms);
+    GEN_IF (e->g, has_non_finite(e->g, &atoms))
+        mend(
+            &(Product){e, acc, origin, matmul->operands[0], matmul->operands[1], first_k, .k_count = k_count},
+            &atoms);
 }
 
-void bf16x6_finish_registers(Emitter *e, const RegTile *acc, Point origin, const RegTile *left, int k,
-                             Scalar right)
+/* Mostly the scale goes in the FMA that adds. */
+void bf16x6_add_product(Emitter *e, const RegTile *acc, Point origin, const RegTile *left, int k,
+                        Scalar right, MmaOperand planes)
 {
-    finish(&(Product){e, acc, origin, .right = right, .registers = left, .k = k});
+    Gen *g = e->g;
+    LeftPlanes fragments = bf16x6_split_registers(g, left, k);
+    RegTile atoms = reg_tile_flat(bf16x6_multiply(e, acc, &fragments, planes)), totals = reg_tile_flat(*acc);
+    Value needs_mending = has_non_finite(g, &atoms);
+    GEN_IF (g, needs_mending) {
+        unscale(g, &atoms);
+        mend(&(Product){e, acc, origin, .right = right, .registers = left, .k = k}, &atoms);
+    }
+    Value factor = gen_select(g, needs_mending, gen_f32(g, 1), gen_f32(g, UNSCALE));
+    for (int i = 0; i < atoms.count; i++) {
+        Value product = reg_tile_get(g, &atoms, i);
+        reg_tile_set(g, &totals, i, gen_fma(g, product, factor, reg_tile_get(g, &totals, i)));
+    }
 }

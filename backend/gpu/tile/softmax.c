@@ -48,7 +48,7 @@ static Value raised_max(const Softmax *s, int row)
     }
     Value own = chains[1] ? gen_op(g, OP_MAX, chains[0], chains[1]) : chains[0];
     Value highest = across_row(s, OP_MAX, emit_fold_vector(g, PRIM_MAXIMUM, DTYPE_F32, own));
-    if (s->scale)
+    if (s->scales_first)
         highest = gen_mul(g, highest, to_base_2(s));
     return gen_op(g, OP_MAX, gen_get(g, s->row_max[row]), highest);
 }
@@ -63,8 +63,8 @@ static void exponentiate(const Softmax *s, const Variable *added)
     for (int vector = 0; vector < s->scores->count; vector++) {
         int row = reg_tile_row(s->scores, vector);
         Value score = reg_tile_get(g, s->scores, vector);
-        Value probs = emit_fast_exp2(g, s->scale ? gen_fma(g, score, factor, shifts[row])
-                                                 : gen_mul(g, gen_add(g, score, shifts[row]), factor));
+        Value probs = emit_fast_exp2(g, s->scales_first ? gen_fma(g, score, factor, shifts[row])
+                                                        : gen_mul(g, gen_add(g, score, shifts[row]), factor));
         sums[row] = sums[row] ? gen_add(g, sums[row], probs) : probs;
         probs = emit_convert(g, probs, DTYPE_F32, s->probs->dtype);
         /* The pin keeps the rounding between the exponentials, and out of the branch that follows. */
@@ -93,7 +93,7 @@ static void raise_maxima(const Softmax *s, const Value *raises)
         Value before = gen_get(g, s->row_max[row]);
         Value raised = gen_select(g, raises[row], raised_max(s, row), before),
               gap = gen_sub(g, before, raised);
-        factors[row] = emit_fast_exp2(g, s->scale ? gap : gen_mul(g, gap, to_base_2(s)));
+        factors[row] = emit_fast_exp2(g, s->scales_first ? gap : gen_mul(g, gap, to_base_2(s)));
         gen_set(g, s->row_max[row], raised);
         gen_set(g, s->row_sum[row], gen_mul(g, gen_get(g, s->row_sum[row]), factors[row]));
     }
@@ -142,9 +142,9 @@ void softmax_step(const Softmax *s, Value is_first)
 SoftmaxPart softmax_row(const Softmax *s, int row)
 {
     Gen *g = s->e->g;
+    double factor = s->scales_first ? M_LN2 : s->scale ? s->scale : 1;
     Value sum = across_row(s, OP_ADD, gen_get(g, s->row_sum[row]));
-    return (SoftmaxPart){gen_mul(g, gen_get(g, s->row_max[row]), gen_f32(g, s->scale ? M_LN2 : 1)), sum,
-                         NULL};
+    return (SoftmaxPart){gen_mul(g, gen_get(g, s->row_max[row]), gen_f32(g, factor)), sum, NULL};
 }
 
 SoftmaxPart softmax_merge(Gen *g, const SoftmaxPart *parts, int count)

@@ -15,9 +15,10 @@ enum { MAX_THREAD_ROWS = 8 };
 typedef struct {
     Emitter *e;
     const RegTile *scores, *probs, *acc; /* all with the same rows; the first two with one layout */
-    /* Unless this is 0, the scores still lack it as a factor. One FMA then scales and shifts them, and
-     * row_max is kept scaled. Other scores may be as large as a float can be, so they are shifted first. */
-    double scale;
+    double scale;                        /* unless this is 0, the scores still lack it as a factor */
+    /* One FMA scales and shifts the scores, and row_max is kept scaled. Other scores may be as large as a
+     * float can be, so they are shifted first. */
+    bool scales_first;
     /* After the first block, row_max rises only if the probs would else grow too large, as in
      * FlashAttention-4. Most blocks then cost just the exponentials. */
     bool is_lazy;

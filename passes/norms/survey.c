@@ -1,13 +1,14 @@
 #include "passes/norms/survey.h"
 
 #include "ir/plan/matmul_limits.h"
+#include "ir/plan/resident_matmul.h"
 #include "ir/plan/skinny_matmul.h"
 #include "passes/simplify/legalize.h"
 #include "passes/util/epilogues.h"
 #include "passes/util/match.h"
 
 enum {
-    MOST_CENTERED_ELEMENTS = 1 << 19,
+    MOST_CENTERED_ELEMENTS = 1 << 20,
     TILE_ROWS = 64,     /* of the smallest tile */
     TYPICAL_ROWS = 128, /* where they are dynamic */
     MAX_STEPS = 16      /* from a statistic to a matmul */
@@ -140,9 +141,11 @@ static int choose_partial_columns(const Surveyor *s, const Norm *norm)
                                                                   : all_rows->min > TYPICAL_ROWS
                                                                       ? all_rows->min
                                                                       : TYPICAL_ROWS;
+    const Target *target = &s->unit->target;
+    Expr k = size_from_end(product->node->operands[0], 1);
     bool splits_k = tensor_is_dequantized(product->node->operands[1]) ||
-                    matmul_is_skinny(&s->unit->target, all_rows, size_from_end(product, 1),
-                                     size_from_end(product->node->operands[0], 1));
+                    matmul_is_skinny(target, all_rows, size_from_end(product, 1), k) ||
+                    matmul_resident_tiling(target, all_rows, size_from_end(product, 1), k, 1).rows;
     int chosen = 0;
     for (int width = LEAST_PARTIAL_COLUMNS; width <= ROW_PARTIAL_COLUMNS && columns % width == 0;
          width *= 2) {

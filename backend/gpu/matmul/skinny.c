@@ -10,7 +10,12 @@
  *                                    send each row to its finisher     add up the splits, and store
  *
  * A cluster has 64 columns and splits K, and each of its blocks finishes some of the rows. A block takes at
- * most half of an SM, so that the next kernel can fetch its weights meanwhile. */
+ * most half of an SM, so that the next kernel can fetch its weights meanwhile.
+ *
+ * It also takes a few hundred rows, in tiles, where all of a block's operands are resident in shared memory
+ * at once. Latency is then all the cost: no stage is used twice, the loops are unrolled, and there is a
+ * finisher for each vector of the result. */
+#include "backend/emit/split.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/tile/pipeline.h"
 #include "backend/gpu/tile/promotion.h"
@@ -20,6 +25,7 @@
 #include "backend/gpu/tile/warp_totals.h"
 #include "backend/gpu/vectors.h"
 #include "ir/plan/matmul_limits.h"
+#include "ir/plan/resident_matmul.h"
 #include "ir/plan/skinny_matmul.h"
 
 enum {
@@ -34,7 +40,8 @@ enum {
     /* A block asks for this much of its weights before the wait, and the L2 cache takes what the stages
      * can't. More would delay the loads that other kernels are waiting for. */
     EARLY_BYTES = 128 << 10,
-    FINISHERS = 128,
+    RESIDENT_STAGES = 6, /* at most, unless they do not divide K */
+    FINISHERS = 128,     /* at least */
     MOST_WIDTH = 8,
     PRELOADED_ROUNDS = 2
 };
@@ -51,7 +58,8 @@ enum { CONSUMER_BARRIER = 1, FINISHER_BARRIER };
 typedef struct {
     ScalarList matmuls;
     TileSource input, weights[MAX_MATMULS];
-    int rows, splits;
+    int rows, splits, finishers;
+    bool is_resident;
 
     Emitter *e;
     Scheduler scheduler;
@@ -105,14 +113,32 @@ static void prefetch_weights(const Gemm *m, Value first)
                                    NULL);
 }
 
+static bool has_constant_weights(const Gemm *m)
+{
+    bool are_constant = true;
+    for (int i = 0; i < m->matmuls.count; i++)
+        are_constant &= source_is_constant(m->e->kernel, &m->weights[i]);
+    return are_constant;
+}
+
+static void produce_resident(const Gemm *m)
+{
+    if (!has_constant_weights(m))
+        gpu_grid_dependency_wait_eagerly(m->e);
+    for (int stage = 0; stage < m->pipeline.stages; stage++)
+        load_weights(m, gen_int(m->e->g, stage));
+    if (has_constant_weights(m))
+        gpu_grid_dependency_wait_eagerly(m->e);
+    for (int stage = 0; stage < m->pipeline.stages; stage++)
+        load_input(m, gen_int(m->e->g, stage));
+}
+
 static void produce(const Gemm *m)
 {
     Gen *g = m->e->g;
     Value zero = gen_int(g, 0), one = gen_int(g, 1),
           filled = gen_opi(g, OP_MIN, m->scheduler.k_count, m->pipeline.stages);
-    bool are_constant = true;
-    for (int i = 0; i < m->matmuls.count; i++)
-        are_constant &= source_is_constant(m->e->kernel, &m->weights[i]);
+    bool are_constant = has_constant_weights(m);
     if (!are_constant)
         gpu_grid_dependency_wait_eagerly(m->e);
     GEN_FOR (g, iteration, zero, filled, one)
@@ -132,23 +158,43 @@ static void produce(const Gemm *m)
 
 /* The consumer */
 
+static void multiply_stage(const Gemm *m, const RegTile *acc, Value iteration)
+{
+    Gen *g = m->e->g;
+    pipeline_wait(m->e, &m->pipeline, iteration);
+    Value stage = pipeline_stage(g, &m->pipeline, iteration);
+    MmaOperand input = source_operand(g, &m->input, stage);
+    wgmma_fence(g);
+    for (int i = 0; i < m->matmuls.count; i++)
+        tile_mma(m->e, &WGMMA, &acc[i], source_operand(g, &m->weights[i], stage), input,
+                 m->scheduler.sizes[ROLE_K], NULL);
+    wgmma_commit(g);
+}
+
+static void await_products(const Gemm *m, const RegTile *acc)
+{
+    wgmma_wait(m->e->g, 0);
+    for (int i = 0; i < m->matmuls.count; i++)
+        reg_tile_pin(m->e->g, &acc[i]);
+}
+
+static void resident_mainloop(const Gemm *m, const RegTile *acc)
+{
+    for (int i = 0; i < m->matmuls.count; i++)
+        wgmma_clear(m->e->g, &acc[i]);
+    for (int stage = 0; stage < m->pipeline.stages; stage++)
+        multiply_stage(m, acc, gen_int(m->e->g, stage));
+    await_products(m, acc);
+}
+
 static void mainloop(const Gemm *m, const RegTile *acc)
 {
     Gen *g = m->e->g;
     for (int i = 0; i < m->matmuls.count; i++)
         wgmma_clear(g, &acc[i]);
     GEN_FOR (g, iteration, gen_int(g, 0), m->scheduler.k_count, gen_int(g, 1)) {
-        pipeline_wait(m->e, &m->pipeline, iteration);
-        Value stage = pipeline_stage(g, &m->pipeline, iteration);
-        MmaOperand input = source_operand(g, &m->input, stage);
-        wgmma_fence(g);
-        for (int i = 0; i < m->matmuls.count; i++)
-            tile_mma(m->e, &WGMMA, &acc[i], source_operand(g, &m->weights[i], stage), input,
-                     m->scheduler.sizes[ROLE_K], NULL);
-        wgmma_commit(g);
-        wgmma_wait(g, 0);
-        for (int i = 0; i < m->matmuls.count; i++)
-            reg_tile_pin(g, &acc[i]);
+        multiply_stage(m, acc, iteration);
+        await_products(m, acc);
         pipeline_release(g, &m->pipeline, iteration);
     }
 }
@@ -219,13 +265,13 @@ static void consume(const Gemm *m, Expr thread)
     for (int i = 0; i < m->matmuls.count; i++)
         acc[i] = reg_tile_new(g, layout, thread, ROLE_COLUMN, ROLE_ROW, DTYPE_F32);
     gpu_grid_dependency_wait_eagerly(m->e);
-    (m->matmuls.items[0]->flag ? promoted_mainloop : mainloop)(m, acc);
+    (m->is_resident ? resident_mainloop : m->matmuls.items[0]->flag ? promoted_mainloop : mainloop)(m, acc);
     if (m->splits == 1)
         gpu_barrier(g, gen_int(g, CONSUMER_BARRIER), WGMMA.threads);
     for (int i = 0; i < m->matmuls.count; i++)
         send_rows(m, i, &acc[i]);
     if (m->splits == 1)
-        gpu_barrier_arrive(g, gen_int(g, FINISHER_BARRIER), WGMMA.threads + FINISHERS);
+        gpu_barrier_arrive(g, gen_int(g, FINISHER_BARRIER), WGMMA.threads + m->finishers);
 }
 
 /* The finishers */
@@ -285,7 +331,7 @@ static void await_sums(const Gemm *m)
     if (m->splits > 1)
         mailbox_wait(g, m->mailbox);
     else
-        gpu_barrier(g, gen_int(g, FINISHER_BARRIER), WGMMA.threads + FINISHERS);
+        gpu_barrier(g, gen_int(g, FINISHER_BARRIER), WGMMA.threads + m->finishers);
 }
 
 /* A row lies within one warp, for the sake of row partials. Only splits leave a warp without any. */
@@ -294,14 +340,15 @@ static void finish(const Gemm *m, Expr thread)
     Emitter *e = m->e;
     Context *ctx = e->ctx;
     int lanes = warp_size(e->g),
-        width = power_of_2_within(own_rows(m) * COLUMNS / FINISHERS, COLUMNS / lanes, MOST_WIDTH);
+        width = power_of_2_within(own_rows(m) * COLUMNS / m->finishers, COLUMNS / lanes, MOST_WIDTH);
     Cover cover = cover_tile(e, &(SharedTile){.length = COLUMNS, .lines = own_rows(m)}, width, thread);
     ASSERT(!cover.takes_part || m->splits > 1);
     WarpEpilogue epilogue = {.row_partials = kernel_find(ctx, e->kernel, SCALAR_REDUCE),
                              .e = e,
                              .shape.thread = expr_mod(ctx, thread, expr_int(ctx, lanes))};
     Expr split = emit_leaf(e, m->scheduler.split, expr_int(ctx, m->splits));
-    Point origin = point_at(m->origin, ROLE_ROW, expr_scale(ctx, split, own_rows(m)), NULL);
+    Point origin = point_at(m->origin, ROLE_ROW,
+                            expr_add(ctx, m->origin.at[ROLE_ROW], expr_scale(ctx, split, own_rows(m))), NULL);
     int rounds = own_rows(m) / cover.lines, row_lanes = COLUMNS / width,
         partial_lanes =
             epilogue.row_partials.count ? row_lanes - warp_epilogue_partial_columns(&epilogue) / width : 0;
@@ -331,6 +378,8 @@ static int inbox_bytes(const Gemm *m)
 
 static int count_stages(const Gemm *m, const Target *target, int k_tile)
 {
+    if (m->is_resident)
+        return (int)m->e->kernel->extents[ROLE_K]->constant / m->splits / k_tile;
     int room = target->sm_shared_bytes / RESIDENT_BLOCKS - target->reserved_shared_bytes - BARRIER_ROOM;
     return (room - (m->splits > 1 ? inbox_bytes(m) : 0)) /
            ((m->matmuls.count * COLUMNS + m->rows) * k_tile * dtype_bytes(m->input.tile.dtype));
@@ -340,7 +389,9 @@ static int count_stages(const Gemm *m, const Target *target, int k_tile)
 static int choose_k_tile(const Gemm *m, const Lowering *lowering)
 {
     int k_tile = SWIZZLE_BYTES / dtype_bytes(m->input.tile.dtype);
-    while (!m->matmuls.items[0]->flag && count_stages(m, &lowering->target, 2 * k_tile) >= LEAST_STAGES &&
+    while (!m->matmuls.items[0]->flag &&
+           (m->is_resident ? count_stages(m, &lowering->target, k_tile) > RESIDENT_STAGES
+                           : count_stages(m, &lowering->target, 2 * k_tile) >= LEAST_STAGES) &&
            expr_is_multiple(lowering->kernel->extents[ROLE_K], 2 * k_tile * m->splits))
         k_tile *= 2;
     return k_tile;
@@ -356,7 +407,7 @@ static void allocate(Gemm *m, int producer)
     source_map(e, &m->input, producer);
     for (TileSource *weights = m->weights; weights < m->weights + m->matmuls.count; weights++) {
         source_place(weights, sizes, &m->pipeline.stage_bytes);
-        weights->is_streamed = source_is_constant(e->kernel, weights);
+        weights->is_streamed = !m->is_resident && source_is_constant(e->kernel, weights);
         source_map(e, weights, producer);
     }
     m->pipeline.stages = count_stages(m, target, sizes[ROLE_K]);
@@ -369,16 +420,37 @@ static void allocate(Gemm *m, int producer)
     pipelines_start(e, (Pipeline *[]){&m->pipeline}, 1);
 }
 
+/* The threads are the consumer's, then the finishers, and then the producer's warp. */
+static void run_roles(const Gemm *m)
+{
+    Emitter *e = m->e;
+    Gen *g = e->g;
+    int producer = WGMMA.threads + m->finishers;
+    Value first = gen_opi(g, OP_MUL, gpu_uniform_warp(g), warp_size(g));
+    GEN_IF (g, gen_opi(g, OP_EQ, gpu_thread(g), producer))
+        (m->is_resident ? produce_resident : produce)(m);
+    GEN_IF (g, gen_opi(g, OP_LT, first, WGMMA.threads)) {
+        consume(m, emit_leaf(e, gpu_thread(g), expr_int(e->ctx, WGMMA.threads)));
+        gen_else(g);
+        GEN_IF (g, gen_opi(g, OP_LT, first, producer))
+            finish(m, emit_leaf(e, gen_opi(g, OP_SUB, gpu_thread(g), WGMMA.threads),
+                                expr_int(e->ctx, m->finishers)));
+    }
+}
+
 static void lower_rows(Lowering *lowering, Gemm m, int rows, Expr serves)
 {
     Context *ctx = lowering->ctx;
-    int producer = WGMMA.threads + FINISHERS;
-    Emitter *e = m.e = launch_begin(lowering, producer + lowering->target.warp_size);
-    Gen *g = e->g;
     m.rows = rows;
+    int vectors = own_rows(&m) * COLUMNS / MOST_WIDTH;
+    m.finishers = m.is_resident && vectors > FINISHERS ? vectors : FINISHERS;
+    int producer = WGMMA.threads + m.finishers;
+    Emitter *e = m.e = launch_begin(lowering, producer + lowering->target.warp_size);
     e->launch->cluster = m.splits;
-    e->launch->resident_blocks = RESIDENT_BLOCKS;
+    e->launch->resident_blocks = m.is_resident ? 1 : RESIDENT_BLOCKS;
     launch_describe(e, "skinny GEMM, %d rows", rows);
+    if (m.is_resident)
+        launch_describe(e, "resident");
     if (dtype_is_storage(m.input.tile.dtype))
         launch_describe(e, "fp8");
     if (m.splits > 1)
@@ -391,19 +463,10 @@ static void lower_rows(Lowering *lowering, Gemm m, int rows, Expr serves)
                     .splits = expr_int(ctx, m.splits)};
     allocate(&m, producer);
     scheduler_begin(&m.scheduler);
-    m.origin = origin_at(e, point_origin(e), ROLE_COLUMN, m.scheduler.first_job, COLUMNS);
-    Value group = gen_opi(g, OP_UDIV, gpu_uniform_warp(g), warpgroup_warps(&g->target));
-    Expr thread =
-        emit_leaf(e, gen_opi(g, OP_UREM, gpu_thread(g), WGMMA.threads), expr_int(ctx, WGMMA.threads));
-    GEN_IF (g, gen_is_zero(g, group)) {
-        consume(&m, thread);
-        gen_else(g);
-        GEN_IF (g, gen_opi(g, OP_EQ, group, 1))
-            finish(&m, thread);
-        GEN_IF (g, gen_opi(g, OP_EQ, gpu_thread(g), producer))
-            produce(&m);
-    }
-    Expr tiles = tile_count(ctx, e->kernel, ROLE_COLUMN, COLUMNS);
+    m.origin = m.is_resident ? scheduler_origin(&m.scheduler, m.scheduler.first_job)
+                             : origin_at(e, point_origin(e), ROLE_COLUMN, m.scheduler.first_job, COLUMNS);
+    run_roles(&m);
+    Expr tiles = m.is_resident ? m.scheduler.jobs : tile_count(ctx, e->kernel, ROLE_COLUMN, COLUMNS);
     launch_end(e, expr_mul(ctx, serves, expr_scale(ctx, tiles, m.splits)));
 }
 
@@ -412,9 +475,7 @@ static bool describe(const Lowering *lowering, Gemm *m)
     const Kernel *kernel = lowering->kernel;
     const Expr *extents = kernel->extents;
     m->matmuls = kernel_find(lowering->ctx, kernel, SCALAR_MATMUL);
-    if (!expr_is(extents[ROLE_BATCH], 1) ||
-        !matmul_is_skinny(&lowering->target, extents[ROLE_ROW],
-                          expr_scale(lowering->ctx, extents[ROLE_COLUMN], m->matmuls.count), extents[ROLE_K]))
+    if (!expr_is(extents[ROLE_BATCH], 1))
         return false;
     VEC_EACH (store, kernel->stores)
         if (store->partial_rows)
@@ -431,6 +492,17 @@ static bool describe(const Lowering *lowering, Gemm *m)
             !source_by_tma(lowering, m->matmuls.items[i]->operands[1], ROLE_COLUMN, ROLE_K, &m->weights[i]))
             return false;
     return true;
+}
+
+/* The finishers' stores run along the columns. */
+static ResidentTiling resident_tiling(const Lowering *lowering, const Gemm *m)
+{
+    const Expr *extents = lowering->kernel->extents;
+    if (!dtype_is_half(m->input.tile.dtype) || m->matmuls.items[0]->flag ||
+        stores_favour_rows(lowering->ctx, lowering->kernel))
+        return (ResidentTiling){0};
+    return matmul_resident_tiling(&lowering->target, extents[ROLE_ROW], extents[ROLE_COLUMN], extents[ROLE_K],
+                                  m->matmuls.count);
 }
 
 /* There is up to a block for each SM. */
@@ -452,6 +524,17 @@ int gpu_skinny_matmul(Lowering *lowering, Expr serves)
     Expr rows = lowering->kernel->extents[ROLE_ROW];
     Gemm m = {0};
     if (!describe(lowering, &m))
+        return 0;
+    ResidentTiling tiling = resident_tiling(lowering, &m);
+    if (tiling.rows) {
+        m.is_resident = true;
+        m.splits = tiling.splits;
+        lower_rows(lowering, m, tiling.rows, serves);
+        return (int)rows->constant;
+    }
+    const Expr *extents = lowering->kernel->extents;
+    if (!matmul_is_skinny(&lowering->target, rows, expr_scale(ctx, extents[ROLE_COLUMN], m.matmuls.count),
+                          extents[ROLE_K]))
         return 0;
     m.splits = choose_splits(lowering);
     int most =

@@ -1,22 +1,23 @@
 #include "backend/gpu/tile/pipeline.h"
 
+/* One thread does them all. Lanes with a barrier each would take turns, with a fence in every turn. */
+static void initialize_barriers(Gen *g, const Pipeline *p)
+{
+    ASSERT(p->producers > 0 && p->consumers > 0 && p->multicast > 0);
+    for (int i = 0; i < 2 * p->stages; i++) {
+        Value arrivals = gen_int(g, i < p->stages ? p->producers : p->consumers * p->multicast);
+        gpu_do(g, GPU_MBARRIER_INIT, VALUES(gen_opi(g, OP_ADD, p->barriers, i * MBARRIER_BYTES), arrivals));
+    }
+}
+
 void pipelines_start(Emitter *e, Pipeline *const *pipelines, int count)
 {
     Gen *g = e->g;
     for (int i = 0; i < count; i++)
         pipelines[i]->barriers = gpu_shared(e, 2 * pipelines[i]->stages * MBARRIER_BYTES, MBARRIER_BYTES);
-    Value thread = gpu_thread(g);
-    for (int i = 0; i < count; i++) {
-        const Pipeline *p = pipelines[i];
-        ASSERT(p->producers > 0 && p->consumers > 0 && p->multicast > 0);
-        GEN_IF (g, gen_opi(g, OP_LT, thread, p->stages)) {
-            Value full = gen_mad(g, thread, MBARRIER_BYTES, p->barriers);
-            gpu_do(g, GPU_MBARRIER_INIT, VALUES(full, gen_int(g, p->producers)));
-            gpu_do(g, GPU_MBARRIER_INIT,
-                   VALUES(gen_opi(g, OP_ADD, full, p->stages * MBARRIER_BYTES),
-                          gen_int(g, p->consumers * p->multicast)));
-        }
-    }
+    GEN_IF (g, gen_is_zero(g, gpu_thread(g)))
+        for (int i = 0; i < count; i++)
+            initialize_barriers(g, pipelines[i]);
     mbarrier_publish(e);
 }
 

@@ -1,0 +1,62 @@
+#include "ir/plan/resident_matmul.h"
+
+#include "ir/plan/matmul_limits.h"
+#include "ir/plan/skinny_matmul.h"
+
+enum {
+    COLUMNS = ROW_PARTIAL_COLUMNS,
+    ROW_STEP = 16,
+    K_STEP = 64,
+    MAX_SPLITS = 4,
+    ELEMENT_BYTES = 2,
+    SUM_BYTES = 5,      /* of the inbox, with its padding */
+    OTHER_BYTES = 1024, /* of shared memory */
+    /* These give the time of a block in clocks, apart from what all tilings have. */
+    SPLIT_CLOCKS = 900,
+    LOADED_BYTES_PER_CLOCK = 64,
+    WEIGHT_SHARE = 2 /* weights count this much less, as they mostly come while the kernel before runs */
+};
+
+static int64_t tiles_of(int64_t size, int64_t tile)
+{
+    return (size + tile - 1) / tile;
+}
+
+/* Rows that splits share must make whole pairs, and a power of two of them. */
+static bool fits(const Target *target, ResidentTiling tiling, const int64_t *sizes, int matmuls)
+{
+    int64_t blocks = tiles_of(sizes[0], tiling.rows) * tiles_of(sizes[1], COLUMNS) * tiling.splits;
+    int64_t bytes =
+        (matmuls * COLUMNS + tiling.rows) * (sizes[2] / tiling.splits) * ELEMENT_BYTES + OTHER_BYTES;
+    int sms = target->sm_count;
+    if (tiling.splits > 1) {
+        bytes += matmuls * tiling.rows * COLUMNS * SUM_BYTES;
+        sms = sms / target->gemm_rates->cluster_group_sms * target->gemm_rates->cluster_filled_sms;
+    }
+    return blocks <= sms && bytes <= target->block_shared_bytes && sizes[2] % (tiling.splits * K_STEP) == 0 &&
+           (tiling.splits == 1 || SKINNY_ROWS % tiling.rows == 0);
+}
+
+static int64_t clocks(ResidentTiling tiling, int64_t k, int matmuls)
+{
+    int64_t lines = tiling.rows + matmuls * COLUMNS / WEIGHT_SHARE;
+    return lines * (k / tiling.splits) * ELEMENT_BYTES / LOADED_BYTES_PER_CLOCK +
+           (tiling.splits > 1) * SPLIT_CLOCKS;
+}
+
+ResidentTiling matmul_resident_tiling(const Target *target, Expr rows, Expr columns, Expr k, int matmuls)
+{
+    ResidentTiling best = {0};
+    if (!target->wgmma || !expr_is_constant(rows) || !expr_is_constant(columns) || !expr_is_constant(k) ||
+        rows->constant <= SKINNY_ROWS || rows->constant > target->sm_count * SKINNY_ROWS ||
+        k->constant > INT32_MAX ||
+        (double)columns->constant * (double)k->constant * matmuls < LEAST_SKINNY_WEIGHTS)
+        return best;
+    const int64_t sizes[] = {rows->constant, columns->constant, k->constant};
+    for (ResidentTiling each = {.rows = SKINNY_ROWS}; each.rows; each.rows -= ROW_STEP)
+        for (each.splits = 1; each.splits <= MAX_SPLITS; each.splits *= 2)
+            if (fits(target, each, sizes, matmuls) &&
+                (!best.rows || clocks(each, k->constant, matmuls) < clocks(best, k->constant, matmuls)))
+                best = each;
+    return best;
+}

@@ -9,13 +9,12 @@
 enum {
     RECURRENCE_WARP_UNITS = 8,   /* the columns of the state that a warp computes */
     RECURRENCE_SLICE_BYTES = 64, /* of K, of which each of four lanes takes a vector */
-    RECURRENCE_MOST_CELLS = 4    /* the elements of a state that a thread computes */
+    RECURRENCE_MOST_CELLS = 2    /* the elements of a state that a thread computes */
 };
 
 typedef struct {
     DType dtype; /* of the weights */
     int64_t units, gates;
-    bool has_many_rows; /* a cluster takes twice as many rows of the batch */
 } RecurrenceProblem;
 
 typedef struct {
@@ -29,5 +28,9 @@ typedef struct {
 
 /* Returns false if the weights do not fit, or the target or their type rule the kernel out. */
 bool recurrence_shape(const Target *target, RecurrenceProblem problem, RecurrenceShape *shape);
+
+/* Whether a step for so many rows is likely to be faster than a GEMM and a pointwise kernel in a loop. Each
+ * cluster reads all the weights for its few rows, which a large batch makes dear. */
+bool recurrence_pays(const Target *target, RecurrenceProblem problem, int64_t rows);
 
 #endif

@@ -209,9 +209,10 @@ static bool match(Matcher *m, const Target *target)
     Index all = index_of_axes(m->ctx, &m->shape);
     m->own = (Index){2, {all.at[1], all.at[2]}};
     m->gates = columns->constant / units->constant;
-    RecurrenceProblem problem = {state->type->dtype, units->constant, m->gates, false};
+    RecurrenceProblem problem = {state->type->dtype, units->constant, m->gates};
     RecurrenceShape fitted;
-    return recurrence_shape(target, problem, &fitted) && follow_states(m) && m->inputs.count;
+    return recurrence_shape(target, problem, &fitted) &&
+           recurrence_pays(target, problem, m->shape.at[1]->min) && follow_states(m) && m->inputs.count;
 }
 
 static const Graph *build_cell(Matcher *m)

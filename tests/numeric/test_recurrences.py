@@ -49,10 +49,10 @@ def test_small_layers(target, arch, tmp_path):
     assert found == 0 if target == "cpu" else found >= len(cases)
 
 
-def test_weights_in_shared_memory_and_many_rows(target, arch, tmp_path):
+def test_weights_in_shared_memory(target, arch, tmp_path):
     if arch != "sm_90a":
         pytest.skip("only a cluster holds so many weights")
-    cases = [layer("lstm", "f16", 4, 3, 512), layer("lstm", "f32", 3, 57, 256), layer("rnn_tanh", "f16", 3, 113, 256)]
+    cases = [layer("lstm", "f16", 4, 3, 512), layer("lstm", "f32", 3, 5, 256)]
     assert count_recurrences(cases, target, arch, tmp_path) == len(cases)
 
 
@@ -63,3 +63,14 @@ def test_layers_that_stay_loops(target, arch, tmp_path):
         layer("lstm", "f64", 3, 2, 5),
     ]
     assert count_recurrences(cases, target, arch, tmp_path) == 0
+
+
+def test_a_large_batch_stays_a_loop(target, arch, tmp_path):
+    source = tmp_path / "program.tg"
+    source.write_text("""const B = 1
+        export def main(x: f32[3, B, 96], w: f32[96, 96]) -> (y) {
+            return scan(lambda h, row: (tanh(h @ w + row), h), x[0], x)[1]
+        }""")
+    for batch in (16, 65536):
+        explained = command("tgc", "explain", source, "--target", target, "--arch", arch, "-D", f"B={batch}")
+        assert (" recurrence, " in explained) == (batch == 16 and target != "cpu")

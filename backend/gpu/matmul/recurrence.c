@@ -177,26 +177,23 @@ static void await_state(const Recurrence *r, Value barrier, Value step)
 static void multiply_by_mma(const Recurrence *r, Value buffer, Value *products)
 {
     Gen *g = r->e->g;
-    int each = r->shape.pieces / r->shape.slices, n_tiles = r->shape.rows / MMA_SYNC.n;
-    Value *acc = NEW_ARRAY(&g->ctx->arena, Value, n_tiles * each); /* by n-tile, pair of gates and chain */
-    for (int i = 0; i < n_tiles * each; i++)
+    int each = r->shape.pieces / r->shape.slices;
+    Value *acc = NEW_ARRAY(&g->ctx->arena, Value, each); /* by pair of gates, and chain */
+    for (int i = 0; i < each; i++)
         acc[i] = gen_zero(g, (VectorType){ELEMENT_F32, VECTOR_WORDS});
     Value row = emit_word(r->e, r->unit), own = vector_address(r, buffer, row, emit_word(r->e, r->quad_lane));
     for (int slice = 0; slice < r->shape.slices; slice++) {
-        Value state[RECURRENCE_MOST_CELLS];
-        for (int n = 0; n < n_tiles; n++)
-            state[n] = gpu_shared_load(g, (VectorType){ELEMENT_I32, VECTOR_WORDS}, own,
-                                       slice_offset(r, slice, n * MMA_SYNC.n));
+        Value state =
+            gpu_shared_load(g, (VectorType){ELEMENT_I32, VECTOR_WORDS}, own, slice_offset(r, slice, 0));
         for (int i = 0; i < each; i++) {
             Value a = get_piece(r, slice * each + i);
-            for (int n = 0; n < n_tiles; n++)
-                acc[n * each + i] = device_ops(g)->mma(
-                    g, r->weights->dtype, a, gen_elements(g, state[n], i % CHAINS * 2, 2), acc[n * each + i]);
+            acc[i] = device_ops(g)->mma(g, r->weights->dtype, a, gen_elements(g, state, i % CHAINS * 2, 2),
+                                        acc[i]);
         }
     }
     for (int i = 0; i < r->cells * r->gates; i++) {
-        int cell = i / r->gates, gate = i % r->gates, element = gate % 2 * 2 + cell % 2;
-        const Value *chains = acc + cell / 2 * each + gate / 2 * CHAINS;
+        int gate = i % r->gates, element = gate % 2 * 2 + i / r->gates;
+        const Value *chains = acc + gate / 2 * CHAINS;
         Value first = gen_element(g, chains[0], element);
         products[i] = gen_add(g, first, gen_element(g, chains[1], element));
     }
@@ -232,8 +229,8 @@ static void multiply_by_fma(const Recurrence *r, Value buffer, Value *products)
             }
         }
     }
-    for (int i = 0; i < r->cells * r->gates; i++) {
-        const Value *parts = acc + i % r->gates * rows + i / r->gates * QUAD;
+    for (int i = 0; i < r->gates; i++) {
+        const Value *parts = acc + i * rows;
         Value low = add_crosswise(g, parts[0], parts[1], 1), high = add_crosswise(g, parts[2], parts[3], 1);
         products[i] = add_crosswise(g, low, high, 2);
     }
@@ -333,10 +330,8 @@ static void place_cells(Recurrence *r, Expr clusters)
     Point column = tile_point(e, point_origin(e), ROLE_COLUMN,
                               expr_add(ctx, expr_scale(ctx, warp, RECURRENCE_WARP_UNITS), r->unit), 1);
     Expr first_row = expr_scale(ctx, emit_leaf(e, cluster, clusters), r->shape.rows);
-    int together = uses_mma(r) ? 2 : 1;
     for (int cell = 0; cell < r->cells; cell++) {
-        int offset = cell / together * together * QUAD + cell % together;
-        r->cell_rows[cell] = expr_offset(ctx, expr_scale(ctx, r->quad_lane, together), offset);
+        r->cell_rows[cell] = expr_offset(ctx, expr_scale(ctx, r->quad_lane, r->cells), cell);
         r->points[cell] = tile_point(e, column, ROLE_ROW, expr_add(ctx, first_row, r->cell_rows[cell]), 1);
     }
 }
@@ -362,16 +357,32 @@ static void allocate(Recurrence *r)
     mbarrier_publish(e);
 }
 
-static void lower_shape(Lowering *lowering, Recurrence r, Expr serves)
+static Recurrence describe(const Lowering *lowering)
+{
+    const Kernel *kernel = lowering->kernel;
+    Recurrence r = {.scan = scan_of(lowering->ctx, kernel),
+                    .gates = (int)kernel->extents[ROLE_KEY]->constant};
+    r.weights = r.scan->operands[r.scan->count - 1];
+    r.element_bytes = dtype_bytes(r.weights->dtype);
+    r.states = r.scan->combine->outputs.count;
+    r.inputs = r.scan->count - r.states - 1;
+    RecurrenceProblem problem = {r.weights->dtype, kernel->extents[ROLE_K]->constant, r.gates};
+    bool fits = recurrence_shape(&lowering->target, problem, &r.shape);
+    ASSERT(fits);
+    r.cells = r.shape.rows / QUAD;
+    return r;
+}
+
+void gpu_recurrence(Lowering *lowering)
 {
     Context *ctx = lowering->ctx;
     const Kernel *kernel = lowering->kernel;
+    Recurrence r = describe(lowering);
     Emitter *e = r.e = launch_begin(lowering, r.shape.warps * lowering->target.warp_size);
     Gen *g = e->g;
     e->launch->cluster = r.shape.cluster;
     e->launch->resident_blocks = 1;
     launch_describe(e, "%s recurrence, %d-row tiles", uses_mma(&r) ? "mma.sync" : "FMA", r.shape.rows);
-    r.cells = r.shape.rows / QUAD;
     Expr clusters = tile_count(ctx, kernel, ROLE_ROW, r.shape.rows);
     allocate(&r);
     place_cells(&r, clusters);
@@ -386,33 +397,5 @@ static void lower_shape(Lowering *lowering, Recurrence r, Expr serves)
     ElementType counter = type_of(steps).element;
     GEN_FOR (g, step, gen_integer(g, counter, 0), steps, gen_integer(g, counter, 1))
         run_step(&r, step);
-    launch_end(e, expr_mul(ctx, serves, expr_scale(ctx, clusters, r.shape.cluster)));
-}
-
-/* A cluster takes more rows only where the clusters would else not all run at once. They can't fill quite all
- * SMs. */
-void gpu_recurrence(Lowering *lowering)
-{
-    enum { UNFILLED_SHARE = 8 };
-    Context *ctx = lowering->ctx;
-    const Kernel *kernel = lowering->kernel;
-    Recurrence r = {.scan = scan_of(ctx, kernel), .gates = (int)kernel->extents[ROLE_KEY]->constant};
-    r.weights = r.scan->operands[r.scan->count - 1];
-    r.element_bytes = dtype_bytes(r.weights->dtype);
-    r.states = r.scan->combine->outputs.count;
-    r.inputs = r.scan->count - r.states - 1;
-    RecurrenceProblem problem = {r.weights->dtype, kernel->extents[ROLE_K]->constant, r.gates, false};
-    Recurrence large = r;
-    if (!recurrence_shape(&lowering->target, problem, &r.shape))
-        fail(ctx, "the weights of prim.recur do not fit on this GPU's SMs");
-    problem.has_many_rows = true;
-    int sms = lowering->target.sm_count, together = (sms - sms / UNFILLED_SHARE) / r.shape.cluster;
-    Expr is_large =
-        recurrence_shape(&lowering->target, problem, &large.shape)
-            ? expr_less(ctx, expr_int(ctx, (int64_t)together * r.shape.rows), kernel->extents[ROLE_ROW])
-            : expr_int(ctx, 0);
-    if (!expr_is(is_large, 1))
-        lower_shape(lowering, r, expr_not(ctx, is_large));
-    if (!expr_is(is_large, 0))
-        lower_shape(lowering, large, is_large);
+    launch_end(e, expr_scale(ctx, clusters, r.shape.cluster));
 }

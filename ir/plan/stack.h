@@ -2,7 +2,7 @@
  * concatenated. Live weights of queries, keys and values feed one kernel in this way.
  *
  * A matmul whose columns are paired, as a rotation's halves are, has an operand for each side. Each takes
- * every other strip of lines of a stack, which may then also be a single matrix. */
+ * every other band of lines of a stack, which may then also be a single matrix. */
 #ifndef TG_IR_PLAN_STACK_H
 #define TG_IR_PLAN_STACK_H
 
@@ -19,7 +19,7 @@ typedef struct {
     Scalar loads[MAX_STACKED];
     int64_t first[MAX_STACKED + 1];
     MatrixView view; /* of each matrix, which is K-major and has no batch axes */
-    int64_t strip;   /* unless 0, the operand takes this many lines of a matrix, skips as many, and so on */
+    int64_t band;    /* unless 0, the operand takes this many lines of a matrix, skips as many, and so on */
 } MatrixStack;
 
 /* Whether `s` chooses by `outer` among loads of such matrices. `outer` and `k` are variables, or 0. */

@@ -119,10 +119,10 @@ static int panel_width(const SharedTile *tile)
     return shared_tile_panel_bytes(tile) / dtype_bytes(tile->dtype);
 }
 
-/* A block's share of a tile is one box, unless that could span two matrices or two strips of a stack. */
+/* A block's share of a tile is one box, unless that could span two matrices or two bands of a stack. */
 static int box_lines(const TileSource *source)
 {
-    int64_t lines = integer_gcd(source->tile.lines / source->multicast, source->stack.strip);
+    int64_t lines = integer_gcd(source->tile.lines / source->multicast, source->stack.band);
     for (int i = 1; i < source->stack.count; i++)
         lines = integer_gcd(lines, source->stack.first[i]);
     return (int)lines;
@@ -151,8 +151,8 @@ void source_map(Emitter *e, TileSource *source, int thread)
         map.argument = matrix_load(source, i)->number;
         const MatrixStack *stack = &source->stack;
         if (stack->count)
-            map.sizes[1] = expr_int(ctx, (stack->strip ? 2 : 1) * (stack->first[i + 1] - stack->first[i]) -
-                                             stack->strip);
+            map.sizes[1] =
+                expr_int(ctx, (stack->band ? 2 : 1) * (stack->first[i + 1] - stack->first[i]) - stack->band);
         source->maps[i] = launch_tensor_map(e, map);
         GEN_IF (e->g, gen_opi(e->g, OP_EQ, gpu_thread(e->g), thread))
             gpu_do(e->g, GPU_PREFETCH_TENSOR_MAP, VALUES(source->maps[i]));
@@ -174,8 +174,8 @@ static Value find_matrix(Gen *g, const TileSource *source, Value *line)
         map = gen_select(g, is_reached, source->maps[i], map);
         *line = gen_select(g, is_reached, gen_opi(g, OP_SUB, whole, source->stack.first[i]), *line);
     }
-    if (source->stack.strip)
-        *line = gen_mad(g, gen_opi(g, OP_UDIV, *line, source->stack.strip), source->stack.strip, *line);
+    if (source->stack.band)
+        *line = gen_mad(g, gen_opi(g, OP_UDIV, *line, source->stack.band), source->stack.band, *line);
     return map;
 }
 

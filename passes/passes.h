@@ -18,6 +18,7 @@ void pass_check_ranks(Unit *unit);
 void pass_collective_keys(Unit *unit);
 void pass_pad_dims(Unit *unit);
 void pass_sink_weights(Unit *unit);
+void pass_find_matmuls(Unit *unit);
 void pass_lower_grouped(Unit *unit);
 void pass_unpack_gates(Unit *unit);
 void pass_accumulate(Unit *unit);

@@ -39,7 +39,9 @@ const Pass PIPELINE[] = {
      * then given them the shapes that they have on one rank. */
     {"sink-weights", pass_sink_weights, NULL},
 
-    /* Grouped matmuls become batches of matmuls once sharding has decided their shapes. */
+    /* Grouped matmuls, and sums of products, become batches of matmuls once sharding has decided their
+       shapes. */
+    {"find-matmuls", pass_find_matmuls, NULL},
     {"lower-grouped", pass_lower_grouped, NULL},
 
     /* Attention is matched while its matmuls are still as the user wrote them, and its backward pass needs

@@ -21,7 +21,7 @@ def schedules(cases, tmp_path):
 def test_short_structures(target, tmp_path):
     swap = "x.transpose(-1, -2).contiguous()"
     taken = [
-        rounded("conv2d(x, w, padding=1)", x=small("f16", 2, 48, 6, 5), w=small("f16", 40, 48, 3, 3)),
+        rounded("conv2d(x, w, padding=1)", x=small("f16", Dim(1, 3, (2, 1)), 48, 6, 5), w=small("f16", 40, 48, 3, 3)),
         bits(swap, x=tensor("bf16", 37, 40, 25)),
         bits(swap, x=tensor("f32", Dim(1, 70, (1, 67)), 12, 7)),
         bits(f"{swap}, y.mT.contiguous()", x=tensor("f16", 35, 32, 9), y=tensor("f16", 35, 32, 9)),
@@ -29,7 +29,7 @@ def test_short_structures(target, tmp_path):
         bits(swap, x=tensor("bool", 1040, 2)),
         bits(f"{swap}.to(bf16) * s", x=small("f32", 5, 24, 9), s=small("bf16", 24)),
     ]
-    assert schedules(taken, tmp_path).count("deinterleaves") == len(taken)
+    assert schedules(taken, tmp_path).count("deinterleave,") == len(taken)
     declined = [
         bits(swap, x=tensor("bf16", 5, 21, 9)),
         bits(swap, x=tensor("bf16", 5, Dim(1, 40, (8, 23)), 9)),

@@ -2,10 +2,10 @@
  * A tiled transpose would be nearly empty, so a thread transposes a vector of whole structures in its
  * registers:
  *
- *     load `fields` aligned vectors that follow each other, and so `width` structures
+ *     the block loads its structures as aligned vectors in their order, and writes them to shared memory
+ *     each thread reads `fields` vectors that follow each other, and so `width` structures
  *     for field in 0 .. fields:  gather that field of each structure;  compute and store a vector
  *
- * The stores are coalesced. The loads of a warp together cover one run, whose sectors meet in the L1 cache.
  * Where horizontal fusion has joined several such copies, each has blocks of its own. */
 #include "backend/gpu/map/deinterleave.h"
 
@@ -28,6 +28,11 @@ typedef struct {
     Scalar load;
     int fields, width;
 } Structures;
+
+typedef struct {
+    Expr first, thread; /* the number in its part of the block's first thread, and a thread's in the block */
+    Value shared;
+} Block;
 
 static const Kernel *with_one_store(Context *ctx, const Kernel *kernel, Store *store)
 {
@@ -100,17 +105,6 @@ static Structures *find_parts(const Lowering *lowering)
     return parts;
 }
 
-/* `first` is the thread's first structure, as a point of one element. */
-static void load_structures(Emitter *e, const Structures *s, Point first, Value *vectors)
-{
-    Context *ctx = e->ctx;
-    for (int i = 0; i < s->fields; i++) {
-        Point run = point_along(e, first, ROLE_COLUMN, expr_int(ctx, i * s->width), s->width, NULL);
-        Place place = emit_place(e, &run, s->load->index, s->load->mask, s->load->roles);
-        vectors[i] = memory_load(e->g, launch_argument(e, s->load->number), place);
-    }
-}
-
 static Value gather_field(Gen *g, const Structures *s, const Value *vectors, int field)
 {
     Value elements[VECTOR_BYTES];
@@ -129,21 +123,58 @@ static Expr count_threads(Context *ctx, const Structures *s)
     return expr_mul(ctx, s->kernel->extents[ROLE_BATCH], vectors_in_array(ctx, s));
 }
 
-static void emit_part(Emitter *e, const Structures *s, Expr thread)
+/* Gives the first structure of the thread of that number in its part, as a point of one element. */
+static Point first_structure(Emitter *e, const Structures *s, Expr thread)
 {
     Context *ctx = e->ctx;
-    e->kernel = s->kernel;
-    Point first = point_origin(e), points[MAX_FIELDS];
+    Point first = point_origin(e);
     first.guard = emit_condition(e, expr_less(ctx, thread, count_threads(ctx, s)));
     first.at[ROLE_BATCH] = expr_div(ctx, thread, vectors_in_array(ctx, s));
     first.at[ROLE_ROW] = expr_scale(ctx, expr_mod(ctx, thread, vectors_in_array(ctx, s)), s->width);
-    bool is_constant = s->kernel->arguments.items[s->load->number].is_constant;
+    return first;
+}
+
+static int vector_bytes(const Structures *s)
+{
+    return s->width * dtype_bytes(s->load->dtype);
+}
+
+static Value load_vector(Emitter *e, const Structures *s, Expr thread, Expr number)
+{
+    Point run = point_along(e, first_structure(e, s, thread), ROLE_COLUMN,
+                            expr_scale(e->ctx, number, s->width), s->width, NULL);
+    Place place = emit_place(e, &run, s->load->index, s->load->mask, s->load->roles);
+    return memory_load(e->g, launch_argument(e, s->load->number), place);
+}
+
+/* The block loads its vectors in their order, and each thread then takes its own from shared memory. */
+static void load_structures(Emitter *e, const Structures *s, const Block *block, Value *vectors)
+{
+    Context *ctx = e->ctx;
+    Gen *g = e->g;
+    Expr fields = expr_int(ctx, s->fields);
+    for (int i = 0; i < s->fields; i++) {
+        Expr number = expr_offset(ctx, block->thread, i * THREADS);
+        vectors[i] = load_vector(e, s, expr_add(ctx, block->first, expr_div(ctx, number, fields)),
+                                 expr_mod(ctx, number, fields));
+    }
+    int bytes = vector_bytes(s);
+    Value thread = gpu_thread(g), slot = gen_mad(g, thread, bytes, block->shared);
+    for (int i = 0; i < s->fields; i++)
+        gpu_shared_store(g, slot, i * THREADS * bytes, vectors[i]);
+    gpu_sync(e);
+    Value own = gen_mad(g, thread, s->fields * bytes, block->shared);
+    for (int i = 0; i < s->fields; i++)
+        vectors[i] = gpu_shared_load(g, type_of(vectors[i]), own, i * bytes);
+}
+
+static void emit_part(Emitter *e, const Structures *s, const Block *block)
+{
+    Context *ctx = e->ctx;
+    e->kernel = s->kernel;
     Value vectors[MAX_FIELDS];
-    if (is_constant)
-        load_structures(e, s, first, vectors);
-    gpu_grid_dependency_wait(e);
-    if (!is_constant)
-        load_structures(e, s, first, vectors);
+    load_structures(e, s, block, vectors);
+    Point first = first_structure(e, s, expr_add(ctx, block->first, block->thread)), points[MAX_FIELDS];
     for (int field = 0; field < s->fields; field++) {
         Point line = point_at(first, ROLE_COLUMN, expr_int(ctx, field), NULL);
         points[field] = point_along(e, line, ROLE_ROW, first.at[ROLE_ROW], s->width, NULL);
@@ -160,18 +191,25 @@ bool gpu_deinterleave(Lowering *lowering)
         return false;
     int count = lowering->kernel->stores.count;
     Expr threads = count_threads(ctx, parts);
-    for (int i = 1; i < count; i++)
-        threads = expr_max(ctx, threads, count_threads(ctx, &parts[i]));
+    int bytes = 0;
+    for (const Structures *s = parts; s < parts + count; s++) {
+        threads = expr_max(ctx, threads, count_threads(ctx, s));
+        bytes = s->fields * vector_bytes(s) > bytes ? s->fields * vector_bytes(s) : bytes;
+    }
+    if (THREADS * bytes > shared_room(&lowering->target, THREADS))
+        return false;
     Expr blocks = expr_ceil_div(ctx, threads, expr_int(ctx, THREADS));
     Emitter *e = launch_begin(lowering, THREADS);
     Gen *g = e->g;
-    launch_describe(e, "deinterleaves %d fields in registers", parts->fields);
+    launch_describe(e, "deinterleave, %d fields", parts->fields);
     Value block = gpu_block(g), part = gen_opi(g, OP_UREM, block, count);
-    Expr first = expr_scale(ctx, emit_leaf(e, gen_opi(g, OP_UDIV, block, count), blocks), THREADS);
-    Expr thread = expr_add(ctx, first, emit_leaf(e, gpu_thread(g), expr_int(ctx, THREADS)));
+    Block own = {.first = expr_scale(ctx, emit_leaf(e, gen_opi(g, OP_UDIV, block, count), blocks), THREADS)};
+    own.thread = emit_leaf(e, gpu_thread(g), expr_int(ctx, THREADS));
+    own.shared = gpu_shared(e, THREADS * bytes, VECTOR_BYTES);
+    gpu_grid_dependency_wait(e);
     for (int i = 0; i < count; i++)
         GEN_IF (g, gen_opi(g, OP_EQ, part, i))
-            emit_part(e, &parts[i], thread);
+            emit_part(e, &parts[i], &own);
     launch_end(e, expr_scale(ctx, blocks, count));
     return true;
 }

@@ -43,7 +43,8 @@ def random_model(name: str, device: str) -> Any:
         model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     ring = torch.empty(min(model.num_parameters(), RING_ELEMENTS), dtype=model.dtype, device=device)
     ring.normal_(std=config.initializer_range)
-    state, start = {}, 0
+    state: dict[str, torch.Tensor] = {}
+    start = 0
     for key, like in model.named_parameters():
         start = start if start + like.numel() <= len(ring) else len(state) * LINE_ELEMENTS  # no two coincide
         state[key] = ring[start : start + like.numel()].view(like.shape)

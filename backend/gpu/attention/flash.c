@@ -75,22 +75,27 @@ static bool peel_mask(Context *ctx, const Kernel *kernel, Flash *flash, int resu
     return false;
 }
 
-/* The softmax scales a bare matmul for free, and with one rounding less. A scale moves there only if it can't
- * overflow, and still gives no weight to a gap between scores that did. */
+/* Returns c if `s` is the matmul times constants in (0, 1] whose product is c, and else 0. */
+static double factor_of(Scalar s, Scalar matmul)
+{
+    for (int kept = 0; kept < 2 && s->kind == SCALAR_APPLY && s->prim == PRIM_MUL; kept++) {
+        Scalar scale = s->operands[1 - kept];
+        if (scale->kind == SCALAR_CONSTANT && scale->value.f > 0 && scale->value.f <= 1)
+            return (float)(scale->value.f * factor_of(s->operands[kept], matmul));
+    }
+    return s == matmul;
+}
+
+/* The softmax scales a bare matmul of 16-bit floats for free. Only a scale that can't overflow moves there.
+ */
 static void peel_scale(Flash *flash)
 {
-    Scalar mod = flash->mods[0], matmul = flash->matmuls.items[0];
-    const double least = 0x1p-64;
-    flash->softmax.scale = mod == matmul ? 1.0 : 0.0;
-    for (int kept = 0; kept < 2 && mod->kind == SCALAR_APPLY && mod->prim == PRIM_MUL; kept++) {
-        Scalar scale = mod->operands[1 - kept];
-        if (mod->operands[kept] == matmul && scale->kind == SCALAR_CONSTANT && scale->value.f >= least &&
-            scale->value.f <= 1) {
-            flash->softmax.scale = scale->value.f;
-            flash->mods[0] = matmul;
-        }
-    }
-    flash->softmax.scales_first = flash->softmax.scale && dtype_is_half(matmul->operands[0]->dtype);
+    Scalar matmul = flash->matmuls.items[0];
+    if (!dtype_is_half(matmul->operands[0]->dtype))
+        return;
+    flash->softmax.scale = factor_of(flash->mods[0], matmul);
+    if (flash->softmax.scale > 0)
+        flash->mods[0] = matmul;
 }
 
 static Scalar in_base_2(Context *ctx, Scalar s)

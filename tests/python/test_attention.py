@@ -103,6 +103,20 @@ def test_dropout_saves_no_mask(is_dynamic, device):
     assert all(tensor.numel() == 1 for tensor in saved)
 
 
+def test_the_result_is_saved_once(device):
+    def loss(q, weight):
+        y = torch.nn.functional.scaled_dot_product_attention(*[q.transpose(1, 2)] * 3)
+        return (y.transpose(1, 2).reshape(-1, 16) @ weight).sum()
+
+    operands = [torch.randn(shape, device=device, requires_grad=True) for shape in [(2, LENGTH, 3, 16), (16, 16)]]
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        compiled = torch.compile(loss, backend="tgc", fullgraph=True)(*operands)
+    got, want = (torch.autograd.grad(each, operands) for each in (compiled, loss(*operands)))
+    assert max(map(relative_error, got, want)) < F32_ERROR
+    assert sum(tensor.numel() == operands[0].numel() for tensor in saved) == 2, "the query and the result"
+
+
 def test_pooling_saves_narrow_positions(device):
     def loss(x):
         return torch.nn.functional.max_pool2d(x, 3, 2, 1).sin().sum()

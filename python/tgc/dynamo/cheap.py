@@ -9,7 +9,7 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ..translate.nodes import tensors_of
+from ..translate.nodes import is_view, tensors_of
 
 aten = torch.ops.aten
 DRAWS_LIKE = "tgc_draws_like"  # in a node's meta: the name of the node whose random numbers it repeats
@@ -50,10 +50,18 @@ def _repeating_of_heads(node: Node) -> list[Node]:
     return [*steps, node] if node.target is aten.expand.default and not _is_written(node.args[0]) else []
 
 
+def _views_of(node: Node) -> Iterator[Node]:
+    """Each view that was saved beside its base would be a copy."""
+    for user in node.users:
+        if is_view(user) and user.args[0] is node:
+            yield from (user, *_views_of(user))
+
+
 def _cheap_nodes(graph: Graph) -> Iterator[Node]:
     for attention in graph.find_nodes(op="call_function", target=torch.ops.tgc.attention.default):
         _, key, value, mask = attention.args[:4]
         yield from (*_repeating_of_heads(key), *_repeating_of_heads(value), *(_making_of_mask(mask) if mask else ()))
+        yield from (view for result in attention.users for view in _views_of(result))
     # Narrow logits take half the room of their log-probabilities, which the forward program then need not write.
     for softmax in graph.find_nodes(op="call_function", target=aten._log_softmax.default):
         steps = [softmax]

@@ -76,6 +76,18 @@ def test_scales_and_schedules(kind, types, is_fast, schedule, target, tmp_path):
     assert torch.equal(program.run(inputs)["out0"], want)
 
 
+@pytest.mark.parametrize("target", GPUS)
+@pytest.mark.parametrize(("height", "width"), [(128, 176), (256, 128)])
+def test_scales_of_columns_that_wait_spread_over_the_lanes(height, width, target, tmp_path):
+    key = f"matmul 1x70x300x{K} products=1 gathers=0 panels=0 operations=3 bytes=2 fp8 promotes"
+    tuning = tuning_file(tmp_path / "tuning", [f"{key} -> {schedule_text(height, width, 2, 0, 1, 1, 0)}"])
+    text = scaled_source("row", 70, result="product.to(bf16)", columns=300)
+    program = Program(tmp_path, target, text, "--tuning", tuning)
+    assert f"{height}x{width} tiles" in schedules(tmp_path / "program.tg", "--tuning", tuning)[0]
+    inputs, want = exact_case("row", 70, columns=300)
+    assert torch.equal(program.run(inputs)["out0"], want.bfloat16())
+
+
 @pytest.mark.parametrize(("target", "options"), [(INTERPRETER, []), ("cpu", []), ("cuda-sim", ["--arch", "sm_80"])])
 def test_other_targets(target, options, tmp_path):
     inputs, want = exact_case("block", 9)

@@ -1,5 +1,6 @@
 #include "backend/gpu/tile/warp_epilogue.h"
 
+#include "backend/gpu/tile/warp_columns.h"
 #include "backend/gpu/tile/warp_totals.h"
 #include "backend/gpu/vectors.h"
 
@@ -10,6 +11,7 @@ enum {
     CHUNK_COLUMNS = SWIZZLE_BYTES / STAGED_BYTES,
     STEP_COLUMNS = 16,         /* of one stmatrix, which takes four vectors */
     HELD_PARTIAL_WORDS = 24,   /* that may wait in registers for the end of the mainloop */
+    HELD_VECTOR_WORDS = 16,    /* likewise, beyond the spare ones, which leave room for the epilogue */
     CHUNKS_AHEAD = 2,          /* more loads than these in flight get spilled, and are then waited for */
     COLUMNS_PER_FREED_WORD = 3 /* staging frees a register for every two, and loads may take most of those */
 };
@@ -307,6 +309,12 @@ static void start_wide_loads(const WarpEpilogue *epilogue, ChunkList chunks, int
     }
 }
 
+static bool is_shared(const WarpEpilogue *epilogue, Point origin, Scalar load)
+{
+    return epilogue->e->g->target.wgmma && load->roles & ROLE_BIT(ROLE_COLUMN) && !loads_matrix(load) &&
+           warp_columns_are_loaded(epilogue->e, &epilogue->shape, origin, load);
+}
+
 /* Starts the loads before the staging that are the same for many elements, such as a bias's. Returns the
  * registers that are left for other loads. */
 static int start_narrow_loads(const WarpEpilogue *epilogue, Point origin, int left)
@@ -316,11 +324,35 @@ static int start_narrow_loads(const WarpEpilogue *epilogue, Point origin, int le
     int vectors = epilogue->shape.count / m_tile_count(epilogue);
     VEC_EACH (load, loads) {
         int words = vectors / 2 * (dtype_bytes((*load)->dtype) + 1) / 2;
-        if (loads_matrix(*load) || words > left)
+        if (loads_matrix(*load) || words > left || is_shared(epilogue, origin, *load))
             continue;
         left -= words;
         for (int vector = 0; vector < vectors; vector++) {
             Point point = reg_tile_point(e, &epilogue->shape, origin, vector);
+            emit_scalar(e, &point, *load);
+        }
+    }
+    return left;
+}
+
+/* Starts those that start_narrow_loads had no room for, since each chunk would wait for its own. Returns the
+ * registers that are left. */
+static int start_vectors(const WarpEpilogue *epilogue, Point origin, int left)
+{
+    Emitter *e = epilogue->e;
+    const RegTile *shape = &epilogue->shape;
+    ScalarList loads = inputs_of(e->ctx, epilogue->staged, (ScalarList){0}).loads;
+    VEC_EACH (load, loads) {
+        bool has_columns = (*load)->roles & ROLE_BIT(ROLE_COLUMN);
+        int words = has_columns ? warp_columns_words(e->g, shape, *load) : reg_tile_row_count(shape);
+        Point last = reg_tile_point(e, shape, origin, shape->count - 1);
+        if (loads_matrix(*load) || emit_is_known(e, &last, *load) || words > left + HELD_VECTOR_WORDS)
+            continue;
+        left -= words;
+        if (has_columns)
+            warp_columns_load(e, shape, origin, *load);
+        for (int row = 0; !has_columns && row < reg_tile_row_count(shape); row++) {
+            Point point = reg_tile_point(e, shape, origin, reg_tile_row_start(shape, row));
             emit_scalar(e, &point, *load);
         }
     }
@@ -361,6 +393,8 @@ static void share_totals(const WarpEpilogue *epilogue, const Chunk *chunk, const
 void warp_epilogue_preload(const WarpEpilogue *epilogue, Point origin)
 {
     int words = start_narrow_loads(epilogue, origin, epilogue->spare_words - start_totals(epilogue, origin));
+    if (epilogue->e->g->target.wgmma)
+        words = start_vectors(epilogue, origin, words);
     if (epilogue->staged.count)
         start_wide_loads(epilogue, list_chunks(epilogue, origin), 0, words);
 }
@@ -400,8 +434,12 @@ static void define_step(const WarpEpilogue *epilogue, const Chunk *chunk, const 
     Emitter *e = epilogue->e;
     int first = chunk->m_tile * acc->count / m_tile_count(epilogue) +
                 (chunk->first + column) / STEP_COLUMNS * VECTOR_WORDS;
+    ScalarList loads = inputs_of(e->ctx, epilogue->staged, (ScalarList){0}).loads;
     for (int i = 0; i < VECTOR_WORDS; i++) {
         points[i] = reg_tile_point(e, &epilogue->shape, chunk->warp, first + i);
+        VEC_EACH (load, loads)
+            if (is_shared(epilogue, chunk->warp, *load))
+                warp_columns_share(e, &epilogue->shape, chunk->warp, *load, first + i);
         for (int result = 0; result < epilogue->results.count; result++)
             emit_define(e, &points[i], epilogue->results.items[result],
                         reg_tile_get(e->g, &acc[result], first + i));

@@ -29,6 +29,11 @@ static Tensor *simplify_convert(Graph *graph, const Node *node)
     Tensor *x = node->operands[0];
     if (x->type->dtype == node->args[1].dtype)
         return x;
+    /* Repeated heads are rounded before they are repeated, so that no kernel stores the repetition. */
+    if (x->node->prim == PRIM_RESHAPE && x->node->operands[0]->node->prim == PRIM_BROADCAST &&
+        node->prim == PRIM_CONVERT && x->type->dtype == DTYPE_F32 && dtype_is_half(node->args[1].dtype))
+        return reshape_to(graph, SIMPLE(graph, PRIM_CONVERT, x->node->args[0], node->args[1]),
+                          &x->type->shape);
     if (node->prim != PRIM_CONVERT || x->node->prim != PRIM_CONVERT)
         return NULL;
     Tensor *source = x->node->operands[0];

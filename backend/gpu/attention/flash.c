@@ -86,16 +86,16 @@ static double factor_of(Scalar s, Scalar matmul)
     return s == matmul;
 }
 
-/* The softmax scales a bare matmul of 16-bit floats for free. Only a scale that can't overflow moves there.
- */
+/* The softmax scales a bare matmul for free, and with one rounding less. A scale moves there only if it can't
+ * overflow, and still gives no weight to a gap between scores that did. */
 static void peel_scale(Flash *flash)
 {
     Scalar matmul = flash->matmuls.items[0];
-    if (!dtype_is_half(matmul->operands[0]->dtype))
-        return;
-    flash->softmax.scale = factor_of(flash->mods[0], matmul);
-    if (flash->softmax.scale > 0)
+    const double least = 0x1p-64, scale = factor_of(flash->mods[0], matmul);
+    flash->softmax.scale = scale >= least ? scale : 0.0;
+    if (scale >= least)
         flash->mods[0] = matmul;
+    flash->softmax.scales_first = flash->softmax.scale && dtype_is_half(matmul->operands[0]->dtype);
 }
 
 static Scalar in_base_2(Context *ctx, Scalar s)

@@ -79,7 +79,7 @@ def test_hopper_kernels_take_sizes_that_have_no_useful_bound(target, tmp_path):
     size = Dim(0, 2**36 - 1, (150, 0, 1))
     a, q = small("bf16", size, 72), tensor("bf16", size, 20, 64)
     cases = [
-        rounded("a @ b.t()", a=a, b=small("bf16", 40, 72)),
+        rounded("a @ b.t()", a=a, b=small("bf16", 72, 72)),
         rounded("a.t() @ a", a=tensor("bf16", size, 72, data=range(-1, 2))),
         close(f"{SDPA}(q, q, q, is_causal=True)", q=q),
     ]

@@ -232,11 +232,12 @@ static void try_patches(const Target *target, Stencil s, int axis, Stencil *best
     }
 }
 
-/* Where windows hardly overlap, a plain reduction that reads vectors of channels is as fast. */
+/* Where windows hardly overlap, a plain reduction that reads vectors of channels is as fast, unless a patch
+ * would also share the loads of a filter. */
 static bool is_bound_by_memory(const Target *target, const Kernel *kernel, const Stencil *s)
 {
     double elements = (double)kernel->arguments.items[s->window->number].elements->max;
-    return s->axes[0].size->max >= target->warp_size &&
+    return s->loads.count == 1 && s->axes[0].size->max >= target->warp_size &&
            (double)kernel->extents[ROLE_ROW]->max * s->taps < LEAST_REUSE * elements;
 }
 

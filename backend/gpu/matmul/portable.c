@@ -17,7 +17,7 @@
 #include "backend/gpu/tile/source.h"
 #include "ir/plan/matmul_limits.h"
 
-enum { GROUP_M = 8, EPILOGUE_WIDTH = 8 };
+enum { GROUP_M = 8, EPILOGUE_WIDTH = 8, SHORT_EXTENT = 64 };
 
 typedef struct {
     int rows, columns, k_bytes;
@@ -31,6 +31,10 @@ static const TileShape MMA_SHAPES[] = {
     {128, 128, 128, 64, 64, 1, 2}, {64, 64, 128, 32, 32, 1, 3}, {16, 16, 512, 16, 16, 8, 3}};
 static const TileShape FMA_SHAPES[] = {
     {128, 128, 128, 8, 8, 1, 2}, {64, 64, 128, 8, 8, 4, 4}, {16, 16, 512, 4, 4, 16, 3}};
+
+/* A product with a short K and a short side, such as a stage of an FFT, has too little to slice. It needs
+ * many resident blocks to hide its loads and stores. */
+static const TileShape SHALLOW_FMA_SHAPE = {32, 64, 64, 4, 4, 1, 3};
 
 /* Accumulators of 8 bytes leave no room for a large tile. */
 static const TileShape WIDE_FMA_SHAPES[] = {
@@ -222,6 +226,14 @@ static Expr suits(const Lowering *lowering, const TileShape *shapes, int number)
                     expr_less(ctx, expr_int(ctx, shapes[number + 1].columns), kernel->extents[ROLE_COLUMN]));
 }
 
+static bool is_shallow(const Lowering *lowering)
+{
+    const Expr *extents = lowering->kernel->extents;
+    return extents[ROLE_K]->max <= SHORT_EXTENT &&
+           (extents[ROLE_ROW]->max <= SHORT_EXTENT || extents[ROLE_COLUMN]->max <= SHORT_EXTENT) &&
+           !block_epilogue_works_on_rows(lowering->ctx, lowering->kernel);
+}
+
 /* The largest shape that suits serves. With dynamic sizes each that may do so gets a launch, unless this
  * kernel only takes the extremes that another leaves. */
 void gpu_portable_matmul(Lowering *lowering, Expr serves)
@@ -240,6 +252,10 @@ void gpu_portable_matmul(Lowering *lowering, Expr serves)
     const TileShape *shapes = m.atom ? MMA_SHAPES : is_wide ? WIDE_FMA_SHAPES : FMA_SHAPES;
     if (target_is_short_of_shared(&lowering->target))
         shapes = m.atom ? COMPACT_MMA_SHAPES : is_wide ? WIDE_COMPACT_SHAPES : COMPACT_SHAPES;
+    if (shapes == FMA_SHAPES && is_shallow(lowering)) {
+        lower_shape(lowering, m, SHALLOW_FMA_SHAPE, serves);
+        return;
+    }
     Expr open = serves;
     int last = block_epilogue_works_on_rows(ctx, lowering->kernel) ? SHAPE_MEDIUM : SHAPE_COUNT - 1;
     for (int i = m.matmuls.count == 1 && !is_wide ? SHAPE_LARGE : SHAPE_MEDIUM; i <= last; i++) {

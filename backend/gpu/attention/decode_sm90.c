@@ -26,7 +26,6 @@ enum {
     SMALL_HEAD = 64,
     LARGEST_HEAD = 128,
     MAX_SPLITS = 8,
-    PREFETCHED_STEPS = 4,
     LONG_KEYS = 4096, /* past which a third of the SMs must have work */
     STATISTICS = 2,   /* a row's max and sum */
     CONSUMER_BARRIER = 1
@@ -78,56 +77,22 @@ static Steps own_steps(const Cta *b)
                    gen_opi(g, OP_DIV, gen_opi(g, OP_ADD, gen_sub(g, end, first), b->splits - 1), b->splits)};
 }
 
-static void load_step(const Cta *b, Value step, Value stage, Value barrier)
-{
-    Point origin = step_origin(b, step);
-    source_load_by_tma(b->e, &b->keys, stage, origin, barrier);
-    source_load_by_tma(b->e, &b->values, stage, origin, barrier);
-}
-
-/* Whether constant arguments alone decide which keys are visible, and where they lie. */
-static bool knows_steps_early(const Cta *b)
-{
-    ScalarWalk walk = {.ctx = b->e->ctx, .stops_at_roots = true};
-    walk_scalar(&walk, b->attention.score);
-    walk_index(&walk, b->keys.scalar->index);
-    walk_index(&walk, b->values.scalar->index);
-    VEC_EACH (part, walk.found)
-        if ((*part)->kind >= SCALAR_CHECK_INDEX
-                ? !scalar_is_root(*part)
-                : (*part)->kind == SCALAR_LOAD && !b->e->kernel->arguments.items[(*part)->number].is_constant)
-            return false;
-    return true;
-}
-
-/* The kernel before may still write keys, so until it has ended they go only as far as the L2 cache. */
-static void prefetch_steps(const Cta *b, Steps steps)
-{
-    Gen *g = b->e->g;
-    GEN_IF (g, gen_opi(g, OP_LT, gpu_block(g), g->target.sm_count))
-        GEN_FOR (g, i, gen_int(g, 0), gen_opi(g, OP_MIN, steps.count, PREFETCHED_STEPS), gen_int(g, 1))
-            load_step(b, gen_mad(g, i, b->splits, steps.first), b->pipeline.memory, NULL);
-}
-
 static void produce(const Cta *b)
 {
-    Gen *g = b->e->g;
-    bool is_early = knows_steps_early(b);
-    if (!is_early)
-        gpu_grid_dependency_wait_eagerly(b->e);
-    source_resolve(b->e, (TileSource[]){b->keys, b->values}, 2, b->origin);
+    Emitter *e = b->e;
+    Gen *g = e->g;
+    gpu_grid_dependency_wait_eagerly(e);
+    source_resolve(e, (TileSource[]){b->keys, b->values}, 2, b->origin);
     Steps steps = own_steps(b);
     GEN_IF (g, gen_is_zero(g, gpu_lane(g))) {
-        if (is_early) {
-            prefetch_steps(b, steps);
-            gpu_grid_dependency_wait_eagerly(b->e);
-        }
         GEN_FOR (g, iteration, gen_int(g, 0), steps.count, gen_int(g, 1)) {
             pipeline_acquire(g, &b->pipeline, iteration);
             pipeline_expect(g, &b->pipeline, iteration, b->pipeline.stage_bytes);
-            Value step = gen_mad(g, iteration, b->splits, steps.first),
-                  stage = pipeline_stage(g, &b->pipeline, iteration);
-            load_step(b, step, stage, pipeline_full_barrier(g, &b->pipeline, iteration));
+            Point origin = step_origin(b, gen_mad(g, iteration, b->splits, steps.first));
+            Value stage = pipeline_stage(g, &b->pipeline, iteration),
+                  barrier = pipeline_full_barrier(g, &b->pipeline, iteration);
+            source_load_by_tma(e, &b->keys, stage, origin, barrier);
+            source_load_by_tma(e, &b->values, stage, origin, barrier);
         }
     }
 }

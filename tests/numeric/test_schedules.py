@@ -152,8 +152,8 @@ def test_products_that_are_stored_side_by_side(target, tmp_path):
 def test_stream_k_with_many_counters_on_several_streams(target, tmp_path, monkeypatch):
     """Each stream then has a small buffer of counters and a large one."""
     monkeypatch.delenv("TG_SIM_PROCESSORS")
-    cases = [rounded("a @ b.t()", a=small("bf16", m, 4096), b=small("bf16", 64, 4096)) for m in range(3, 7)]
-    key = "matmul 1x{}x64x4096 products=1 gathers=0 panels=0 operations=1 bytes=2"
+    cases = [rounded("a @ b.t()", a=small("bf16", m, 4032), b=small("bf16", 64, 4032)) for m in range(3, 7)]
+    key = "matmul 1x{}x64x4032 products=1 gathers=0 panels=0 operations=1 bytes=2"
     lines = [f"{key.format(m)} -> tile=256x128 consumers=2 alternates=0 pair=2 splits=1 relays=1" for m in range(3, 7)]
     options = ["--tuning", tuning_file(tmp_path / "tuning", lines)]
     report(Batch(cases).faults(tmp_path, target, *options))

@@ -1,4 +1,5 @@
 /* Scalars as values. */
+#include "backend/emit/branches.h"
 #include "backend/emit/emit.h"
 #include "backend/emit/known.h"
 
@@ -87,7 +88,7 @@ static Value emit_applied(Emitter *e, const Point *point, Scalar s)
 {
     Value x[MAX_POINTWISE_OPERANDS] = {0};
     for (int i = 0; i < s->count; i++)
-        x[i] = emit_scalar(e, point, s->operands[i]);
+        x[i] = s->prim == PRIM_WHERE && i ? emit_side(e, point, s, i) : emit_scalar(e, point, s->operands[i]);
     if (s->prim == PRIM_FAST_DIV && s->dtype == DTYPE_F32 && is_at_least_one(s->operands[1]))
         return gen_mul(e->g, x[0], emit_fast_reciprocal(e->g, x[1]));
     return emit_apply(e->g, s->prim, s->operands[s->count - 1]->dtype, s->dtype, x);

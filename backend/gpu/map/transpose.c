@@ -17,8 +17,9 @@ enum {
     LEAST_VECTORS = 16, /* along a side, unless the tensor is smaller */
     LEAST_SIDE = 64,    /* in elements, unless the tensor is smaller */
     MAX_WIDTH = 8,
-    MAX_WORK = 512, /* scalars times a thread's elements */
-    BUSY_BLOCKS = 4 /* for each SM */
+    LEAST_IMAGE = 1 << 13, /* in elements; a smaller one stays in the L1 cache */
+    MAX_WORK = 512,        /* scalars times a thread's elements */
+    BUSY_BLOCKS = 4        /* for each SM */
 };
 
 /* A side is one direction of a tile, with `count` vectors of `width` elements. */
@@ -51,13 +52,23 @@ static bool is_transposed(Context *ctx, const Kernel *kernel, Scalar load)
     return false;
 }
 
+/* An image that is enlarged is small beside the result, but every point reads it. */
+static bool is_main_load(const Kernel *kernel, TrafficList accesses, Scalar load)
+{
+    VEC_EACH (access, accesses)
+        if (access->load == load)
+            return true;
+    return load->index->has_value && load->roles == (ROLE_BIT(ROLE_BATCH) | ROLE_BIT(ROLE_ROW)) &&
+           kernel->arguments.items[load->number].elements->max >= LEAST_IMAGE;
+}
+
 static ScalarList transposed_loads(Context *ctx, const Kernel *kernel)
 {
-    ScalarList loads = {0};
+    ScalarList loads = {0}, all = kernel_find(ctx, kernel, SCALAR_LOAD);
     TrafficList accesses = main_traffic(ctx, kernel);
-    VEC_EACH (access, accesses)
-        if (access->load && is_transposed(ctx, kernel, access->load))
-            VEC_PUSH(&ctx->arena, loads, access->load);
+    VEC_EACH (load, all)
+        if (is_main_load(kernel, accesses, *load) && is_transposed(ctx, kernel, *load))
+            VEC_PUSH(&ctx->arena, loads, *load);
     return loads;
 }
 
@@ -213,13 +224,27 @@ static void place_side(Emitter *e, Side *side, Value number)
         expr_scale(e->ctx, emit_leaf(e, number, count_tiles(e->ctx, side)), side->count * side->width);
 }
 
+/* The tile's lines may span several axes, as the pixels of an image do on its way from NHWC to NCHW. */
+static ScalarList split_for_tiles(Context *ctx, const Kernel *kernel, const Kernel **split)
+{
+    for (int64_t least = 2; least <= INT32_MAX; least = (*split)->extents[ROLE_ROW]->max + 1) {
+        *split = kernel_split(ctx, kernel, ROLE_ROW, ROLE_BATCH, (int)least);
+        if (*split == kernel)
+            break;
+        ScalarList loads = transposed_loads(ctx, *split);
+        if (loads.count)
+            return loads;
+    }
+    return (ScalarList){0};
+}
+
 bool gpu_transpose(Lowering *lowering)
 {
     if (gpu_deinterleave(lowering))
         return true;
     Context *ctx = lowering->ctx;
-    const Kernel *split = kernel_split(ctx, lowering->kernel, ROLE_ROW, ROLE_BATCH, 2);
-    ScalarList loads = split == lowering->kernel ? (ScalarList){0} : transposed_loads(ctx, split);
+    const Kernel *split;
+    ScalarList loads = split_for_tiles(ctx, lowering->kernel, &split);
     if (!loads.count)
         return false;
     lowering->kernel = split;

@@ -322,11 +322,21 @@ static void lower_look_back(Lowering *lowering, Tiling tiling, Expr serves)
     launch_end(e, expr_mul(ctx, serves, blocks));
 }
 
+/* The loads decide, unless they are all small beside the stores, as where a scan runs over a broadcast. */
+static bool goes_across(Context *ctx, const Kernel *kernel)
+{
+    TrafficList accesses = main_traffic(ctx, kernel);
+    VEC_EACH (access, accesses)
+        if (access->load)
+            return scalar_favours(ctx, kernel, scan_of(ctx, kernel), ROLE_ROW, ROLE_COLUMN);
+    return stores_favour_rows(ctx, kernel);
+}
+
 void gpu_scan(Lowering *lowering)
 {
     Context *ctx = lowering->ctx;
     const Kernel *kernel = lowering->kernel;
-    bool is_across = scalar_favours(ctx, kernel, scan_of(ctx, kernel), ROLE_ROW, ROLE_COLUMN);
+    bool is_across = goes_across(ctx, kernel);
     Tiling walking = choose_tiling(lowering, is_across, WALKING_COLUMNS),
            single_pass = choose_tiling(lowering, false, THREAD_WORDS);
     /* Look-back tiles read badly where neighbours in memory are different rows, so there they are the last

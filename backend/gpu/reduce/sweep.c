@@ -14,7 +14,8 @@ enum {
     BUSY_SHARING_THREADS = 256, /* for each SM, where a thread takes several rows that share loads */
     LEAST_RAGGED_COLUMNS = 256, /* shorter ragged rows are read by the element */
     FIRST_RANGE = 256,
-    LAST_RANGE = 16384,       /* of dynamic lengths; a resident row costs what its range's end costs */
+    LAST_RANGE = 16384, /* of dynamic lengths; a resident row costs what its range's end costs */
+    MAX_LOOKUPS = 16,   /* of several kinds that a thread has under way, each with a position of its own */
     MAX_UNROLLED_WORK = 8192, /* scalars times elements */
     LEAST_SECTOR_TEAMS = 8    /* side by side along the rows, so that their loads fill sectors */
 };
@@ -73,7 +74,11 @@ static bool prefers_rows(Context *ctx, const Target *target, const Kernel *kerne
 static void hold_or_loop(const Kernel *kernel, ReduceShape *shape, int64_t vectors, int most_steps)
 {
     int64_t steps = ceil_div(vectors, (int64_t)shape->team * shape->cluster);
-    while (most_steps > 1 && most_steps * shape->width * kernel->scalars.count > MAX_UNROLLED_WORK)
+    int lookups = 0;
+    VEC_EACH (s, kernel->scalars)
+        lookups += (*s)->kind == SCALAR_LOAD && (*s)->index->has_value && (*s)->roles & ROLE_BIT(ROLE_COLUMN);
+    while (most_steps > 1 && (most_steps * shape->width * kernel->scalars.count > MAX_UNROLLED_WORK ||
+                              (lookups > 2 && most_steps * lookups > MAX_LOOKUPS)))
         most_steps /= 2;
     shape->is_resident = steps <= most_steps;
     shape->steps = shape->is_resident        ? (int)(steps ? steps : 1)

@@ -27,6 +27,7 @@ WANTED = {
     "mma.sync tall GEMM": [*rows(16), "convolution"],
     "mma.sync recurrence": rows(8),
     "FMA recurrence": rows(4),
+    "deinterleave": ["9 fields"],
     "GEMV": ["sm_80", "sm_90a", "at load"],
     "wgmma attention": [*rows(64, 128, 256), "two to a job", "BF16x6"],
     "wgmma b2b matmul": [*rows(64, 128), "two to a job", "BF16x6"],

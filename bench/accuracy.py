@@ -36,7 +36,7 @@ def _errors(result: Tensor, exact: Tensor) -> list[float]:
 
 
 def compare_gradients(results: Sequence[Tensor], eager: Sequence[Tensor], exact: Sequence[Tensor]) -> dict[str, Any]:
-    """Judges each by itself, in the 2-norm. One that should be 0, as that of a bias before a norm, is only noise."""
+    """Judges each by itself, in the 2-norm."""
     triples = zip(results, eager, exact, strict=True)
     errors = [(_errors(result, want)[0], _errors(own, want)[0]) for result, own, want in triples]
     judged = [(error, own) for error, own in errors if own < NOISE]

@@ -213,9 +213,9 @@ class _Gradients(_Measurement):
         """Without its dropout a model is compiled again. What is timed must then at least be finite."""
         is_finite = all(each.isfinite().all() for each in compiled(*self.inputs))
         with training.steadied(self.module):
-            results, eager = compiled(*self.inputs), training.Gradients(self.module)(*self.inputs)
+            results, eager = compiled.by_layer(*self.inputs), training.Gradients(self.module).by_layer(*self.inputs)
             with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                exact = training.Gradients(self.module, is_narrow=False)(*self.inputs)
+                exact = training.Gradients(self.module, is_narrow=False).by_layer(*self.inputs)
         found = accuracy.compare_gradients(results, eager, exact)
         return found | {"correct": found["correct"] and is_finite}
 

@@ -4,6 +4,7 @@ For the step, PyTorch runs `models.Gpt2` under autocast with its fused optimizer
 examples/gpt2/train.tg. Both start from the same values.
 """
 
+import collections
 import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -51,6 +52,13 @@ class Gradients:
         with torch.autocast(inputs[0].device.type, torch.bfloat16, enabled=self._is_narrow):
             loss = self._loss(*inputs)
         return torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+
+    def by_layer(self, *inputs: Tensor) -> list[Tensor]:
+        """A bias goes with its weight, since by itself its gradient may cancel to mere noise."""
+        layers = collections.defaultdict(list)
+        for (name, _), gradient in zip(self._loss.named_parameters(), self(*inputs), strict=True):
+            layers[name.rpartition(".")[0]].append(gradient.flatten())
+        return [torch.cat(gradients) for gradients in layers.values()]
 
     def synchronize(self) -> None:
         if self._parameters[0].is_cuda:

@@ -48,6 +48,7 @@ void pass_elide_copies(Unit *unit);
 void pass_constant_inputs(Unit *unit);
 void pass_overlap(Unit *unit);
 void pass_streams(Unit *unit);
+void pass_prefetch_weights(Unit *unit);
 void pass_l2_policy(Unit *unit);
 void pass_lifetimes(Unit *unit);
 

@@ -112,6 +112,7 @@ const Pass PIPELINE[] = {
     {"overlap", pass_overlap, NULL},
     {"streams", pass_streams, NULL},
     {"constant-inputs", pass_constant_inputs, NULL},
+    {"prefetch-weights", pass_prefetch_weights, NULL},
     {"l2-policy", pass_l2_policy, NULL},
     {"lifetimes", pass_lifetimes, "plan"},
     {NULL, NULL, NULL},

@@ -40,6 +40,7 @@ static const char *const TEXTS[GPU_INSTRUCTION_COUNT] = {
     [GPU_MBARRIER_EXPECT] = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;",
     [GPU_MBARRIER_WAIT] = WAIT_AT("cta"),
     [GPU_MBARRIER_WAIT_FOR_CLUSTER] = WAIT_AT("cluster"),
+    [GPU_PREFETCH_BYTES] = "cp.async.bulk.prefetch.L2.global [$0], $1;",
     [GPU_PREFETCH_TENSOR_MAP] = "prefetch.tensormap [$0];",
     [GPU_STORE_MATRICES] = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};",
     [GPU_STORE_TRANSPOSED] = "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {$1, $2, $3, $4};",

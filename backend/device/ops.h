@@ -37,6 +37,7 @@
     X(MBARRIER_EXPECT, VOID, false)           \
     X(MBARRIER_WAIT, VOID, false)             \
     X(MBARRIER_WAIT_FOR_CLUSTER, VOID, false) \
+    X(PREFETCH_BYTES, VOID, false)            \
     X(PREFETCH_TENSOR_MAP, VOID, false)       \
     X(STORE_MATRICES, VOID, false)            \
     X(STORE_TRANSPOSED, VOID, false)          \

@@ -116,6 +116,11 @@ Memory launch_argument(Emitter *e, int number)
     return memory;
 }
 
+Value launch_prefetched(Emitter *e, int number)
+{
+    return input_value(e, (LaunchInput){.kind = INPUT_PREFETCHED, .number = number}, ELEMENT_POINTER);
+}
+
 Memory launch_scratch(Emitter *e, int number, ElementType element)
 {
     return input_memory(e, INPUT_SCRATCH, number, element, CACHE_NORMAL);

@@ -18,6 +18,7 @@ typedef struct {
 
 typedef enum {
     INPUT_ARGUMENT,
+    INPUT_PREFETCHED,
     INPUT_SCRATCH,
     INPUT_COUNTERS,
     INPUT_SIZE,
@@ -28,7 +29,7 @@ typedef enum {
 
 typedef struct {
     InputKind kind;
-    int number; /* of an argument or a scratch buffer */
+    int number; /* of an argument, a prefetched buffer or a scratch buffer */
     Expr size;
     const TensorMap *map;
     Value value;
@@ -92,6 +93,7 @@ Expr size_sm_count(Context *ctx);
 int lowering_scratch(Lowering *lowering, Expr bytes);
 
 Memory launch_argument(Emitter *e, int number);
+Value launch_prefetched(Emitter *e, int number); /* a pointer */
 Memory launch_scratch(Emitter *e, int number, ElementType element);
 
 /* Gives `count` i32s. They are all 0 when the kernel starts, and the kernel must leave them 0. */

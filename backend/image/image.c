@@ -67,6 +67,8 @@ static TgArgument write_argument(Imager *imager, const Site *site, const LaunchI
     case INPUT_ARGUMENT:
         return (TgArgument){TG_ARGUMENT_BUFFER, step->bindings[input->number].buffer->number,
                             step->kernel->arguments.items[input->number].is_written};
+    case INPUT_PREFETCHED:
+        return (TgArgument){TG_ARGUMENT_BUFFER, step->prefetched.items[input->number]->number, false};
     case INPUT_SCRATCH:
         return (TgArgument){TG_ARGUMENT_BUFFER, site->first_scratch + input->number, true};
     case INPUT_COUNTERS:

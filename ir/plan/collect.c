@@ -17,7 +17,12 @@ static void append_words(Text *key, const uintptr_t *words, int count)
 static Text kernel_key(Context *ctx, const Kernel *kernel)
 {
     Text key = {.arena = &ctx->arena};
-    append_words(&key, (uintptr_t[]){kernel->kind, kernel->arguments.count, kernel->checks.count}, 3);
+    append_words(&key,
+                 (uintptr_t[]){kernel->kind, kernel->arguments.count, kernel->checks.count,
+                               kernel->prefetched_bytes.count},
+                 4);
+    VEC_EACH (bytes, kernel->prefetched_bytes)
+        text_append(&key, bytes, sizeof *bytes);
     text_append(&key, (const void *)kernel->extents, sizeof kernel->extents);
     VEC_EACH (argument, kernel->arguments) {
         uintptr_t words[] = {argument->dtype, argument->is_written, argument->is_constant,

@@ -67,6 +67,8 @@ typedef struct {
     Expr extents[ROLE_COUNT]; /* 1 for a role that it lacks */
     VEC(Argument) arguments;
     const L2Policy *l2_policies; /* parallel to `arguments`; NULL if all are normal */
+    VEC(int64_t)
+    prefetched_bytes; /* of each buffer that it only brings into the L2 cache, for a later step */
     VEC(Store) stores;
     ScalarList scalars;      /* all that the stores use, each after its parts */
     ScalarList checks;       /* by their number */
@@ -86,6 +88,7 @@ typedef struct {
 } Binding;
 
 typedef VEC(Loc) LocList;
+typedef VEC(Buffer *) BufferList;
 
 /* Only a launch has one of the plan's kernels. The others have a stand-in, with a name and arguments. */
 typedef enum {
@@ -118,13 +121,12 @@ typedef struct {
     const Graph *graph; /* that its tensors belong to: the schedule's, or a function inside it */
     const Kernel *kernel;
     Binding *bindings;     /* parallel to Kernel.arguments */
+    BufferList prefetched; /* parallel to Kernel.prefetched_bytes */
     const Node **checks;   /* those that ask for Kernel.checks */
     LocList sources;       /* a place on each line that is fused into it, in order */
     const char *operators; /* those that it computes, such as "linear, gelu" */
     const char *boundary;  /* why the kernel does not also do what follows */
 } Step;
-
-typedef VEC(Buffer *) BufferList;
 
 typedef struct {
     const Graph *graph;

@@ -170,6 +170,8 @@ static void print_step(Printer *printer, const Step *step, int number, const int
         text_printf(text, "%s%s%s", i ? ", " : "", step->kernel->arguments.items[i].is_written ? "&" : "",
                     step->bindings[i].buffer->name);
     text_puts(text, ")");
+    VEC_EACH (buffer, step->prefetched)
+        text_printf(text, "%s%s", buffer == step->prefetched.items ? " prefetching " : ", ", (*buffer)->name);
     print_stream_order(text, step->order, number);
     if (step->kind == STEP_COLLECTIVE)
         text_printf(text, " on the collective stream, then event %d", number);

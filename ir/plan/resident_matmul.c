@@ -5,6 +5,7 @@
 
 enum {
     COLUMNS = ROW_PARTIAL_COLUMNS,
+    DYNAMIC_ROWS = 128, /* the most that a launch takes of a wide range */
     ROW_STEP = 16,
     K_STEP = 64,
     MAX_SPLITS = 4,
@@ -44,19 +45,24 @@ static int64_t clocks(ResidentTiling tiling, int64_t k, int matmuls)
            (tiling.splits > 1) * SPLIT_CLOCKS;
 }
 
-ResidentTiling matmul_resident_tiling(const Target *target, Expr rows, Expr columns, Expr k, int matmuls)
+static ResidentTiling best_tiling(const Target *target, const int64_t *sizes, int matmuls)
 {
     ResidentTiling best = {0};
-    if (!target->wgmma || !expr_is_constant(rows) || !expr_is_constant(columns) || !expr_is_constant(k) ||
-        rows->constant <= SKINNY_ROWS || rows->constant > target->sm_count * SKINNY_ROWS ||
-        k->constant > INT32_MAX ||
-        (double)columns->constant * (double)k->constant * matmuls < LEAST_SKINNY_WEIGHTS)
-        return best;
-    const int64_t sizes[] = {rows->constant, columns->constant, k->constant};
-    for (ResidentTiling each = {.rows = SKINNY_ROWS}; each.rows; each.rows -= ROW_STEP)
+    for (ResidentTiling each = {.rows = SKINNY_ROWS, .most_rows = (int)sizes[0]}; each.rows;
+         each.rows -= ROW_STEP)
         for (each.splits = 1; each.splits <= MAX_SPLITS; each.splits *= 2)
             if (fits(target, each, sizes, matmuls) &&
-                (!best.rows || clocks(each, k->constant, matmuls) < clocks(best, k->constant, matmuls)))
+                (!best.rows || clocks(each, sizes[2], matmuls) < clocks(best, sizes[2], matmuls)))
                 best = each;
     return best;
+}
+
+ResidentTiling matmul_resident_tiling(const Target *target, Expr rows, Expr columns, Expr k, int matmuls)
+{
+    int64_t most = rows->min <= DYNAMIC_ROWS && rows->max > DYNAMIC_ROWS ? DYNAMIC_ROWS : rows->max;
+    if (!target->wgmma || !expr_is_constant(columns) || !expr_is_constant(k) || most <= SKINNY_ROWS ||
+        most > target->sm_count * SKINNY_ROWS || k->constant > INT32_MAX ||
+        (double)columns->constant * (double)k->constant * matmuls < LEAST_SKINNY_WEIGHTS)
+        return (ResidentTiling){0};
+    return best_tiling(target, (int64_t[]){most, columns->constant, k->constant}, matmuls);
 }

@@ -3,7 +3,7 @@
 import pytest
 
 from numeric.batch import Batch
-from numeric.case import close, rounded, small
+from numeric.case import Dim, close, rounded, small
 from numeric.test_decoding import schedules, signs
 from numeric.test_skeletons import GPUS
 from numeric.test_table import report
@@ -16,6 +16,7 @@ def test_each_tiling(target, tmp_path):
         rounded("x @ w.t() + r", x=signs("bf16", 65, 2048), w=signs("bf16", 131, 2048), r=small("bf16", 65, 131)),
         rounded("x @ w", x=signs("f16", 130, 192), w=signs("f16", 192, 2248)),
         rounded("(x @ w.t()).float().amax(dim=1)", x=signs("bf16", 250, 192), w=signs("bf16", 2048, 192)),
+        rounded("x @ w.t()", x=signs("bf16", Dim(60, 200, (64, 65, 128, 129)), 512), w=signs("bf16", 520, 512)),
         close("silu(x @ w.t()) * (x @ u.t())", x=signs("f16", 200, 128), w=gate, u=gate),
     ]
     report(Batch(cases).faults(tmp_path, target))

@@ -18,6 +18,7 @@
 #include "backend/emit/split.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/tile/pipeline.h"
+#include "backend/gpu/tile/prefetch.h"
 #include "backend/gpu/tile/promotion.h"
 #include "backend/gpu/tile/scheduler.h"
 #include "backend/gpu/tile/source.h"
@@ -353,12 +354,14 @@ static void finish(const Gemm *m, Expr thread)
         partial_lanes =
             epilogue.row_partials.count ? row_lanes - warp_epilogue_partial_columns(&epilogue) / width : 0;
     Point *points = NEW_ARRAY(&ctx->arena, Point, rounds);
-    gpu_grid_dependency_wait_eagerly(m->e);
     GEN_IF (e->g, cover.takes_part) {
         for (int i = 0; i < rounds; i++) {
             Point row = tile_point(e, origin, ROLE_ROW, expr_offset(ctx, cover.line, i * cover.lines), 1);
             points[i] = tile_point(e, row, ROLE_COLUMN, cover.position, width);
         }
+        VEC_EACH (store, e->kernel->stores)
+            emit_loads(e, points, 1, store->value, true);
+        gpu_grid_dependency_wait_eagerly(e);
         preload(e, points, rounds, epilogue.shape.thread, row_lanes);
         await_sums(m);
         for (int i = 0; i < rounds; i++) {
@@ -427,8 +430,10 @@ static void run_roles(const Gemm *m)
     Gen *g = e->g;
     int producer = WGMMA.threads + m->finishers;
     Value first = gen_opi(g, OP_MUL, gpu_uniform_warp(g), warp_size(g));
-    GEN_IF (g, gen_opi(g, OP_EQ, gpu_thread(g), producer))
+    GEN_IF (g, gen_opi(g, OP_EQ, gpu_thread(g), producer)) {
         (m->is_resident ? produce_resident : produce)(m);
+        prefetch_later_weights(e);
+    }
     GEN_IF (g, gen_opi(g, OP_LT, first, WGMMA.threads)) {
         consume(m, emit_leaf(e, gpu_thread(g), expr_int(e->ctx, WGMMA.threads)));
         gen_else(g);
@@ -518,21 +523,12 @@ static int choose_splits(const Lowering *lowering)
     return splits;
 }
 
-int gpu_skinny_matmul(Lowering *lowering, Expr serves)
+/* Adds the launches that stream their weights, and returns the most rows that they take. */
+static int lower_streaming(Lowering *lowering, Gemm m, Expr serves)
 {
     Context *ctx = lowering->ctx;
-    Expr rows = lowering->kernel->extents[ROLE_ROW];
-    Gemm m = {0};
-    if (!describe(lowering, &m))
-        return 0;
-    ResidentTiling tiling = resident_tiling(lowering, &m);
-    if (tiling.rows) {
-        m.is_resident = true;
-        m.splits = tiling.splits;
-        lower_rows(lowering, m, tiling.rows, serves);
-        return (int)rows->constant;
-    }
     const Expr *extents = lowering->kernel->extents;
+    Expr rows = extents[ROLE_ROW];
     if (!matmul_is_skinny(&lowering->target, rows, expr_scale(ctx, extents[ROLE_COLUMN], m.matmuls.count),
                           extents[ROLE_K]))
         return 0;
@@ -547,4 +543,23 @@ int gpu_skinny_matmul(Lowering *lowering, Expr serves)
         done = tile;
     }
     return most;
+}
+
+int gpu_skinny_matmul(Lowering *lowering, Expr serves)
+{
+    Context *ctx = lowering->ctx;
+    Expr rows = lowering->kernel->extents[ROLE_ROW];
+    Gemm m = {0};
+    if (!describe(lowering, &m))
+        return 0;
+    ResidentTiling tiling = resident_tiling(lowering, &m);
+    int done = tiling.rows && expr_is_constant(rows) ? 0 : lower_streaming(lowering, m, serves);
+    if (!tiling.rows)
+        return done;
+    m.is_resident = true;
+    m.splits = tiling.splits;
+    Expr fits = expr_mul(ctx, expr_less(ctx, expr_int(ctx, done), rows),
+                         expr_less_equal(ctx, rows, expr_int(ctx, tiling.most_rows)));
+    lower_rows(lowering, m, tiling.rows, expr_mul(ctx, serves, fits));
+    return tiling.most_rows;
 }

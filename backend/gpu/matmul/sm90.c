@@ -22,6 +22,7 @@
 #include "backend/gpu/tile/bf16x6.h"
 #include "backend/gpu/tile/patches.h"
 #include "backend/gpu/tile/pipeline.h"
+#include "backend/gpu/tile/prefetch.h"
 #include "backend/gpu/tile/promotion.h"
 #include "backend/gpu/tile/source.h"
 #include "backend/gpu/tile/stream_k.h"
@@ -202,6 +203,8 @@ static void produce(const Gemm *m)
         }
         if (m->is_bf16x6)
             split_stage_before(m, gen_get(g, iterations), thread);
+        GEN_IF (g, is_leader)
+            prefetch_later_weights(e);
         pipeline_drain(e, &m->pipeline, gen_get(g, iterations));
     }
 }

@@ -409,14 +409,16 @@ static const Kernel *group_heads(Context *ctx, const Kernel *kernel)
     return (attention.key->roles | attention.value->roles) & ROLE_BIT(ROLE_ROW) ? kernel : grouped;
 }
 
-/* Brief work ends soonest without the tensor cores. Heads are then grouped only once there is enough to read.
+/* Brief work, as for one text, ends soonest without the tensor cores. Heads are then grouped only once there
+ * is enough to read.
  */
 void gpu_decode_attention(Lowering *lowering, Expr serves)
 {
     enum { MANY_KEYS = 1 << 17 };
     Context *ctx = lowering->ctx;
     const Kernel *given = lowering->kernel;
-    bool is_brief = brief_cluster(lowering) > 1;
+    Expr rows = expr_mul(ctx, given->extents[ROLE_BATCH], given->extents[ROLE_ROW]);
+    bool is_brief = rows->max <= lowering->target.sm_count / 2 && brief_cluster(lowering) > 1;
     lowering->kernel = group_heads(ctx, given);
     if (!is_brief)
         serves = expr_mul(ctx, serves, expr_not(ctx, gpu_sm90_decode_attention(lowering, serves)));

@@ -27,7 +27,7 @@ static const Limits TF32_LIMITS = {.few_tiles = 64, .long_k = 8192, .least_k = 1
 /* A weight's gradient sums over far more rows than it has. Up to DEEP_TILES tiles of twice the nominal
  * height, the partials are then cheaper to sum here than in the kernel, where one block sums all of a tile's.
  */
-enum { DEEP_TILES = 20, DEEP_RATIO = 12 };
+enum { DEEP_TILES = 33, DEEP_RATIO = 12 };
 
 static double count_tiles(const Tensor *result, int rows)
 {
@@ -49,8 +49,7 @@ static int64_t deep_splits(const Target *target, const Node *node)
     const Tensor *result = node->results[0];
     Expr k = size_from_end(node->operands[0], 1);
     double tiles = count_tiles(result, 2 * TILE_ROWS);
-    if (!target->wgmma || !dtype_is_half(node->operands[0]->type->dtype) || tiles > DEEP_TILES ||
-        k->min / DEEP_RATIO < size_from_end(result, 1)->max ||
+    if (!target->wgmma || tiles > DEEP_TILES || k->min / DEEP_RATIO < size_from_end(result, 1)->max ||
         k->min / DEEP_RATIO < size_from_end(result, 2)->max)
         return 1;
     int64_t splits = aligned_splits(k, target->sm_count / (int64_t)tiles, HALF_LIMITS.least_k);
@@ -70,7 +69,7 @@ static int64_t choose_splits(Context *ctx, const Target *target, const Node *nod
         tensor_is_dequantized(node->operands[1]) || matmul_reads_stack(ctx, target, node))
         return 1;
     if (tiles >= limits->few_tiles)
-        return deep_splits(target, node);
+        return limits == &HALF_LIMITS ? deep_splits(target, node) : 1;
     return aligned_splits(k, (int64_t)limits->blocks_per_sm * target->sm_count / tiles, limits->least_k);
 }
 

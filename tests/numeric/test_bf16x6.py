@@ -1,4 +1,4 @@
-"""Products of f32 on the tensor cores are as accurate as FMAs, over the whole range of f32."""
+"""Products of f32 on the tensor cores keep their precision over the whole range of f32."""
 
 from itertools import product
 
@@ -86,6 +86,17 @@ def test_errors_are_no_larger_than_those_of_cublas(shape, tmp_path):
         print(f"{shape} {name}: mean, then greatest:", *(f"{x:.3f} against {limit:.3f}" for x, limit in figures))
         worse += [name for x, limit in figures if x > limit]
     assert not worse
+
+
+@pytest.mark.gpu
+def test_the_bias_of_skewed_sums_of_one_sign(tmp_path):
+    """The tensor cores cut small terms short beside a large one. Here that makes the mean error exceed cuBLAS's."""
+    a, b = operands(512, 512, 384)["normal"]
+    a, b = (4 * a).softmax(-1), b + 10
+    source = "export def f(a: f32[512, 384], b: f32[384, 512]) -> (y) { return a @ b }"
+    y = Program(tmp_path, "cuda", source).run({"a": a, "b": b})["y"]
+    ours, theirs = errors(y, a, b), errors((a.cuda() @ b.cuda()).cpu(), a, b)
+    assert ours.max() <= theirs.max() and ours.mean() < 3
 
 
 @pytest.mark.parametrize("target", GPUS)

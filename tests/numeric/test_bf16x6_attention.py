@@ -1,4 +1,4 @@
-"""Attention of f32 on the tensor cores is as accurate as with FMAs, over the whole range of f32."""
+"""Attention of f32 on the tensor cores keeps its precision over the whole range of f32."""
 
 import re
 

@@ -19,7 +19,16 @@ def rows(*counts):
 
 # What a long run must reach: each subject, with each of its traits.
 WANTED = {
-    "wgmma GEMM": [*HOPPER_TILES, *SHARING, "gathered rows", "convolution", "at load", "TF32", "BF16x6"],
+    "wgmma GEMM": [
+        *HOPPER_TILES,
+        *SHARING,
+        "gathered rows",
+        "convolution",
+        "at load",
+        "TF32",
+        "BF16x6",
+        "realigned rows",
+    ],
     "multistage GEMM": [*SQUARES, "sliced-K by 2", "sliced-K by 4", "TMA", "convolution", "tf32", "sm_80", "sm_90a"],
     "mma.sync GEMM": ["16x16 tiles", "64x64 tiles", "sm_80"],
     "FMA GEMM": [*SQUARES, "32x64 tiles", "convolution", "at load"],

@@ -605,6 +605,8 @@ static void describe_schedule(const Gemm *m)
         launch_describe(m->e, "gathered rows");
     if (m->side_work)
         launch_describe(m->e, "side work");
+    if (m->epilogue.realigns)
+        launch_describe(m->e, "realigned rows");
     if (kernel_ranged_matmul(m->e->kernel))
         launch_describe(m->e, "K from memory");
 }
@@ -688,6 +690,7 @@ void gpu_sm90_matmul(Lowering *lowering, Expr serves)
             m = describe(lowering);
         }
     }
+    warp_epilogue_try_realigning(ctx, lowering->kernel, &m.epilogue);
     m.serves = serves;
     m.side_work = side_work;
     matmul_choose(lowering, matmul_problem(lowering, m.sources, m.source_count, &m.epilogue), lower_shape,

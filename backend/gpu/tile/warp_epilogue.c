@@ -1,5 +1,6 @@
 #include "backend/gpu/tile/warp_epilogue.h"
 
+#include "backend/gpu/tile/realign.h"
 #include "backend/gpu/tile/warp_columns.h"
 #include "backend/gpu/tile/warp_totals.h"
 #include "backend/gpu/vectors.h"
@@ -9,6 +10,7 @@ enum {
     STAGED_BYTES = 2, /* of an element */
     CHUNK_ROWS = 16,
     CHUNK_COLUMNS = SWIZZLE_BYTES / STAGED_BYTES,
+    MOST_REALIGNED_K = 192,    /* past which the mainloop hides narrow stores */
     STEP_COLUMNS = 16,         /* of one stmatrix, which takes four vectors */
     HELD_PARTIAL_WORDS = 24,   /* that may wait in registers for the end of the mainloop */
     HELD_VECTOR_WORDS = 16,    /* likewise, beyond the spare ones, which leave room for the epilogue */
@@ -138,6 +140,13 @@ WarpEpilogue warp_epilogue_plan(Context *ctx, const Kernel *kernel, ScalarList r
     return epilogue;
 }
 
+void warp_epilogue_try_realigning(Context *ctx, const Kernel *kernel, WarpEpilogue *epilogue)
+{
+    epilogue->realigns = kernel->extents[ROLE_K]->max <= MOST_REALIGNED_K && epilogue->staged.count == 1 &&
+                         epilogue->width < VECTOR_BYTES / STAGED_BYTES && !epilogue->column_partials.count &&
+                         only_stores_rows(ctx, kernel, epilogue->staged.items[0]);
+}
+
 int warp_epilogue_partial_columns(const WarpEpilogue *epilogue)
 {
     return epilogue->row_partials.count ? epilogue->row_partials.items[0]->number : 0;
@@ -145,7 +154,8 @@ int warp_epilogue_partial_columns(const WarpEpilogue *epilogue)
 
 int warp_epilogue_bytes(const WarpEpilogue *epilogue, int warps)
 {
-    return warps * epilogue->staged.count * shared_tile_bytes(&STAGING);
+    return warps *
+           (epilogue->realigns ? REALIGNED_BYTES : epilogue->staged.count * shared_tile_bytes(&STAGING));
 }
 
 void warp_epilogue_allocate(Emitter *e, WarpEpilogue *epilogue, int warps, int spare_words)
@@ -547,12 +557,44 @@ static void finish_chunks(const WarpEpilogue *epilogue, const Chunk *first, Poin
     warp_epilogue_finish(epilogue, &own);
 }
 
+static void realign_chunk(const WarpEpilogue *epilogue, const Chunk *chunk, const RegTile *acc)
+{
+    Emitter *e = epilogue->e;
+    Realigned part = {e, epilogue->staging, chunk_origin(epilogue, chunk), chunk->columns,
+                      epilogue->shape.thread};
+    for (int column = 0; column < chunk->columns; column += STEP_COLUMNS) {
+        Point points[VECTOR_WORDS];
+        define_step(epilogue, chunk, acc, column, points);
+        for (int i = 0; i < VECTOR_WORDS; i++) {
+            Position at =
+                reg_tile_position(e->ctx, &epilogue->shape, column / STEP_COLUMNS * VECTOR_WORDS + i);
+            realigned_put(&part, at,
+                          gen_splat(e->g, emit_scalar(e, &points[i], epilogue->staged.items[0]), 2));
+        }
+    }
+    realigned_store(&part);
+}
+
+static void run_realigned(const WarpEpilogue *epilogue, Point origin, const RegTile *acc)
+{
+    int all = layout_columns(&epilogue->shape.layout);
+    for (int first = 0; first < all; first += REALIGNED_COLUMNS) {
+        int columns = all - first < REALIGNED_COLUMNS ? all - first : REALIGNED_COLUMNS;
+        for (int m_tile = 0; m_tile < m_tile_count(epilogue); m_tile++)
+            realign_chunk(epilogue, &(Chunk){origin, m_tile, first, columns}, acc);
+    }
+}
+
 void warp_epilogue_run(const WarpEpilogue *epilogue, Point origin, const RegTile *acc)
 {
     ASSERT(acc->count == epilogue->shape.count);
     ChunkList chunks = list_chunks(epilogue, origin);
     int words = start_narrow_loads(epilogue, origin, epilogue->spare_words),
         together = chunks_together(epilogue);
+    if (epilogue->realigns) {
+        run_realigned(epilogue, origin, acc);
+        return;
+    }
     for (int first = 0; first < chunks.count; first += together) {
         PointList points = {0};
         for (int i = first; i < first + together; i++) {

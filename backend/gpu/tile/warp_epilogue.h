@@ -18,6 +18,7 @@ typedef struct {
     ColumnPartials column_partials; /* which the kernel's generator has taken out of its stores */
     bool has_totals;                /* some of the values' parts are row totals */
     bool only_reduces_rows;         /* so nothing depends on how lanes lie along a row */
+    bool realigns;                  /* the stores are made as in realign.h */
     int width;                      /* of the stores after the staging */
 
     Emitter *e;
@@ -27,6 +28,11 @@ typedef struct {
 } WarpEpilogue;
 
 WarpEpilogue warp_epilogue_plan(Context *ctx, const Kernel *kernel, ScalarList results);
+
+/* Has a GEMM with a short K that only stores unaligned rows realign them, which takes more than twice the
+ * shared memory. */
+void warp_epilogue_try_realigning(Context *ctx, const Kernel *kernel, WarpEpilogue *epilogue);
+
 int warp_epilogue_partial_columns(const WarpEpilogue *epilogue); /* 0 without row partials */
 int warp_epilogue_bytes(const WarpEpilogue *epilogue, int warps);
 void warp_epilogue_allocate(Emitter *e, WarpEpilogue *epilogue, int warps, int spare_words);

@@ -14,19 +14,15 @@
  * runs its epilogue while the other multiplies (ping-pong). sm90_cost.h describes the schedules and chooses
  * among them. A matmul that promotes has the mainloop of tile/promotion.h, and one of f32 that may not round
  * to TF32 that of tile/bf16x6.h. */
+#include "backend/gpu/matmul/sm90.h"
+
 #include "backend/emit/reindex.h"
 #include "backend/emit/split.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/matmul/side_work.h"
 #include "backend/gpu/matmul/sm90_choice.h"
 #include "backend/gpu/tile/bf16x6.h"
-#include "backend/gpu/tile/patches.h"
-#include "backend/gpu/tile/pipeline.h"
-#include "backend/gpu/tile/prefetch.h"
-#include "backend/gpu/tile/promotion.h"
-#include "backend/gpu/tile/source.h"
 #include "backend/gpu/tile/stream_k.h"
-#include "backend/gpu/tile/warp_epilogue.h"
 #include "ir/plan/matmul_limits.h"
 
 /* These are the registers of a thread. Two consumers and a producing warpgroup start with EVEN_REGISTERS. */
@@ -47,180 +43,12 @@ enum {
     CACHED_ELEMENTS = 24 << 20, /* a larger operand is not worth a place there */
     STREAMED_ROWS = 256,
     STREAMED_COLUMNS = 1024,
-    PREFETCHED_BYTES = 128 << 10, /* of weights, by each block of the first row of tiles */
     /* The epilogue's loads are prefetched this many k-tiles before the end. Sooner, they delay the operands.
      */
     PREFETCH_K_TILES = 2
 };
 
 enum { FIRST_PINGPONG_BARRIER = 1 };
-
-typedef struct {
-    Emitter *e;
-    ScalarList matmuls;
-    TileSource sources[2 * MAX_MATMULS]; /* each once, though two matmuls may share one */
-    int source_count, a[MAX_MATMULS], b[MAX_MATMULS];
-    bool gathers, is_bf16x6;
-    Expr serves; /* the condition on the dims under which it runs at all */
-    MatmulShape shape;
-    Scheduler scheduler;
-    Pipeline pipeline;
-    Pipeline planes; /* in BF16x6 */
-    SplitK parts;
-    WarpEpilogue epilogue;
-    Value warp, warpgroup; /* of a consumer */
-    RegTile acc[MAX_MATMULS];
-    Promotion promotion;     /* it has no columns unless the matmuls promote */
-    const Kernel *side_work; /* or NULL */
-} Gemm;
-
-#define EACH_SOURCE(source, m)                                                                          \
-    for (__typeof__(&(m)->sources[0]) source = (m)->sources; source < (m)->sources + (m)->source_count; \
-         source++)
-
-static bool is_left(const TileSource *source)
-{
-    return source->tile.along == ROLE_ROW || source->tile.across == ROLE_ROW;
-}
-
-static int consumer_warps(const Gemm *m)
-{
-    return m->shape.consumers * warpgroup_warps(&m->e->g->target);
-}
-
-/* The producer */
-
-static bool has_producing_warpgroup(const Gemm *m)
-{
-    return m->gathers || m->is_bf16x6;
-}
-
-static Point k_tile_origin(const Gemm *m, Point origin, Value k_tile)
-{
-    return origin_at(m->e, origin, ROLE_K, k_tile, m->scheduler.sizes[ROLE_K]);
-}
-
-/* Starts TMA for the weights, or for the other operands. The call for weights comes first, and is needed even
- * if there are none, since it tells the barrier of all the stage's bytes. */
-static void load_by_tma(const Gemm *m, Point origin, Value iteration, int which)
-{
-    Gen *g = m->e->g;
-    Value stage = pipeline_stage(g, &m->pipeline, iteration),
-          barrier = pipeline_full_barrier(g, &m->pipeline, iteration);
-    int bytes = 0;
-    EACH_SOURCE (source, m)
-        bytes += source->uses_tma ? source_bytes(source) : 0;
-    if (which == LOAD_WEIGHTS)
-        pipeline_expect(g, &m->pipeline, iteration, bytes);
-    EACH_SOURCE (source, m)
-        if (source->uses_tma && source_is_constant(m->e->kernel, source) == (which == LOAD_WEIGHTS))
-            source_load_by_tma(m->e, source, stage, origin, barrier);
-}
-
-/* While the kernel before this one still runs, the first stages get their weights, and the L2 cache gets the
- * next ones. Returns the number of those stages. The producer must not acquire them: if all operands are
- * weights, the consumers may have used and released them by then. */
-static Value load_weights_early(const Gemm *m, Value is_leader)
-{
-    Emitter *e = m->e;
-    Gen *g = e->g;
-    if (m->scheduler.ranged)
-        return gen_int(g, 0);
-    WorkTile work = scheduler_work(&m->scheduler, gen_int(g, 0));
-    Value count = gen_opi(g, OP_MIN, work.k_count, m->pipeline.stages);
-    GEN_IF (g, is_leader) {
-        Point origin = scheduler_origin(&m->scheduler, work.job);
-        GEN_FOR (g, i, gen_int(g, 0), count, gen_int(g, 1))
-            load_by_tma(m, k_tile_origin(m, origin, gen_add(g, work.first_k, i)), i, LOAD_WEIGHTS);
-        Value ahead = gen_opi(g, OP_MIN, work.k_count, PREFETCHED_BYTES / (m->shape.columns * K_TILE_BYTES));
-        GEN_IF (g, gen_is_zero(g, emit_index(e, origin.at[ROLE_ROW])))
-            GEN_FOR (g, i, count, ahead, gen_int(g, 1))
-                EACH_SOURCE (source, m)
-                    if (source->uses_tma && source_is_constant(e->kernel, source))
-                        source_load_by_tma(e, source, m->pipeline.memory,
-                                           k_tile_origin(m, origin, gen_add(g, work.first_k, i)), NULL);
-    }
-    return count;
-}
-
-/* Fills a stage, which is known to be free if the iteration is below `early`. */
-static void produce_stage(const Gemm *m, Point origin, Value iteration, Value early, Expr thread)
-{
-    Gen *g = m->e->g;
-    Value is_leader = gen_is_zero(g, emit_index(m->e, thread));
-    GEN_IF (g, gen_op(g, OP_GE, iteration, early)) {
-        pipeline_acquire(g, &m->pipeline, iteration);
-        GEN_IF (g, is_leader)
-            load_by_tma(m, origin, iteration, LOAD_WEIGHTS);
-    }
-    GEN_IF (g, is_leader)
-        load_by_tma(m, origin, iteration, LOAD_INPUTS);
-    EACH_SOURCE (source, m)
-        if (!source->uses_tma)
-            (source->tile.along == ROLE_ROW && dtype_is_half(source->tile.dtype) ? source_gather_pixels
-                                                                                 : source_load_by_threads)(
-                m->e, source, pipeline_stage(g, &m->pipeline, iteration), origin, thread);
-    if (m->gathers)
-        pipeline_commit(g, &m->pipeline, iteration);
-}
-
-static void split_stage_before(const Gemm *m, Value next, Expr thread)
-{
-    Gen *g = m->e->g;
-    GEN_IF (g, gen_opi(g, OP_GT, next, 0)) {
-        Value iteration = gen_opi(g, OP_SUB, next, 1), stage = pipeline_stage(g, &m->pipeline, iteration);
-        pipeline_wait(m->e, &m->pipeline, iteration);
-        bf16x6_split_right(m->e, source_operand(g, &m->sources[m->b[0]], stage), ROLE_K,
-                           &m->sources[m->a[0]].tile, thread);
-        bf16x6_publish(g, &m->planes, iteration);
-    }
-}
-
-static void produce(const Gemm *m)
-{
-    Emitter *e = m->e;
-    Gen *g = e->g;
-    Value number = gen_opi(g, OP_UREM, gpu_thread(g), WGMMA.threads), is_leader = gen_is_zero(g, number);
-    Expr thread = emit_leaf(e, number, expr_int(e->ctx, WGMMA.threads));
-    Value early = load_weights_early(m, is_leader);
-    GEN_IF (g, has_producing_warpgroup(m) ? ALWAYS : is_leader) {
-        gpu_grid_dependency_wait(e);
-        Variable iterations = gen_variable(g, "iterations", gen_int(g, 0));
-        GEN_FOR (g, count, gen_int(g, 0), m->scheduler.job_count, gen_int(g, 1)) {
-            WorkTile work = scheduler_work(&m->scheduler, count);
-            Point tile = scheduler_origin(&m->scheduler, work.job);
-            source_resolve(e, m->sources, m->source_count, tile);
-            EACH_SOURCE (source, m)
-                if (!source->uses_tma)
-                    source_resolve_lines(e, source, tile, thread);
-            GEN_FOR (g, k_tile, work.first_k, gen_add(g, work.first_k, work.k_count), gen_int(g, 1)) {
-                Value iteration = gen_get(g, iterations);
-                gen_set(g, iterations, gen_opi(g, OP_ADD, iteration, 1));
-                produce_stage(m, k_tile_origin(m, tile, k_tile), iteration, early, thread);
-                if (m->is_bf16x6)
-                    split_stage_before(m, iteration, thread);
-            }
-        }
-        if (m->is_bf16x6)
-            split_stage_before(m, gen_get(g, iterations), thread);
-        GEN_IF (g, is_leader)
-            prefetch_later_weights(e);
-        pipeline_drain(e, &m->pipeline, gen_get(g, iterations));
-    }
-}
-
-static int producer_registers(const Gemm *m);
-
-/* The producer takes one warp of its warpgroup, and the others are free. */
-static void work_beside(const Gemm *m)
-{
-    Gen *g = m->e->g;
-    ASSERT(!has_producing_warpgroup(m));
-    Value thread = gen_opi(g, OP_SUB, gpu_thread(g), (consumer_warps(m) + 1) * warp_size(g));
-    GEN_IF (g, gen_opi(g, OP_GT, m->warp, consumer_warps(m)))
-        side_work_run(m->e, m->side_work, producer_registers(m),
-                      emit_leaf(m->e, thread, expr_int(m->e->ctx, WGMMA.threads - warp_size(g))));
-}
 
 /* The consumers */
 
@@ -521,6 +349,17 @@ static int consumer_registers(const Gemm *m)
     return CONSUMER_REGISTERS - (producer_registers(m) - PRODUCER_REGISTERS) / 2;
 }
 
+/* The producer takes one warp of its warpgroup, and the others are free. */
+static void work_beside(const Gemm *m)
+{
+    Gen *g = m->e->g;
+    ASSERT(!has_producing_warpgroup(m));
+    Value thread = gen_opi(g, OP_SUB, gpu_thread(g), (consumer_warps(m) + 1) * warp_size(g));
+    GEN_IF (g, gen_opi(g, OP_GT, m->warp, consumer_warps(m)))
+        side_work_run(m->e, m->side_work, producer_registers(m),
+                      emit_leaf(m->e, thread, expr_int(m->e->ctx, WGMMA.threads - warp_size(g))));
+}
+
 /* Whether the few blocks that want a tile want it together, and the matrix is not worth a place in the L2
  * cache. */
 static bool is_streamed(const Kernel *kernel, const TileSource *source)
@@ -635,7 +474,7 @@ static void lower_shape(Lowering *lowering, const void *described, const MatmulP
     GEN_IF (g, gen_opi(g, OP_GE, m.warp, consumer_warps(&m))) {
         if (moves_registers(&m))
             gpu_do(g, GPU_YIELD_REGISTERS, VALUES(gen_int(g, producer_registers(&m))));
-        produce(&m);
+        sm90_gemm_produce(&m);
         if (m.side_work)
             work_beside(&m);
         gen_else(g);

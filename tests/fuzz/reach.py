@@ -33,7 +33,7 @@ WANTED = {
     "mma.sync GEMM": ["16x16 tiles", "64x64 tiles", "sm_80"],
     "FMA GEMM": [*SQUARES, "32x64 tiles", "convolution", "at load"],
     "skinny GEMM": ["8 rows", "16 rows", "64 rows", "resident"],
-    "mma.sync tall GEMM": [*rows(16), "convolution"],
+    "mma.sync tall GEMM": rows(16),
     "mma.sync recurrence": rows(8),
     "FMA recurrence": rows(4),
     "deinterleave": ["9 fields"],

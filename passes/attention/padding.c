@@ -27,7 +27,7 @@ static bool is_worth_bounding(const Tensor *scores)
     const Shape *shape = &scores->type->shape;
     double batches = shape->rank > 2 ? (double)shape->at[0]->max : 1,
            keys = (double)size_from_end(scores, 1)->max;
-    return size_from_end(scores, 1)->min > 0 && keys > BLOCK_KEYS && keys <= INT32_MAX &&
+    return size_from_end(scores, 1)->min > 0 && keys > BLOCK_KEYS &&
            batches * fmax((double)size_from_end(scores, 2)->max, BLOCK_ROWS) * keys >= LEAST_SCORES;
 }
 
@@ -64,7 +64,8 @@ static Tensor *outermost(Graph *graph, Prim prim, Tensor *shows, const Shape *sc
     Tensor *positions = BUILD(graph, PRIM_WHERE, arg_tensor(shows),
                               arg_tensor(counting_along(graph, &shape, last)), arg_tensor(none));
     shape.at[last] = expr_int(graph->ctx, 1);
-    positions = convert_to(graph, positions, DTYPE_I32);
+    positions =
+        convert_to(graph, positions, size_from_end(shows, 1)->max <= INT32_MAX ? DTYPE_I32 : DTYPE_I64);
     Tensor *found = BUILD(graph, prim, arg_tensor(positions), arg_axes(graph->ctx, &last, 1));
     return broadcast_to(graph, convert_to(graph, reshape_to(graph, found, &shape), DTYPE_I64), scores);
 }

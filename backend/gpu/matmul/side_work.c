@@ -89,6 +89,18 @@ static Point vector_point(Emitter *e, Expr vector, int width)
     return point_along(e, point_origin(e), ROLE_ROW, expr_scale(e->ctx, vector, width), width, inside);
 }
 
+/* A thread asks for one cache line of each load. */
+static void prefetch_vectors(Emitter *e, Expr first, int count, int width, Expr thread)
+{
+    Context *ctx = e->ctx;
+    Expr own = expr_scale(ctx, thread, e->g->target.l2_line_bytes / VECTOR_BYTES);
+    Point point = vector_point(e, expr_add(ctx, first, own), width);
+    GEN_IF (e->g, emit_condition(e, expr_less(ctx, own, expr_int(ctx, count))))
+        VEC_EACH (s, e->kernel->scalars)
+            if ((*s)->kind == SCALAR_LOAD)
+                emit_prefetch(e, &point, *s, ROLE_BIT(ROLE_ROW));
+}
+
 static void run_rounds(Emitter *e, int registers, Expr thread)
 {
     Context *ctx = e->ctx;
@@ -108,18 +120,15 @@ static void run_rounds(Emitter *e, int registers, Expr thread)
         /* Else LLVM gives each address an induction variable. */
         Value round = gpu_pin(g, counter);
         Value later = gen_opi(g, OP_MIN, gen_mad(g, blocks, ROUNDS_AHEAD, round), rounds - 1);
+        prefetch_vectors(e, expr_scale(ctx, emit_leaf(e, later, expr_int(ctx, rounds)), steps * threads),
+                         steps * threads, width, thread);
+        Expr first = expr_scale(ctx, emit_leaf(e, round, expr_int(ctx, rounds)), steps * threads);
         Point points[MOST_STEPS];
-        for (int is_own = 0; is_own < 2; is_own++) {
-            Expr first =
-                expr_scale(ctx, emit_leaf(e, is_own ? round : later, expr_int(ctx, rounds)), steps * threads);
-            for (int step = 0; step < steps; step++) {
-                points[step] =
-                    vector_point(e, expr_offset(ctx, expr_add(ctx, first, thread), step * threads), width);
-                VEC_EACH (s, work->scalars)
-                    if (!is_own && (*s)->kind == SCALAR_LOAD)
-                        emit_prefetch(e, &points[step], *s, ROLE_BIT(ROLE_ROW));
-            }
-        }
+        for (int step = 0; step < steps; step++)
+            points[step] =
+                vector_point(e, expr_offset(ctx, expr_add(ctx, first, thread), step * threads), width);
+        VEC_EACH (store, work->stores)
+            emit_loads(e, points, steps, store->value, false);
         emit_stores(e, points, steps, STORES_BY_POINT);
     }
 }

@@ -53,7 +53,7 @@ static int64_t deep_splits(const Target *target, const Node *node)
         k->min / DEEP_RATIO < size_from_end(result, 2)->max)
         return 1;
     int64_t splits = aligned_splits(k, target->sm_count / (int64_t)tiles, HALF_LIMITS.least_k);
-    return 3 * (double)splits * tiles > 2 * target->sm_count ? splits : 1;
+    return 2 * (double)splits * tiles > target->sm_count ? splits : 1;
 }
 
 /* Returns the most splits that divide K into aligned parts, or 1 to leave the matmul whole. */

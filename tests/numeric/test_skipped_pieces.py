@@ -20,7 +20,7 @@ def test_resized_images(target, tmp_path):
     batch = Dim(1, 4, (1, 3))
     cases = [
         close(
-            joined, a=tensor("f32", batch, 4, 5, 8), b=tensor("f32", batch, 13, 3, 16), c=tensor("f32", batch, 9, 9, 8)
+            joined, a=tensor("f32", batch, 4, 5, 64), b=tensor("f32", batch, 13, 3, 16), c=tensor("f32", batch, 9, 9, 8)
         ),
         close(joined, a=tensor("bf16", 2, 4, 5, 3), b=tensor("bf16", 2, 13, 3, 6), c=tensor("bf16", 2, 9, 9, 7)),
         close(f"{resized('a', 22)}.contiguous()", a=tensor("f32", 2, 7, 9, 69)),

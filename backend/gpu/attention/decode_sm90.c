@@ -299,6 +299,9 @@ static void lower_splits(Lowering *lowering, Cta b, int splits, Expr serves)
         gen_else(g);
         consume(&b, warp);
     }
+    /* Pairs of blocks, each on an SM of its own, fit on any GPU at once. Larger clusters may not. */
+    if (splits == 2)
+        gpu_limit_occupancy(e, 1);
     launch_end(e, expr_mul(ctx, serves, blocks));
 }
 

@@ -383,7 +383,8 @@ static int count_stages(const Gemm *m, const Target *target, int k_tile)
 {
     if (m->is_resident)
         return (int)m->e->kernel->extents[ROLE_K]->constant / m->splits / k_tile;
-    int room = target->sm_shared_bytes / RESIDENT_BLOCKS - target->reserved_shared_bytes - BARRIER_ROOM;
+    int room = target->sm_shared_bytes / RESIDENT_BLOCKS - RESIDENT_BLOCKS * target->reserved_shared_bytes -
+               BARRIER_ROOM;
     return (room - (m->splits > 1 ? inbox_bytes(m) : 0)) /
            ((m->matmuls.count * COLUMNS + m->rows) * k_tile * dtype_bytes(m->input.tile.dtype));
 }
@@ -472,6 +473,10 @@ static void lower_rows(Lowering *lowering, Gemm m, int rows, Expr serves)
                              : origin_at(e, point_origin(e), ROLE_COLUMN, m.scheduler.first_job, COLUMNS);
     run_roles(&m);
     Expr tiles = m.is_resident ? m.scheduler.jobs : tile_count(ctx, e->kernel, ROLE_COLUMN, COLUMNS);
+    /* An SM with two long blocks would end last. It still has room for a block of the kernel before or after.
+     */
+    if (!m.is_resident && m.splits == 1 && tiles->max <= lowering->target.sm_count)
+        gpu_limit_occupancy(e, 1);
     launch_end(e, expr_mul(ctx, serves, expr_scale(ctx, tiles, m.splits)));
 }
 

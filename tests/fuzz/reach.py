@@ -31,7 +31,7 @@ WANTED = {
     ],
     "multistage GEMM": [*SQUARES, "sliced-K by 2", "sliced-K by 4", "TMA", "convolution", "tf32", "sm_80", "sm_90a"],
     "mma.sync GEMM": ["16x16 tiles", "64x64 tiles", "sm_80"],
-    "FMA GEMM": [*SQUARES, "32x64 tiles", "convolution", "at load"],
+    "FMA GEMM": [*SQUARES, "convolution", "at load"],
     "skinny GEMM": ["8 rows", "16 rows", "64 rows", "resident"],
     "mma.sync tall GEMM": rows(16),
     "mma.sync recurrence": rows(8),

@@ -206,3 +206,14 @@ def test_scatters_on_the_cpu_keep_their_order_on_any_number_of_threads(width, tm
     inputs["at"][700, 0] = 50
     with pytest.raises(CommandError, match="out of range"):
         program.run(inputs)
+
+
+@pytest.mark.parametrize("target", GPUS)
+def test_shallow_products(target, tmp_path):
+    cases = [
+        rounded("(x @ y).relu()", x=small("f32", 40, 20), y=small("f32", 20, Dim(0, 9000, (333, 1)))),
+        rounded("x @ y.mT", x=small("f32", 3, 150, 37), y=small("f32", 3, 22, 37)),
+    ]
+    report(Batch(cases).faults(tmp_path, target))
+    explained = command("tgc", "explain", tmp_path / "program.tg", "--target", "cuda-sim")
+    assert explained.count("FMA GEMM, 32x64 tiles") == len(cases)

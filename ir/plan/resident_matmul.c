@@ -9,6 +9,7 @@ enum {
     ROW_STEP = 16,
     K_STEP = 64,
     MAX_SPLITS = 4,
+    LEAST_PRODUCTS = 1 << 25, /* of static rows with fewer than LEAST_SKINNY_WEIGHTS */
     ELEMENT_BYTES = 2,
     SUM_BYTES = 5,      /* of the inbox, with its padding */
     OTHER_BYTES = 1024, /* of shared memory */
@@ -45,24 +46,40 @@ static int64_t clocks(ResidentTiling tiling, int64_t k, int matmuls)
            (tiling.splits > 1) * SPLIT_CLOCKS;
 }
 
-static ResidentTiling best_tiling(const Target *target, const int64_t *sizes, int matmuls)
+static ResidentTiling best_tiling(const Target *target, const int64_t *sizes, int matmuls, int most_splits)
 {
     ResidentTiling best = {0};
     for (ResidentTiling each = {.rows = SKINNY_ROWS, .most_rows = (int)sizes[0]}; each.rows;
          each.rows -= ROW_STEP)
-        for (each.splits = 1; each.splits <= MAX_SPLITS; each.splits *= 2)
+        for (each.splits = 1; each.splits <= most_splits; each.splits *= 2)
             if (fits(target, each, sizes, matmuls) &&
                 (!best.rows || clocks(each, sizes[2], matmuls) < clocks(best, sizes[2], matmuls)))
                 best = each;
     return best;
 }
 
+static bool is_in_range(const Target *target, Expr rows, Expr columns, Expr k, int matmuls)
+{
+    double weights = (double)columns->max * (double)k->max * matmuls;
+    return target->wgmma && expr_is_constant(columns) && expr_is_constant(k) && k->constant <= INT32_MAX &&
+           rows->min <= target->sm_count * SKINNY_ROWS &&
+           (weights >= LEAST_SKINNY_WEIGHTS ||
+            (expr_is_constant(rows) && weights * (double)rows->max >= LEAST_PRODUCTS));
+}
+
 ResidentTiling matmul_resident_tiling(const Target *target, Expr rows, Expr columns, Expr k, int matmuls)
 {
     int64_t most = rows->min <= DYNAMIC_ROWS && rows->max > DYNAMIC_ROWS ? DYNAMIC_ROWS : rows->max;
-    if (!target->wgmma || !expr_is_constant(columns) || !expr_is_constant(k) || most <= SKINNY_ROWS ||
-        most > target->sm_count * SKINNY_ROWS || k->constant > INT32_MAX ||
-        (double)columns->constant * (double)k->constant * matmuls < LEAST_SKINNY_WEIGHTS)
+    if (!is_in_range(target, rows, columns, k, matmuls) || most <= SKINNY_ROWS ||
+        most > target->sm_count * SKINNY_ROWS)
         return (ResidentTiling){0};
-    return best_tiling(target, (int64_t[]){most, columns->constant, k->constant}, matmuls);
+    return best_tiling(target, (int64_t[]){most, columns->constant, k->constant}, matmuls, MAX_SPLITS);
+}
+
+ResidentTiling patches_resident_tiling(const Target *target, Expr rows, Expr columns, Expr k, int matmuls)
+{
+    if (!expr_is_constant(rows) || !is_in_range(target, rows, columns, k, matmuls))
+        return (ResidentTiling){0};
+    return best_tiling(target, (int64_t[]){rows->constant, columns->constant, k->constant}, matmuls,
+                       target->max_cluster);
 }

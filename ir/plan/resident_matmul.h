@@ -16,4 +16,7 @@ typedef struct {
 /* The kernel has `matmuls` products of 16-bit floats with these sizes, which share their left operand. */
 ResidentTiling matmul_resident_tiling(const Target *target, Expr rows, Expr columns, Expr k, int matmuls);
 
+/* The same where the left operand is gathered, which no other form of the skinny GEMM takes. */
+ResidentTiling patches_resident_tiling(const Target *target, Expr rows, Expr columns, Expr k, int matmuls);
+
 #endif

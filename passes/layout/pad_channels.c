@@ -16,6 +16,7 @@ enum { MAX_GROWTH = 3 };
 
 /* The tall GEMM's lanes each take this many elements of K at a time. */
 enum { TALL_VECTOR = 4 };
+enum { LEAST_PADDED_ROWS = 1 << 15 };
 
 /* Whether the last axis of the gather's result is that of its source, and no other position depends on it. */
 static bool keeps_channels(Context *ctx, const Node *gather)
@@ -40,12 +41,14 @@ static bool would_store_patches(Rewriter *r, const Node *matmul, const Node *gat
     return operand_storage(r->ctx, &operand, r->state, NULL).stored->node->id >= gather->id;
 }
 
-/* The tall GEMM needs no padding, but is faster with a little where K is long. */
+/* The tall GEMM needs no padding, but is faster with a little where K is long, if the rows are
+ * enough to pay for the launch. */
 static int64_t channels_for_tall(Rewriter *r, const Node *matmul, int64_t channels, Expr k)
 {
     int64_t padded = (channels + TALL_VECTOR - 1) / TALL_VECTOR * TALL_VECTOR;
     Expr longer = expr_int(r->ctx, k->constant / channels * padded);
     bool pays = padded == channels + 1 && k->constant > TALL_MOST_UNALIGNED_K &&
+                size_from_end(matmul->operands[0], 2)->max >= LEAST_PADDED_ROWS &&
                 node_is_tall_matmul(r->ctx, r->data, matmul, longer);
     return pays ? padded : 0;
 }

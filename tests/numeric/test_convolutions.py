@@ -110,3 +110,18 @@ def test_group_norms_of_large_images(target, arch, tmp_path):
     cases.append(close(f"group_norm(conv2d({NHWC}, w) + 200, 4)", x=x, w=w))
     explained = run(cases, target, arch, tmp_path)
     assert ("fuses      conv2d, add, group_norm" in explained) == (arch == "sm_90a")
+
+
+def test_patches_of_one_image_are_resident(target, arch, tmp_path):
+    if arch != "sm_90a":
+        pytest.skip("only Hopper has the skinny GEMM")
+    signs = range(-1, 2)
+    cases = [
+        rounded(
+            f"conv2d({NHWC}, w, None, {stride}, 1).permute(0, 2, 3, 1)",
+            x=tensor("bf16", 1, side, side + 1, inputs, data=signs),
+            w=tensor("bf16", outputs, inputs, 3, 3, data=signs),
+        )
+        for side, inputs, outputs, stride in [(5, 512, 72, 1), (13, 256, 128, 2), (29, 64, 72, 1)]
+    ]
+    assert run(cases, target, arch, tmp_path).count("resident, gathered rows") == len(cases)

@@ -14,7 +14,8 @@
  *
  * It also takes a few hundred rows, in tiles, where all of a block's operands are resident in shared memory
  * at once. Latency is then all the cost: no stage is used twice, the loops are unrolled, and there is a
- * finisher for each vector of the result. */
+ * finisher for each vector of the result. The input may then be a convolution's patches, which the finishers
+ * gather first. */
 #include "backend/emit/split.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/tile/pipeline.h"
@@ -89,7 +90,8 @@ static void load_weights(const Gemm *m, Value iteration)
     Point origin = k_tile_origin(m, iteration);
     Value stage = pipeline_stage(g, &m->pipeline, iteration),
           barrier = pipeline_full_barrier(g, &m->pipeline, iteration);
-    pipeline_expect(g, &m->pipeline, iteration, m->pipeline.stage_bytes);
+    int gathered = m->input.uses_tma ? 0 : source_bytes(&m->input);
+    pipeline_expect(g, &m->pipeline, iteration, m->pipeline.stage_bytes - gathered);
     for (int i = 0; i < m->matmuls.count; i++)
         source_load_by_tma(m->e, &m->weights[i], stage, origin, barrier);
 }
@@ -130,7 +132,7 @@ static void produce_resident(const Gemm *m)
         load_weights(m, gen_int(m->e->g, stage));
     if (has_constant_weights(m))
         gpu_grid_dependency_wait_eagerly(m->e);
-    for (int stage = 0; stage < m->pipeline.stages; stage++)
+    for (int stage = 0; stage < m->pipeline.stages && m->input.uses_tma; stage++)
         load_input(m, gen_int(m->e->g, stage));
 }
 
@@ -326,6 +328,16 @@ static void define_sums(const Gemm *m, const Point *point, Expr row, Expr column
     }
 }
 
+static void gather_input(const Gemm *m, Expr thread)
+{
+    Gen *g = m->e->g;
+    for (int stage = 0; stage < m->pipeline.stages; stage++) {
+        Value iteration = gen_int(g, stage), address = pipeline_stage(g, &m->pipeline, iteration);
+        source_load_by_threads(m->e, &m->input, address, k_tile_origin(m, iteration), thread);
+        pipeline_commit(g, &m->pipeline, iteration);
+    }
+}
+
 static void await_sums(const Gemm *m)
 {
     Gen *g = m->e->g;
@@ -354,6 +366,8 @@ static void finish(const Gemm *m, Expr thread)
         partial_lanes =
             epilogue.row_partials.count ? row_lanes - warp_epilogue_partial_columns(&epilogue) / width : 0;
     Point *points = NEW_ARRAY(&ctx->arena, Point, rounds);
+    if (!m->input.uses_tma)
+        gather_input(m, thread);
     GEN_IF (e->g, cover.takes_part) {
         for (int i = 0; i < rounds; i++) {
             Point row = tile_point(e, origin, ROLE_ROW, expr_offset(ctx, cover.line, i * cover.lines), 1);
@@ -406,9 +420,13 @@ static void allocate(Gemm *m, int producer)
     Emitter *e = m->e;
     const Target *target = &e->g->target;
     const int *sizes = m->scheduler.sizes;
-    m->pipeline = (Pipeline){.producers = 1, .consumers = warpgroup_warps(target), .multicast = 1};
+    m->pipeline = (Pipeline){.copies_for_wgmma = !m->input.uses_tma,
+                             .producers = 1 + (m->input.uses_tma ? 0 : m->finishers),
+                             .consumers = warpgroup_warps(target),
+                             .multicast = 1};
     source_place(&m->input, sizes, &m->pipeline.stage_bytes);
-    source_map(e, &m->input, producer);
+    if (m->input.uses_tma)
+        source_map(e, &m->input, producer);
     for (TileSource *weights = m->weights; weights < m->weights + m->matmuls.count; weights++) {
         source_place(weights, sizes, &m->pipeline.stage_bytes);
         weights->is_streamed = !m->is_resident && source_is_constant(e->kernel, weights);
@@ -457,6 +475,8 @@ static void lower_rows(Lowering *lowering, Gemm m, int rows, Expr serves)
     launch_describe(e, "skinny GEMM, %d rows", rows);
     if (m.is_resident)
         launch_describe(e, "resident");
+    if (!m.input.uses_tma)
+        launch_describe(e, "gathered rows");
     if (dtype_is_storage(m.input.tile.dtype))
         launch_describe(e, "fp8");
     if (m.splits > 1)
@@ -480,6 +500,15 @@ static void lower_rows(Lowering *lowering, Gemm m, int rows, Expr serves)
     launch_end(e, expr_mul(ctx, serves, expr_scale(ctx, tiles, m.splits)));
 }
 
+static bool describe_input(const Lowering *lowering, Scalar input, TileSource *source)
+{
+    if (source_by_tma(lowering, input, ROLE_ROW, ROLE_K, source))
+        return !source->view.is_transposed;
+    Scalar load = matrix_gather(lowering->ctx, input, kernel_var(lowering->ctx, lowering->kernel, ROLE_K));
+    *source = source_by_threads(input, (SharedTile){input->dtype, ROLE_K, ROLE_ROW, .is_swizzled = true});
+    return load && !load->index->has_value;
+}
+
 static bool describe(const Lowering *lowering, Gemm *m)
 {
     const Kernel *kernel = lowering->kernel;
@@ -494,8 +523,7 @@ static bool describe(const Lowering *lowering, Gemm *m)
         if ((*s)->kind == SCALAR_REDUCE && (*s)->number > COLUMNS)
             return false;
     Scalar input = m->matmuls.items[0]->operands[0];
-    if (input->dtype == DTYPE_F32 || !source_by_tma(lowering, input, ROLE_ROW, ROLE_K, &m->input) ||
-        m->input.view.is_transposed)
+    if (input->dtype == DTYPE_F32 || !describe_input(lowering, input, &m->input))
         return false;
     for (int i = 0; i < m->matmuls.count; i++)
         if (matmul_is_ranged(m->matmuls.items[i]) || m->matmuls.items[i]->operands[0] != input ||
@@ -511,8 +539,8 @@ static ResidentTiling resident_tiling(const Lowering *lowering, const Gemm *m)
     if (!dtype_is_half(m->input.tile.dtype) || m->matmuls.items[0]->flag ||
         stores_favour_rows(lowering->ctx, lowering->kernel))
         return (ResidentTiling){0};
-    return matmul_resident_tiling(&lowering->target, extents[ROLE_ROW], extents[ROLE_COLUMN], extents[ROLE_K],
-                                  m->matmuls.count);
+    return (m->input.uses_tma ? matmul_resident_tiling : patches_resident_tiling)(
+        &lowering->target, extents[ROLE_ROW], extents[ROLE_COLUMN], extents[ROLE_K], m->matmuls.count);
 }
 
 /* There is up to a block for each SM. */
@@ -534,7 +562,8 @@ static int lower_streaming(Lowering *lowering, Gemm m, Expr serves)
     Context *ctx = lowering->ctx;
     const Expr *extents = lowering->kernel->extents;
     Expr rows = extents[ROLE_ROW];
-    if (!matmul_is_skinny(&lowering->target, rows, expr_scale(ctx, extents[ROLE_COLUMN], m.matmuls.count),
+    if (!m.input.uses_tma ||
+        !matmul_is_skinny(&lowering->target, rows, expr_scale(ctx, extents[ROLE_COLUMN], m.matmuls.count),
                           extents[ROLE_K]))
         return 0;
     m.splits = choose_splits(lowering);

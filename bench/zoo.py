@@ -33,6 +33,7 @@ GEMMA3_1B = {
     "num_key_value_heads": 1,
     "sliding_window": 512,
 }
+SAM_BASE: dict[str, Any] = {"vision_config": {"initializer_range": 0.02}}  # by default all weights round to zero
 QWEN2_05B = {
     "hidden_size": 896,
     "intermediate_size": 4864,
@@ -77,7 +78,7 @@ ZOO = {
     "segformer_b0_8": Workload(see("segformer", 8, 512, "logits", "AutoModelForSemanticSegmentation"), dtype=F32),
     "detr_2": Workload(see("detr", 2, 800, "logits", "AutoModelForObjectDetection"), dtype=F16),
     "dinov2_base_32": Workload(see("dinov2", 32, 224, "last_hidden_state", image_size=518)),
-    "sam_base_1": Workload(see("sam", 1, 1024, "last_hidden_state", part="vision_encoder"), dtype=F16),
+    "sam_base_1": Workload(see("sam", 1, 1024, "last_hidden_state", part="vision_encoder", **SAM_BASE), dtype=F16),
     "clip_64": Workload(clip, dtype=F16),
     "deberta_v3_16x512": Workload(encode("deberta-v2", 16, 512, **DEBERTA_V3_BASE), dtype=F16),
     "modernbert_8x1024": Workload(encode("modernbert", 8, 1024)),

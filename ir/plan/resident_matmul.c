@@ -5,7 +5,8 @@
 
 enum {
     COLUMNS = ROW_PARTIAL_COLUMNS,
-    DYNAMIC_ROWS = 128, /* the most that a launch takes of a wide range */
+    DYNAMIC_ROWS = 128,               /* the most that a launch takes of a wide range */
+    LEAST_STREAMED_WEIGHTS = 1 << 22, /* from which the time of a few rows is that of memory */
     ROW_STEP = 16,
     K_STEP = 64,
     MAX_SPLITS = 4,
@@ -70,10 +71,12 @@ static bool is_in_range(const Target *target, Expr rows, Expr columns, Expr k, i
 ResidentTiling matmul_resident_tiling(const Target *target, Expr rows, Expr columns, Expr k, int matmuls)
 {
     int64_t most = rows->min <= DYNAMIC_ROWS && rows->max > DYNAMIC_ROWS ? DYNAMIC_ROWS : rows->max;
-    if (!is_in_range(target, rows, columns, k, matmuls) || most <= SKINNY_ROWS ||
-        most > target->sm_count * SKINNY_ROWS)
+    if (!is_in_range(target, rows, columns, k, matmuls) || most < 1 || most > target->sm_count * SKINNY_ROWS)
         return (ResidentTiling){0};
-    return best_tiling(target, (int64_t[]){most, columns->constant, k->constant}, matmuls, MAX_SPLITS);
+    ResidentTiling tiling =
+        best_tiling(target, (int64_t[]){most, columns->constant, k->constant}, matmuls, MAX_SPLITS);
+    tiling.takes_few_rows = tiling.rows && columns->constant * k->constant * matmuls < LEAST_STREAMED_WEIGHTS;
+    return tiling.takes_few_rows || most > SKINNY_ROWS ? tiling : (ResidentTiling){0};
 }
 
 ResidentTiling patches_resident_tiling(const Target *target, Expr rows, Expr columns, Expr k, int matmuls)

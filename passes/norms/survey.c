@@ -8,7 +8,9 @@
 #include "passes/util/match.h"
 
 enum {
-    MOST_CENTERED_ELEMENTS = 1 << 20,
+    /* Folding stops paying at about these sizes. */
+    LAYER_NORM_ELEMENTS = 1 << 20,
+    RMS_NORM_ELEMENTS = 1 << 22,
     TILE_ROWS = 64,     /* of the smallest tile */
     TYPICAL_ROWS = 128, /* where they are dynamic */
     MAX_STEPS = 16      /* from a statistic to a matmul */
@@ -130,38 +132,47 @@ static bool is_needed_whole(const Surveyor *s, const Norm *norm, const Tensor *t
     return false;
 }
 
+/* Whether the kernel keeps the SMs busy with tiles of 64 columns, by splitting K or the rows finely. */
+static bool has_wide_tiles(const Target *target, const Node *matmul, Expr rows)
+{
+    Expr columns = size_from_end(matmul->results[0], 1), k = size_from_end(matmul->operands[0], 1);
+    return tensor_is_dequantized(matmul->operands[1]) || matmul_is_skinny(target, rows, columns, k) ||
+           matmul_resident_tiling(target, rows, columns, k, 1).rows;
+}
+
+static int64_t typical_rows(Expr rows)
+{
+    return rows->max < TYPICAL_ROWS ? rows->max : rows->min > TYPICAL_ROWS ? rows->min : TYPICAL_ROWS;
+}
+
 /* A block makes whole partials, so few rows need narrow ones to keep the SMs busy. Wide ones leave less to
  * join. Returns 0 if no width will do. */
 static int choose_partial_columns(const Surveyor *s, const Norm *norm)
 {
     const Tensor *product = s->origins[norm->x->id].matmul;
-    Expr all_rows =
+    Expr rows =
         expr_exact_div(s->ctx, shape_elements(s->ctx, &product->type->shape), size_from_end(product, 1));
-    int64_t columns = size_from_end(product, 1)->constant, rows = all_rows->max < TYPICAL_ROWS ? all_rows->max
-                                                                  : all_rows->min > TYPICAL_ROWS
-                                                                      ? all_rows->min
-                                                                      : TYPICAL_ROWS;
-    const Target *target = &s->unit->target;
-    Expr k = size_from_end(product->node->operands[0], 1);
-    bool splits_k = tensor_is_dequantized(product->node->operands[1]) ||
-                    matmul_is_skinny(target, all_rows, size_from_end(product, 1), k) ||
-                    matmul_resident_tiling(target, all_rows, size_from_end(product, 1), k, 1).rows;
+    int64_t columns = size_from_end(product, 1)->constant,
+            row_tiles = (typical_rows(rows) + TILE_ROWS - 1) / TILE_ROWS;
+    bool is_wide = has_wide_tiles(&s->unit->target, product->node, rows);
     int chosen = 0;
     for (int width = LEAST_PARTIAL_COLUMNS; width <= ROW_PARTIAL_COLUMNS && columns % width == 0;
          width *= 2) {
         int64_t partials = columns / width;
-        bool is_busy = 3 * ((rows + TILE_ROWS - 1) / TILE_ROWS) * partials >= s->unit->target.sm_count;
+        bool is_busy = 3 * row_tiles * partials >= s->unit->target.sm_count;
         if (partials > 1 && partials * (norm->sum ? 2 : 1) <= MAX_JOINED_PARTIALS &&
-            (!chosen || is_busy || splits_k))
+            (!chosen || is_busy || is_wide))
             chosen = width;
     }
     return chosen;
 }
 
-/* A layer norm gives both epilogues more work than its own kernel has, so folding it saves only a launch. */
+/* With many rows, the two epilogues take as long as an RMS norm's own kernel, and longer than a layer norm's.
+ * So where the rows are dynamic, an RMS norm is judged by the fewest, and a layer norm by the most. */
 static bool pays(const Surveyor *s, const Norm *norm)
 {
-    return !norm->sum || shape_elements(s->ctx, &norm->x->type->shape)->max <= MOST_CENTERED_ELEMENTS;
+    Expr elements = shape_elements(s->ctx, &norm->x->type->shape);
+    return norm->sum ? elements->max <= LAYER_NORM_ELEMENTS : elements->min < RMS_NORM_ELEMENTS;
 }
 
 /* Takes the norm if that pays, and if its kernel then has nothing left to do. */

@@ -24,20 +24,21 @@ def signs(dtype, *shape):
 
 
 def test_skinny_gemm(target, tmp_path):
-    rows, normed = Dim(1, 200, (1, 65)), "rms_norm(x @ w.t(), [256], g) @ u.t()"
+    """No K is a multiple of 64, since such small operands would then be resident."""
+    rows, normed = Dim(1, 200, (1, 65)), "rms_norm(x @ w.t(), [288], g) @ u.t()"
     cases = [
         rounded("x @ w.t() + r", x=signs("bf16", 2, 2120), w=signs("bf16", 125, 2120), r=small("bf16", 2, 125)),
         rounded("x @ w", x=signs("f16", 23, 1032), w=signs("f16", 1032, 264)),
-        rounded("x @ w.t()", x=signs("bf16", rows, 256), w=signs("bf16", 1030, 256)),
+        rounded("x @ w.t()", x=signs("bf16", rows, 264), w=signs("bf16", 1030, 264)),
         close(
-            "silu(x @ w.t()) * (x @ u.t())", x=signs("f16", 64, 512), w=signs("f16", 256, 512), u=signs("f16", 256, 512)
+            "silu(x @ w.t()) * (x @ u.t())", x=signs("f16", 64, 520), w=signs("f16", 256, 520), u=signs("f16", 256, 520)
         ),
         close(
             normed,
-            x=tensor("bf16", 9, 1024),
-            w=tensor("bf16", 256, 1024),
-            g=tensor("bf16", 256),
-            u=tensor("bf16", 1024, 256),
+            x=tensor("bf16", 9, 1032),
+            w=tensor("bf16", 288, 1032),
+            g=tensor("bf16", 288),
+            u=tensor("bf16", 1024, 288),
         ),
     ]
     report(Batch(cases).faults(tmp_path, target))

@@ -1,4 +1,4 @@
-"""The skinny GEMM for a few hundred rows, with all its operands resident in shared memory."""
+"""The skinny GEMM for up to a few hundred rows, with all its operands resident in shared memory."""
 
 import pytest
 
@@ -16,7 +16,7 @@ def test_each_tiling(target, tmp_path):
         rounded("x @ w.t() + r", x=signs("bf16", 65, 2048), w=signs("bf16", 131, 2048), r=small("bf16", 65, 131)),
         rounded("x @ w", x=signs("f16", 130, 192), w=signs("f16", 192, 2248)),
         rounded("(x @ w.t()).float().amax(dim=1)", x=signs("bf16", 250, 192), w=signs("bf16", 2048, 192)),
-        rounded("x @ w.t()", x=signs("bf16", Dim(60, 200, (64, 65, 128, 129)), 512), w=signs("bf16", 520, 512)),
+        rounded("x @ w.t()", x=signs("bf16", Dim(0, 200, (0, 1, 65, 128, 129)), 512), w=signs("bf16", 520, 512)),
         close("silu(x @ w.t()) * (x @ u.t())", x=signs("f16", 200, 128), w=gate, u=gate),
     ]
     report(Batch(cases).faults(tmp_path, target))

@@ -134,6 +134,7 @@ static void produce_resident(const Gemm *m)
         gpu_grid_dependency_wait_eagerly(m->e);
     for (int stage = 0; stage < m->pipeline.stages && m->input.uses_tma; stage++)
         load_input(m, gen_int(m->e->g, stage));
+    prefetch_later_weights(m->e);
 }
 
 static void produce(const Gemm *m)
@@ -449,10 +450,8 @@ static void run_roles(const Gemm *m)
     Gen *g = e->g;
     int producer = WGMMA.threads + m->finishers;
     Value first = gen_opi(g, OP_MUL, gpu_uniform_warp(g), warp_size(g));
-    GEN_IF (g, gen_opi(g, OP_EQ, gpu_thread(g), producer)) {
+    GEN_IF (g, gen_opi(g, OP_EQ, gpu_thread(g), producer))
         (m->is_resident ? produce_resident : produce)(m);
-        prefetch_later_weights(e);
-    }
     GEN_IF (g, gen_opi(g, OP_LT, first, WGMMA.threads)) {
         consume(m, emit_leaf(e, gpu_thread(g), expr_int(e->ctx, WGMMA.threads)));
         gen_else(g);
@@ -587,7 +586,7 @@ int gpu_skinny_matmul(Lowering *lowering, Expr serves)
     if (!describe(lowering, &m))
         return 0;
     ResidentTiling tiling = resident_tiling(lowering, &m);
-    int done = tiling.rows && expr_is_constant(rows) ? 0 : lower_streaming(lowering, m, serves);
+    int done = tiling.takes_few_rows ? 0 : lower_streaming(lowering, m, serves);
     if (!tiling.rows)
         return done;
     m.is_resident = true;

@@ -29,7 +29,8 @@ enum {
     /* Multiplying this many rows takes as long as fetching or packing their matrix. */
     GPU_BALANCED_ROWS = 128,
     CPU_BALANCED_ROWS = 16,
-    MAX_TILED_STEPS = 32
+    MAX_TILED_STEPS = 32,
+    MOST_GATHERING_COLUMNS = 4096
 };
 
 /* All its tensors are of i64 or bool, and belong to the new graph. */
@@ -271,13 +272,16 @@ static Tensor *picked_from(Graph *graph, const Tensor *matrix, Tensor **rows, Te
 }
 
 /* Hopper's producer gathers the rows itself, straight from the tokens that they were picked from. A row of
- * zeros below those stands for all padding, and costs no reading. */
-static Tensor *gathered_tiles(Graph *graph, const Tiling *t, Tensor *matrix)
+ * zeros below those stands for all padding, and costs no reading. Returns NULL if the rows were not picked.
+ */
+static Tensor *gathered_tiles(Graph *graph, const Tiling *t, Tensor *picked)
 {
     Context *ctx = graph->ctx;
-    Tensor *rows = t->sources, *is_kept = t->is_row;
+    Tensor *matrix = picked, *rows = t->sources, *is_kept = t->is_row;
     for (Tensor *earlier; (earlier = picked_from(graph, matrix, &rows, &is_kept));)
         matrix = earlier;
+    if (matrix == picked)
+        return NULL;
     Expr none = expr_int(ctx, 0);
     Tensor *padded = BUILD(graph, PRIM_PAD, arg_tensor(matrix), arg_shape(ctx, &(Shape){2, {none, none}}),
                            arg_shape(ctx, &(Shape){2, {expr_int(ctx, 1), none}}), arg_int(ctx, 0));
@@ -287,10 +291,12 @@ static Tensor *gathered_tiles(Graph *graph, const Tiling *t, Tensor *matrix)
     return pick(graph, padded, laid_out(graph, rows, type_contiguous(ctx, DTYPE_I64, &rows->type->shape)));
 }
 
+/* Gathering rules out the largest tiles. Beside a wide matmul, a copy for TMA costs little. */
 static bool producer_gathers(const Target *target, const Node *node)
 {
     DType dtype = node->operands[0]->type->dtype;
     return target->wgmma && dtype_is_half(dtype) && !find_dequantize(node->operands[1], 1) &&
+           size_from_end(node->operands[1], 1)->max <= MOST_GATHERING_COLUMNS &&
            expr_is_multiple(size_from_end(node->operands[0], 1), MATRIX_ALIGNMENT_BYTES / dtype_bytes(dtype));
 }
 
@@ -301,9 +307,9 @@ static Tensor *multiply_tiles(Rewriter *r, const Node *node, Tiling *t)
     int budget = MAX_TILED_STEPS;
     Tensor *left = tiles_by_recomputing(r, t, node->operands[0], &budget);
     Tensor *rows = rewrite_get(r, node->operands[0]);
-    if (!left)
-        left =
-            producer_gathers(r->data, node) ? gathered_tiles(graph, t, rows) : pick(graph, rows, t->sources);
+    if (!left && producer_gathers(r->data, node))
+        left = gathered_tiles(graph, t, rows);
+    left = left ? left : pick(graph, rows, t->sources);
     Tensor *right = pick_matrices(graph, rewrite_get(r, node->operands[1]), t->groups);
     const Shape *tiles = &t->groups->type->shape;
     Tensor *is_used =

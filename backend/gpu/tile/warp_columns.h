@@ -1,4 +1,4 @@
-/* A vector that runs along a warp's columns, such as a bias or scales, kept through the mainloop in an eighth
+/* A vector that runs along a warp's columns, such as its scales, kept through the mainloop in an eighth
  * of the registers that the accumulators' layout would take.
  *
  *   each lane loads one pair of every 64 columns

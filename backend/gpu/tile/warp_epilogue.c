@@ -319,9 +319,17 @@ static void start_wide_loads(const WarpEpilogue *epilogue, ChunkList chunks, int
     }
 }
 
+/* This pays for the f32 scales of an fp8 matmul, but not for the bias of a 16-bit one. */
+static bool spreads_columns(const WarpEpilogue *epilogue)
+{
+    Scalar result = epilogue->results.items[0];
+    return epilogue->e->g->target.wgmma && result->kind == SCALAR_MATMUL &&
+           dtype_is_storage(result->operands[0]->dtype);
+}
+
 static bool is_shared(const WarpEpilogue *epilogue, Point origin, Scalar load)
 {
-    return epilogue->e->g->target.wgmma && load->roles & ROLE_BIT(ROLE_COLUMN) && !loads_matrix(load) &&
+    return spreads_columns(epilogue) && load->roles & ROLE_BIT(ROLE_COLUMN) && !loads_matrix(load) &&
            warp_columns_are_loaded(epilogue->e, &epilogue->shape, origin, load);
 }
 
@@ -403,7 +411,7 @@ static void share_totals(const WarpEpilogue *epilogue, const Chunk *chunk, const
 void warp_epilogue_preload(const WarpEpilogue *epilogue, Point origin)
 {
     int words = start_narrow_loads(epilogue, origin, epilogue->spare_words - start_totals(epilogue, origin));
-    if (epilogue->e->g->target.wgmma)
+    if (spreads_columns(epilogue))
         words = start_vectors(epilogue, origin, words);
     if (epilogue->staged.count)
         start_wide_loads(epilogue, list_chunks(epilogue, origin), 0, words);

@@ -14,6 +14,7 @@ from tgc.decompose.tables import decompose
 from tgc.layout import storage_identity
 from tgc.translate.trace import of_export
 from tgc.translate.translator import program_of
+from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental import proxy_tensor
 from torch.utils import _pytree as pytree
 
@@ -93,9 +94,11 @@ def traced_values(program):
 def test_remembered_calls_give_the_same_trace():
     plain = exported(repeats_calls)
     with repeats.remembered():
-        ours = exported(repeats_calls)
-    assert ours.graph_module.code == plain.graph_module.code
-    assert traced_values(ours) == traced_values(plain)
+        first, second = exported(repeats_calls), exported(repeats_calls)
+    for ours in (first, second):
+        assert ours.graph_module.code == plain.graph_module.code
+        assert traced_values(ours) == traced_values(plain)
+        assert len({node.meta["val"].fake_mode for node in ours.graph.nodes if is_fake(node.meta.get("val"))}) == 1
 
 
 def test_more_layers_leave_only_their_writes_to_trace(monkeypatch):

@@ -79,7 +79,8 @@ class _Call:
     def __init__(self, tracer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
         self._tracer = tracer
         self.tensors: list[torch.Tensor] = []
-        self._parts: list[Hashable] = [torch.get_default_dtype(), *kwargs]
+        # Each trace has fake tensors of its own, which a call without operands could not tell.
+        self._parts: list[Hashable] = [tracer, torch.get_default_dtype(), *kwargs]
         self.args, self.kwargs = self._proxy(args), {name: self._proxy(value) for name, value in kwargs.items()}
         self.kind = None if None in self._parts else tuple(self._parts)
 

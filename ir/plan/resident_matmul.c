@@ -68,15 +68,20 @@ static bool is_in_range(const Target *target, Expr rows, Expr columns, Expr k, i
             (expr_is_constant(rows) && weights * (double)rows->max >= LEAST_PRODUCTS));
 }
 
+/* Up to SKINNY_ROWS rows, only small weights and a known count of several tiles of rows gain. */
+static bool is_better_streamed(Expr rows, double weights)
+{
+    return rows->max <= SKINNY_ROWS &&
+           (!expr_is_constant(rows) || rows->max <= ROW_STEP || weights >= LEAST_STREAMED_WEIGHTS);
+}
+
 ResidentTiling matmul_resident_tiling(const Target *target, Expr rows, Expr columns, Expr k, int matmuls)
 {
     int64_t most = rows->min <= DYNAMIC_ROWS && rows->max > DYNAMIC_ROWS ? DYNAMIC_ROWS : rows->max;
-    if (!is_in_range(target, rows, columns, k, matmuls) || most < 1 || most > target->sm_count * SKINNY_ROWS)
+    if (!is_in_range(target, rows, columns, k, matmuls) || most > target->sm_count * SKINNY_ROWS ||
+        is_better_streamed(rows, (double)columns->max * (double)k->max * matmuls))
         return (ResidentTiling){0};
-    ResidentTiling tiling =
-        best_tiling(target, (int64_t[]){most, columns->constant, k->constant}, matmuls, MAX_SPLITS);
-    tiling.takes_few_rows = tiling.rows && columns->constant * k->constant * matmuls < LEAST_STREAMED_WEIGHTS;
-    return tiling.takes_few_rows || most > SKINNY_ROWS ? tiling : (ResidentTiling){0};
+    return best_tiling(target, (int64_t[]){most, columns->constant, k->constant}, matmuls, MAX_SPLITS);
 }
 
 ResidentTiling patches_resident_tiling(const Target *target, Expr rows, Expr columns, Expr k, int matmuls)

@@ -10,8 +10,7 @@
 typedef struct {
     int rows; /* 0 if no tiling fits */
     int splits;
-    int most_rows;       /* of the matmul, that it takes */
-    bool takes_few_rows; /* also those up to SKINNY_ROWS, whose weights would else be streamed */
+    int most_rows; /* of the matmul, that it takes */
 } ResidentTiling;
 
 /* The kernel has `matmuls` products of 16-bit floats with these sizes, which share their left operand. */

@@ -24,7 +24,7 @@ def signs(dtype, *shape):
 
 
 def test_skinny_gemm(target, tmp_path):
-    """No K is a multiple of 64, since such small operands would then be resident."""
+    """No K is a multiple of 64, since such small operands could then be resident."""
     rows, normed = Dim(1, 200, (1, 65)), "rms_norm(x @ w.t(), [288], g) @ u.t()"
     cases = [
         rounded("x @ w.t() + r", x=signs("bf16", 2, 2120), w=signs("bf16", 125, 2120), r=small("bf16", 2, 125)),

@@ -586,7 +586,7 @@ int gpu_skinny_matmul(Lowering *lowering, Expr serves)
     if (!describe(lowering, &m))
         return 0;
     ResidentTiling tiling = resident_tiling(lowering, &m);
-    int done = tiling.takes_few_rows ? 0 : lower_streaming(lowering, m, serves);
+    int done = tiling.rows && expr_is_constant(rows) ? 0 : lower_streaming(lowering, m, serves);
     if (!tiling.rows)
         return done;
     m.is_resident = true;

@@ -160,7 +160,8 @@ typedef enum {
 typedef struct {
     int32_t kind;
     int32_t index;
-    int32_t is_written; /* the kernel stores into this buffer */
+    int32_t is_written;  /* the kernel stores into this buffer */
+    int32_t is_constant; /* the kernel may read it before it waits for the kernel before */
 } TgArgument;
 
 /* A kernel whose check number n fails stores the value and a nonzero `raised` into element n + 1 of the

@@ -66,22 +66,26 @@ static TgArgument write_argument(Imager *imager, const Site *site, const LaunchI
     switch (input->kind) {
     case INPUT_ARGUMENT:
         return (TgArgument){TG_ARGUMENT_BUFFER, step->bindings[input->number].buffer->number,
-                            step->kernel->arguments.items[input->number].is_written};
+                            step->kernel->arguments.items[input->number].is_written,
+                            step->kernel->arguments.items[input->number].is_constant};
     case INPUT_PREFETCHED:
-        return (TgArgument){TG_ARGUMENT_BUFFER, step->prefetched.items[input->number]->number, false};
+        return (TgArgument){TG_ARGUMENT_BUFFER, step->prefetched.items[input->number]->number,
+                            .is_constant = true};
     case INPUT_SCRATCH:
-        return (TgArgument){TG_ARGUMENT_BUFFER, site->first_scratch + input->number, true};
+        return (TgArgument){TG_ARGUMENT_BUFFER, site->first_scratch + input->number, .is_written = true};
     case INPUT_COUNTERS:
-        return (TgArgument){TG_ARGUMENT_BUFFER, counters_of(imager, step->order.stream), true};
+        return (TgArgument){TG_ARGUMENT_BUFFER, counters_of(imager, step->order.stream), .is_written = true};
     case INPUT_SIZE:
-        return (TgArgument){TG_ARGUMENT_SIZE, write_size(w, input->size), false};
+        return (TgArgument){TG_ARGUMENT_SIZE, write_size(w, input->size), .is_written = false};
     case INPUT_TENSOR_MAP:
         return (TgArgument){TG_ARGUMENT_TENSOR_MAP, write_tensor_map(w, step, input->map),
-                            step->kernel->arguments.items[input->map->argument].is_written};
+                            step->kernel->arguments.items[input->map->argument].is_written,
+                            step->kernel->arguments.items[input->map->argument].is_constant};
     case INPUT_FIRST_CHECK:
-        return (TgArgument){TG_ARGUMENT_SIZE, write_size(w, expr_int(w->ctx, site->first_check)), false};
+        return (TgArgument){TG_ARGUMENT_SIZE, write_size(w, expr_int(w->ctx, site->first_check)),
+                            .is_written = false};
     default:
-        return (TgArgument){TG_ARGUMENT_FAULTS, 0, true};
+        return (TgArgument){TG_ARGUMENT_FAULTS, 0, .is_written = true};
     }
 }
 

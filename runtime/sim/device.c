@@ -132,10 +132,11 @@ static void bind_arguments(TgSimMachine *machine)
         if (index != TG_NONE)
             *region =
                 (TgSimRegion){tg_context_address(context, index), (int64_t)tg_context_bytes(context, index),
-                              tg_buffer(image, index), arguments[i].is_written};
+                              tg_buffer(image, index), arguments[i].is_written, arguments[i].is_constant};
         if (arguments[i].kind == TG_ARGUMENT_FAULTS)
-            *region = (TgSimRegion){(char *)context->faults,
-                                    (int64_t)((image->checks.count + 1) * sizeof(TgFault)), NULL, true};
+            *region =
+                (TgSimRegion){(char *)context->faults, (int64_t)((image->checks.count + 1) * sizeof(TgFault)),
+                              .is_written = true};
         if (arguments[i].kind == TG_ARGUMENT_TENSOR_MAP) {
             tg_sim_make_map(machine, tg_tensor_map(image, arguments[i].index), region, &machine->maps[i]);
             context->words[i] = (uintptr_t)&machine->maps[i];

@@ -110,7 +110,7 @@ typedef struct {
     char *address;
     int64_t bytes;
     const TgBuffer *buffer; /* NULL for the faults */
-    bool is_written;
+    bool is_written, is_constant;
 } TgSimRegion;
 
 /* A tensor map with its sizes evaluated. Axes past its rank have one element. */

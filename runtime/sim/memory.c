@@ -13,11 +13,15 @@ static const char *name_of(const TgSimMachine *machine, const TgSimRegion *regio
     return region->buffer ? tg_string(machine->context->image, region->buffer->name) : "faults";
 }
 
-/* Whether no launch that may still be running writes it. What came before the call may write an input. */
-static bool is_settled(const TgSimMachine *machine, const TgBuffer *buffer)
+/* Whether no launch that may still be running writes it. What came before the call may write an input. An
+ * input that the kernel does not take as a constant would be a temporary in another program, so it counts as
+ * one. */
+static bool is_settled(const TgSimMachine *machine, const TgSimRegion *region)
 {
+    const TgBuffer *buffer = region->buffer;
     return buffer->kind == TG_BUFFER_WEIGHT || buffer->kind == TG_BUFFER_DERIVED ||
-           (buffer->kind == TG_BUFFER_INPUT && machine->step != tg_context_step(machine->context, 0));
+           (buffer->kind == TG_BUFFER_INPUT && region->is_constant &&
+            machine->step != tg_context_step(machine->context, 0));
 }
 
 void tg_sim_use_region(TgSimBlock *block, const TgSimRegion *region, bool writes)
@@ -26,7 +30,7 @@ void tg_sim_use_region(TgSimBlock *block, const TgSimRegion *region, bool writes
     if (writes && !region->is_written)
         tg_sim_fault(machine, "it writes '%s', which the step only reads", name_of(machine, region));
     if (machine->kernel->uses_pdl && !block->life.has_grid_wait && region->buffer &&
-        !is_settled(machine, region->buffer))
+        !is_settled(machine, region))
         tg_sim_fault(machine,
                      "it uses programmatic dependent launch, and touches '%s' before griddepcontrol.wait",
                      name_of(machine, region));

@@ -118,10 +118,11 @@ def test_patches_of_one_image_are_resident(target, arch, tmp_path):
     signs = range(-1, 2)
     cases = [
         rounded(
-            f"conv2d({NHWC}, w, None, {stride}, 1).permute(0, 2, 3, 1)",
+            f"conv2d({NHWC}{before}, w, None, {stride}, 1).permute(0, 2, 3, 1)",
             x=tensor("bf16", 1, side, side + 1, inputs, data=signs),
             w=tensor("bf16", outputs, inputs, 3, 3, data=signs),
         )
         for side, inputs, outputs, stride in [(5, 512, 72, 1), (13, 256, 128, 2), (29, 64, 72, 1)]
+        for before in ("", ".relu()")  # the patches of another kernel's result must wait for it
     ]
     assert run(cases, target, arch, tmp_path).count("resident, gathered rows") == len(cases)

@@ -61,12 +61,12 @@ static inline void *argument(const uint64_t *arguments, int index)
 
 static inline TgArgument reads(int buffer)
 {
-    return (TgArgument){TG_ARGUMENT_BUFFER, buffer, false};
+    return (TgArgument){TG_ARGUMENT_BUFFER, buffer, .is_written = false};
 }
 
 static inline TgArgument writes(int buffer)
 {
-    return (TgArgument){TG_ARGUMENT_BUFFER, buffer, true};
+    return (TgArgument){TG_ARGUMENT_BUFFER, buffer, .is_written = true};
 }
 
 static inline DLTensor host_vector(void *data, TgDType dtype, int64_t *length)

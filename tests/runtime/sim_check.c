@@ -33,7 +33,7 @@ static TgArgument add_map(Fixture *fixture, int buffer, int columns, int swizzle
     map->offset_bytes = fixture_constant(fixture, 0);
     map->sizes[0] = map->sizes[1] = fixture_constant(fixture, SIDE);
     map->stride_bytes[1] = fixture_constant(fixture, SIDE * tg_element(map->dtype)->bytes + padding);
-    return (TgArgument){TG_ARGUMENT_TENSOR_MAP, fixture->map_count++, false};
+    return (TgArgument){TG_ARGUMENT_TENSOR_MAP, fixture->map_count++, .is_written = false};
 }
 
 static SimCase plant_in_launch(SimCase chosen, const char *flaw)
@@ -52,12 +52,13 @@ static const TgProgram *build(Fixture *fixture, SimCase chosen, const char *flaw
     int half = fixture_buffer(fixture, TG_BUFFER_INPUT, "half", TG_DTYPE_BF16, elements);
     int y = fixture_buffer(fixture, TG_BUFFER_OUTPUT, "y", TG_DTYPE_F32, elements);
     int counters = fixture_buffer(fixture, TG_BUFFER_COUNTERS, "counters", TG_DTYPE_F32, elements);
-    TgArgument arguments[] = {reads(x),
-                              reads(half),
-                              writes(y),
-                              writes(counters),
-                              {TG_ARGUMENT_SIZE, fixture_constant(fixture, (intptr_t)flaw), false},
-                              {0}};
+    TgArgument arguments[] = {
+        reads(x),
+        reads(half),
+        writes(y),
+        writes(counters),
+        {TG_ARGUMENT_SIZE, fixture_constant(fixture, (intptr_t)flaw), .is_written = false},
+        {0}};
     int padding = strcmp(flaw, "map-stride") == 0 ? 2 : strcmp(flaw, "map-range") == 0 ? CHUNK_BYTES : 0;
     arguments[ARGUMENT_HALF_MAP] =
         add_map(fixture, half, (chosen.swizzle_bytes ? chosen.swizzle_bytes : CHUNK_BYTES) / 2,

@@ -15,7 +15,7 @@
  * It also takes a few hundred rows, in tiles, where all of a block's operands are resident in shared memory
  * at once. Latency is then all the cost: no stage is used twice, the loops are unrolled, and there is a
  * finisher for each vector of the result. The input may then be a convolution's patches, which the finishers
- * gather first. */
+ * gather as soon as the kernel before has ended. */
 #include "backend/emit/split.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/tile/pipeline.h"
@@ -332,6 +332,7 @@ static void define_sums(const Gemm *m, const Point *point, Expr row, Expr column
 static void gather_input(const Gemm *m, Expr thread)
 {
     Gen *g = m->e->g;
+    gpu_grid_dependency_wait_eagerly(m->e);
     for (int stage = 0; stage < m->pipeline.stages; stage++) {
         Value iteration = gen_int(g, stage), address = pipeline_stage(g, &m->pipeline, iteration);
         source_load_by_threads(m->e, &m->input, address, k_tile_origin(m, iteration), thread);

@@ -247,7 +247,7 @@ def measure(
         run.release()
     try:
         for mode in INDUCTOR_MODES if name in WHOLE_MODELS else INDUCTOR_MODES[:1]:
-            if mode in peers:
+            if mode in peers and (name not in EVERYTHING or EVERYTHING[name].is_compilable):
                 others[mode] = run.torch_compile(mode)
     except torch._dynamo.exc.TorchDynamoException as error:
         link.report(failure=f"torch.compile failed: {error}")

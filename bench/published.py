@@ -207,7 +207,7 @@ PUBLISHED = {
     "swin_tiny_64": Workload(vision("swin_tiny_patch4_window7_224", 64), speedup=2.2),
     "sd_unet": Workload(sd_unet, speedup=1.7, dtype=F16),
     "sd_vae": Workload(sd_vae, speedup=1.5),
-    "lstm_64x100": Workload(lstm, speedup=1.5, dtype=F16),
+    "lstm_64x100": Workload(lstm, speedup=1.5, dtype=F16, is_compilable=False),
     "graph_net": Workload(graph_net, speedup=1.5, dtype=F32),
 }
 

@@ -22,6 +22,7 @@ class Workload:
     dtype: torch.dtype = torch.bfloat16
     dynamic_shapes: Any = None
     stand_in: Callable | None = None  # computes the same, where eager PyTorch cannot
+    is_compilable: bool = True  # else TorchDynamo leaves all of it to eager PyTorch
 
     def make(self, device: str) -> tuple[nn.Module, tuple[Tensor, ...]]:
         """On the CPU everything is f32."""

@@ -161,9 +161,9 @@ enum { FP8_BLOCK = 128 };
      * pointwise primitives. */                                                                              \
     X(SCAN, scan, SCAN, ON_VALUE, "gTa")                                                                     \
     /* recur(cell, stacks, states, weights) runs a recurrent layer. The stacks are [steps, batch, units],    \
-     * the states [batch, units], and the weights [gates, units, units]. At each step and element, the                 \
-     * pointwise `cell` gives the next states from the stacks, the states, and states[0] @ weights[gate].mT                  \
-     * in f32 for each gate. The results are the states after each step. Only passes make it. */                              \
+     * the states [batch, units], and the weights [gates, units, units]. At each step and element, the       \
+     * pointwise `cell` gives the next states from the stacks, the states, and states[0] @ weights[gate].mT  \
+     * in f32 for each gate. The results are the states after each step. Only passes make it. */             \
     X(RECUR, recur, SCAN, ON_ANY, "gTTt")                                                                    \
     /* argsort(x, axis, descending) is stable, gives i64, and counts NaN as the largest. */                  \
     X(ARGSORT, argsort, SORT, ON_VALUE, "tab")                                                               \

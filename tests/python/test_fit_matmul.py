@@ -82,9 +82,9 @@ def test_the_fit_gives_up_accuracy_on_slow_candidates_for_better_choices(gemms, 
     times *= [
         1.5 if i >= 8 and c["fields"]["multicast"] > 1 else 1 for g in gemms for i, c in enumerate(g["candidates"])
     ]
-    *_, with_regret = fitted(gemms, times, tmp_path, capsys, "--starts", "1")
+    *_, with_regret = fitted(gemms, times, tmp_path, capsys)
     monkeypatch.setattr(fit_matmul, "REGRET_WEIGHT", 0)
-    *_, error_alone = fitted(gemms, times, tmp_path, capsys, "--starts", "1")
+    *_, error_alone = fitted(gemms, times, tmp_path, capsys)
     assert with_regret[1] < error_alone[1] / 2
 
 

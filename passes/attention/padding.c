@@ -27,7 +27,7 @@ static bool is_worth_bounding(const Tensor *scores)
     const Shape *shape = &scores->type->shape;
     double batches = shape->rank > 2 ? (double)shape->at[0]->max : 1,
            keys = (double)size_from_end(scores, 1)->max;
-    return size_from_end(scores, 1)->min > 0 && keys > BLOCK_KEYS &&
+    return keys > BLOCK_KEYS &&
            batches * fmax((double)size_from_end(scores, 2)->max, BLOCK_ROWS) * keys >= LEAST_SCORES;
 }
 

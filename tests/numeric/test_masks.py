@@ -8,7 +8,7 @@ import torch
 
 from numeric.batch import Batch
 from numeric.case import Dim, close, close_by_row, tensor
-from numeric.program import Program
+from numeric.program import Program, command
 from numeric.test_skeletons import GPUS
 from numeric.test_table import CASES_PER_PROGRAM, report
 
@@ -119,3 +119,18 @@ def test_keys_outside_the_bounds_of_padding_are_skipped(target, rows, tmp_path):
     wanted = torch.nn.functional.scaled_dot_product_attention(q.float(), k.float(), v.float(), mask[:, None, None])
     found = program.run({"q": q, "k": k, "v": v.masked_fill(is_far, torch.nan), "mask": mask.long()})["y"]
     torch.testing.assert_close(found.float(), wanted, rtol=2**-6, atol=2**-7)
+
+
+@pytest.mark.parametrize("target", GPUS)
+def test_padding_is_bounded_at_a_length_that_may_be_zero(target, tmp_path):
+    source = """dim T in 0..2048
+    export def main(x: bf16[2, 2, T, 16], mask: bool[2, T]) -> (y) {
+        return scaled_dot_product_attention(x, x, x, mask[:, None, None])
+    }"""
+    program = Program(tmp_path, target, source)
+    assert "reduce[maximum]" in command("tgc", "dump", tmp_path / "program.tg", "--target", target, "--stage", "plan")
+    for length in (0, 1, 300):
+        x, key = torch.randn(2, 2, length, 16).bfloat16(), torch.arange(length)
+        mask = torch.stack([key >= length // 2, key <= length // 3])
+        wanted = torch.nn.functional.scaled_dot_product_attention(*[x.float()] * 3, mask[:, None, None])
+        torch.testing.assert_close(program.run({"x": x, "mask": mask})["y"].float(), wanted, rtol=2**-6, atol=2**-7)
